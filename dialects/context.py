@@ -1,0 +1,71 @@
+"""MLIR contexts. Each compilation has its own, so that its types and locations go with it."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+from fxmlir.dialects.bindings import ir, skip_python_modules
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+skip_python_modules(
+    ["aten", "prims", "custom", "py", "fx", "kernel", "arith", "math", "scf", "vector", "llvm"]
+)
+
+# The bindings register Python-defined ops globally, so one thread compiles at a time.
+_lock = threading.RLock()
+_caches: list[dict[Hashable, Any]] = []
+_depth = 0
+
+
+def cached(function: Callable[P, R]) -> Callable[P, R]:
+    """Memoizes a function of positional arguments for as long as the context lives."""
+    cache: dict[Hashable, Any] = {}
+    _caches.append(cache)
+
+    @functools.wraps(function)
+    def lookup(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return cache[args]  # type: ignore[no-any-return]
+        except KeyError:
+            result = cache[args] = function(*args, **kwargs)
+            return result
+
+    return lookup
+
+
+@contextlib.contextmanager
+def ir_context() -> Iterator[None]:
+    """Enters a context with our dialects loaded. Inside one already, it changes nothing."""
+    global _depth
+    with _lock, contextlib.ExitStack() as stack:
+        if not _depth:
+            _enter_new_context(stack)
+        _depth += 1
+        try:
+            yield
+        finally:
+            _depth -= 1
+
+
+def _clear_caches() -> None:
+    for cache in _caches:
+        cache.clear()
+
+
+def _enter_new_context(stack: contextlib.ExitStack) -> None:
+    from fxmlir.dialects import fx, kernel
+
+    context = ir.Context(
+        load_on_create_dialects=["irdl", "func", "arith", "math", "scf", "vector", "llvm"]
+    )
+    context.enable_multithreading(False)  # worker threads would deadlock on Python traits
+    context.allow_unregistered_dialects = True
+    stack.enter_context(context)
+    stack.enter_context(ir.Location.unknown())
+    stack.callback(_clear_caches)
+    fx.Dialect.load()
+    kernel.Dialect.load()

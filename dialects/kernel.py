@@ -1,0 +1,249 @@
+"""The `kernel` dialect: the only form that a back end sees.
+
+A scheduled kernel is a function on buffers whose body is a list of `kernel.nest` ops. Nests of one
+`phase` are independent and share a launch. A nest names its axes, of which the first `parallel`
+are spread over threads. Its body is straight-line scalar code in `arith` and `math`, in which each
+value varies along the axes that its loads mention, and `kernel.reduce` removes some.
+
+Expressions in attributes are over axes, sizes, and the op's own index operands `g0`, `g1`, ...
+Each entry of a `when` list is an expression that must be at least 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from functools import cached_property
+from typing import TypeVar
+
+from fxmlir.dialects import attributes, expr, fx, ops, program
+from fxmlir.dialects.bindings import ext, ir
+from fxmlir.dialects.expr import Size
+from fxmlir.dialects.ops import require
+from fxmlir.dialects.ranges import Ranges
+
+SCHEDULED = "kernel.target"  # on a function in kernel form: `cpu` or `gpu`
+ROLES = "kernel.roles"  # for each argument: `in`, `inout`, `out` or `scratch`
+REQUIRES = "kernel.requires"  # for each entry, one of its expressions must be at least 0
+
+# How a nest maps to hardware. `flat` has no inner axes; `tiled` neither, but its last two axes are
+# each contiguous for some operand. `rows` and `columns` put vector lanes along the innermost inner
+# axis and along the last parallel axis.
+STYLES = ("flat", "tiled", "rows", "columns")
+
+# The numbering of `arith.cmpf` and `arith.cmpi`. On floats, only `ne` holds for a NaN.
+FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
+INT_PREDICATES = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5}
+
+TASKS = ("kernel.store", "kernel.check")
+
+T = TypeVar("T")
+Decide = Callable[[ir.Operation], list[Size] | None]  # gives an op's `open_conditions`
+
+
+class Dialect(ext.Dialect, name="kernel"):  # type: ignore[misc, call-arg]
+    pass
+
+
+def offset(op: ir.Operation) -> Size:
+    """The expression of a load, a store or a `kernel.index`."""
+    return expr.parse(attributes.decode(op.attributes["at"]))
+
+
+def conditions(op: ir.Operation) -> list[Size]:
+    return [expr.parse(text) for text in attributes.get(op, "when", ())]
+
+
+def open_conditions(found: Sequence[Size], ranges: Ranges) -> list[Size] | None:
+    """Those that the ranges do not prove, or None if one is sure to fail."""
+    if any(ranges.nonnegative(-1 - condition) for condition in found):
+        return None
+    return [condition for condition in found if not ranges.nonnegative(condition)]
+
+
+def index_operands(op: ir.Operation) -> dict[str, ir.Value]:
+    fixed = {"kernel.load": 1, "kernel.index": 0, "kernel.when": 0}.get(op.name)
+    return {} if fixed is None else {f"g{i}": v for i, v in enumerate(list(op.operands)[fixed:])}
+
+
+def expressions(op: ir.Operation) -> list[Size]:
+    if not op.name.startswith("kernel."):
+        return []
+    return ([offset(op)] if "at" in op.attributes else []) + conditions(op)
+
+
+def scalar_operands(op: ir.Operation) -> list[ir.Value]:
+    return list(op.operands)[op.name in ("kernel.load", "kernel.store") :]
+
+
+def _verify_nest(op: ir.Operation) -> None:
+    attrs = attributes.get_all(op)
+    require(len(attrs["axes"]) == len(attrs["extents"]), "needs an extent for each axis")
+    require(0 <= attrs["parallel"] <= len(attrs["axes"]), "has more parallel axes than axes")
+    require(attrs["style"] in STYLES, f"needs a style among {STYLES}")
+    require(attrs["phase"] >= 0, "needs a phase of 0 or more")
+
+
+def _verify_addressed(op: ir.Operation) -> None:
+    require("at" in op.attributes, "needs the attribute 'at'")
+    expressions(op)
+
+
+def _verify_reduce(op: ir.Operation) -> None:
+    attrs = attributes.get_all(op)
+    require(attrs["kind"] in fx.REDUCTIONS, f"needs a kind among {tuple(fx.REDUCTIONS)}")
+    require(attrs["axes"], "needs an axis")
+    require(op.result.type == op.operands[0].type, "must keep its operand's type")
+
+
+def _verify_check(op: ir.Operation) -> None:
+    require(attributes.get(op, "error") in fx.ERRORS, f"needs an error among {fx.ERRORS}")
+
+
+def _verify_when(op: ir.Operation) -> None:
+    require(conditions(op), "needs a condition")
+
+
+_NO_TERMINATOR = (ir.NoTerminatorTrait,)
+ops.define(Dialect, "nest", 0, _verify_nest, traits=_NO_TERMINATOR, result=False, region=True)
+# A nest reads no buffer after it writes it, so loads are pure. Where `when` fails, they give 0.
+ops.define(Dialect, "load", 1, _verify_addressed, variadic=True)
+ops.define(Dialect, "store", 2, _verify_addressed, traits=(), result=False)
+ops.define(Dialect, "index", 0, _verify_addressed, variadic=True)
+ops.define(Dialect, "when", 0, _verify_when, variadic=True)
+ops.define(Dialect, "reduce", 1, _verify_reduce)
+ops.define(Dialect, "check", 1, _verify_check, traits=(), result=False)
+
+
+def create_nest(extents: dict[str, Size], parallel: int, style: str, phase: int) -> ir.Operation:
+    attrs = {"axes": list(extents), "extents": list(extents.values())}
+    op = ops.create("kernel.nest", attrs=attrs, regions=1)
+    for name, value in {"parallel": parallel, "style": style, "phase": phase}.items():
+        attributes.put(op, name, value)
+    op.regions[0].blocks.append()
+    return op
+
+
+class Nest:
+    """A `kernel.nest`, with the axes along which each of its values varies."""
+
+    def __init__(self, op: ir.Operation) -> None:
+        attrs = attributes.get_all(op)
+        self.op = op
+        self.extents: dict[str, Size] = dict(
+            zip(attrs["axes"], map(expr.parse, attrs["extents"]), strict=True)
+        )
+        self.parallel: tuple[str, ...] = attrs["axes"][: attrs["parallel"]]
+        self.inner: tuple[str, ...] = attrs["axes"][attrs["parallel"] :]
+        self.style: str = attrs["style"]
+        self.phase: int = attrs["phase"]
+        self.body = ops.children(op)
+        definitions = {child.result: child for child in self.body if child.results}
+        self._sources = {c: [definitions[v] for v in scalar_operands(c)] for c in self.body}
+
+    @cached_property
+    def sizes(self) -> Ranges:
+        """What is known of the symbolic sizes."""
+        return program.ranges_of(attributes.get(self.op.parent, program.KERNEL)["symbols"])
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return self.sizes.with_indices(self.extents)
+
+    @cached_property
+    def axes(self) -> dict[ir.Operation, frozenset[str]]:
+        """For each op, the axes that its result varies along."""
+        found: dict[ir.Operation, frozenset[str]] = {}
+        for op in self.body:
+            axes = expr.symbols_of(expressions(op)).intersection(self.extents)
+            axes = axes.union(*(found[source] for source in self.sources(op)))
+            if op.name == "kernel.reduce":
+                axes = axes.difference(attributes.get(op, "axes")).union(self.parallel)
+                axes = axes.union(attributes.get(op, "within", ()))
+            found[op] = axes
+        return found
+
+    def sources(self, op: ir.Operation) -> list[ir.Operation]:
+        return self._sources[op]
+
+    def needs(self, op: ir.Operation, decide: Decide) -> list[ir.Operation]:
+        """Its sources, less the arm of a select that its condition rules out."""
+        sources = self.sources(op)
+        if op.name == "arith.select" and sources[0].name == "kernel.when":
+            undecided = decide(sources[0])
+            if not undecided:
+                return [sources[2 if undecided is None else 1]]
+        return sources
+
+    def evaluate(
+        self,
+        root: ir.Operation,
+        done: MutableMapping[ir.Operation, T],
+        emit: Callable[[ir.Operation, list[T]], T],
+        decide: Decide = conditions,
+    ) -> T:
+        """Emits an op after whatever it needs that is not done yet."""
+        pending = [root]
+        while pending:
+            op = pending[-1]
+            if op in done:
+                pending.pop()
+                continue
+            needs = self.needs(op, decide)
+            if missing := [source for source in needs if source not in done]:
+                pending += reversed(missing)
+            elif op.name == "arith.select" and len(needs) == 1:
+                done[op] = done[needs[0]]
+            else:
+                with op.location:
+                    done[op] = emit(op, [done[source] for source in needs])
+        return done[root]
+
+    def breakpoints(self, axis: str, among: Iterable[ir.Operation]) -> list[Size]:
+        """The positions inside an axis at which a condition on that axis alone changes."""
+        found = []
+        for condition in (c for op in among if op.name == "kernel.when" for c in conditions(op)):
+            step, rest = expr.factor_out(condition, axis)
+            if step in (1, -1) and expr.symbols(rest) <= self.sizes.bounds.keys():
+                at = -rest if step == 1 else rest + 1
+                ends = (at, self.extents[axis] - at)
+                if 0 not in ends and all(map(self.sizes.nonnegative, ends)):
+                    found.append(at)
+        return list(dict.fromkeys(found))
+
+    def named(self, *names: str) -> list[ir.Operation]:
+        return [op for op in self.body if op.name in names]
+
+    def domain(self, op: ir.Operation) -> tuple[str, ...]:
+        """The inner axes that a store, a check or a reduction runs over, outermost first."""
+        axes = self.axes[op].union(attributes.get(op, "axes", ()))
+        return tuple(axis for axis in self.inner if axis in axes)
+
+    def volume(self, axes: Iterable[str]) -> Size:
+        return expr.product(self.extents[axis] for axis in axes)
+
+    def cone(self, roots: Sequence[ir.Operation], stop: str = "") -> Iterator[ir.Operation]:
+        """The ops that `roots` depend on, looking no further than those named `stop`."""
+        seen: set[ir.Operation] = set()
+        pending = [source for root in roots for source in self.sources(root)]
+        while pending:
+            if (op := pending.pop()) not in seen:
+                seen.add(op)
+                yield op
+                if op.name != stop:
+                    pending += self.sources(op)
+
+    def is_in_place(self, op: ir.Operation) -> bool:
+        """Whether it stores to a buffer that the nest also reads."""
+        return op.name == "kernel.store" and any(
+            load.operands[0] == op.operands[0] for load in self.named("kernel.load")
+        )
+
+
+def nests(function: ir.Operation) -> list[Nest]:
+    return [Nest(op) for op in ops.children(function) if op.name == "kernel.nest"]
+
+
+def phases(function: ir.Operation) -> list[list[Nest]]:
+    found = nests(function)
+    numbers = sorted({nest.phase for nest in found})
+    return [[nest for nest in found if nest.phase == number] for number in numbers]

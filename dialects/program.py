@@ -1,0 +1,89 @@
+"""A module as a whole: its graph, its kernels, and the settings that make a dump self-contained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+
+from fxmlir.dialects import attributes, expr, ops
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.expr import Size
+from fxmlir.dialects.ranges import Ranges
+
+KERNEL = "fx.kernel"  # on a function that is one; holds its numerics and its symbols
+REPLACES = "fx.replaces"  # on a call: the names of the nodes that it stands for
+RESULTS = "fx.results"  # on a call: for each tensor result, the node that it is, or ""
+BOUNDARY = "fx.boundary"  # on a call: why it is apart from the kernels that feed it
+DEVICE = "fx.device"  # on a primitive or a call, unless it is the module's
+_UNKNOWN_SIZE = 256  # what the cost model takes a data-dependent size to be
+
+Symbols = Mapping[str, Mapping[str, int]]  # each with any of `min`, `max` and `example`
+
+
+def ranges_of(symbols: Symbols) -> Ranges:
+    return Ranges({name: (facts.get("min"), facts.get("max")) for name, facts in symbols.items()})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The module's `fx.*` attributes."""
+
+    device: str = "cpu"
+    target: str = "auto"
+    numerics: str = "eager"
+    bypass_ops: tuple[str, ...] = ()
+    failed_nodes: tuple[str, ...] = ()  # nodes whose kernel did not compile
+    symbols: Symbols = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, module: ir.Operation) -> Settings:
+        found = {f.name: attributes.get(module, f"fx.{f.name}") for f in fields(cls)}
+        return cls(**{name: value for name, value in found.items() if value is not None})
+
+    def write(self, module: ir.Operation) -> None:
+        for name in (f.name for f in fields(self)):
+            if getattr(self, name) != getattr(Settings(), name):
+                attributes.put(module, f"fx.{name}", getattr(self, name))
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return ranges_of(self.symbols)
+
+    def typical(self, size: Size) -> int:
+        """A size as it was in the example inputs."""
+        if isinstance(size, int):
+            return size
+        examples = {
+            name: self.symbols.get(name, {}).get("example", _UNKNOWN_SIZE)
+            for name in expr.symbols(size)
+        }
+        return expr.evaluate(size, examples)
+
+    def limits(self, names: Iterable[str]) -> Symbols:
+        """What a kernel may assume of these symbols."""
+        facts = {name: self.symbols.get(name, {"min": 0}) for name in sorted(names)}
+        return {n: {k: v for k, v in facts[n].items() if k != "example"} for n in facts}
+
+    def device_kind(self, device: str | None) -> str:
+        """`cpu` or `cuda`: whose arithmetic applies. `meta` if that is not known yet."""
+        if self.target != "auto":
+            return "cuda" if self.target == "cuda" else "cpu"
+        return (device or self.device).partition(":")[0]
+
+
+def _functions(module: ir.Operation) -> list[ir.Operation]:
+    found = (op for op in ops.children(module) if op.name == "func.func")
+    return [function for function in found if len(function.regions[0].blocks) == 1]
+
+
+def graphs(module: ir.Operation) -> list[ir.Operation]:
+    return [function for function in _functions(module) if KERNEL not in function.attributes]
+
+
+def kernels(module: ir.Operation) -> list[ir.Operation]:
+    return [function for function in _functions(module) if KERNEL in function.attributes]
+
+
+def name_of(function: ir.Operation) -> str:
+    return str(attributes.get(function, "sym_name"))

@@ -1,0 +1,275 @@
+"""Building `fx` primitives with Python's operators.
+
+Operands broadcast as in PyTorch, and a Python number takes the type of the value beside it.
+Nothing is promoted: that is for the caller to spell out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from itertools import zip_longest
+from typing import Any, TypeAlias
+
+from fxmlir.dialects import expr, fx, ops, program, types
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import BF16, BOOL, F16, F32, F64, I64, DType
+from fxmlir.dialects.errors import Unsupported
+from fxmlir.dialects.expr import Expr, Size
+from fxmlir.dialects.types import Shape, Tensor, format_shape
+
+Number: TypeAlias = bool | int | float | Expr
+
+
+_device: ContextVar[str | None] = ContextVar("device", default=None)
+
+
+@contextlib.contextmanager
+def on_device(device: str | None) -> Iterator[None]:
+    """Marks new primitives as not on the module's device, so that CSE keeps them apart."""
+    token = _device.set(device)
+    try:
+        yield
+    finally:
+        _device.reset(token)
+
+
+def emit(name: str, result: Tensor, *operands: Value, **attrs: Any) -> Value:
+    if device := _device.get():
+        attrs[program.DEVICE] = device
+    try:
+        fx.CHECKS[name](result, *(x.type for x in operands), attrs)
+    except Unsupported as error:
+        raise Unsupported(f"'{name}' {error}") from None
+    op = ops.create(name, [types.to_ir(result)], [x.ir for x in operands], attrs)
+    return Value(op.result, result)
+
+
+def rounded(value: float, dtype: DType) -> float:
+    """A number as float16, bfloat16, float32 or float64 holds it."""
+    if dtype is F64 or not math.isfinite(value):
+        return value
+    try:
+        value = struct.unpack("<f", struct.pack("<f", value))[0]
+        if dtype is F16:
+            return float(struct.unpack("<e", struct.pack("<e", value))[0])
+    except OverflowError:
+        return math.copysign(math.inf, value)
+    if dtype is BF16:
+        (bits,) = struct.unpack("<I", struct.pack("<f", value))
+        bits = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+        value = struct.unpack("<f", struct.pack("<I", bits))[0]
+    return value
+
+
+def full(shape: Sequence[Size], value: Number, dtype: DType) -> Value:
+    shape = tuple(shape)
+    if isinstance(value, Expr):
+        return iota(shape, value).to(dtype)
+    if dtype.is_float and dtype.bits == 8:
+        return full(shape, value, F32).to(dtype)
+    if dtype.is_float:
+        value = rounded(float(value), dtype)
+    elif dtype is BOOL:
+        value = int(bool(value))
+    elif math.isfinite(value):
+        value = dtype.wrap(int(value))
+    else:
+        raise Unsupported(f"{value} is not an integer")
+    return emit("fx.constant", Tensor(shape, dtype), value=value)
+
+
+def iota(shape: Sequence[Size], value: Size) -> Value:
+    return emit("fx.iota", Tensor(tuple(shape), I64), value=str(value))
+
+
+def position(dim: int) -> Expr:
+    """In the expression of an `iota`, an element's own index along a dimension."""
+    return expr.symbol(f"d{dim}")
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        stretched = set(sizes) - {1}
+        if len(stretched) > 1:
+            raise Unsupported(f"cannot broadcast {' with '.join(map(format_shape, shapes))}")
+        result.append(stretched.pop() if stretched else 1)
+    return tuple(reversed(result))
+
+
+def _aligned(operands: Sequence[Operand], dtype: DType) -> list[Value]:
+    shapes = {x.shape: None for x in operands if isinstance(x, Value)}
+    shape = broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes))
+    return [x.expand(shape) if isinstance(x, Value) else full(shape, x, dtype) for x in operands]
+
+
+def _first_dtype(*operands: Operand) -> DType:
+    return next(x.dtype for x in operands if isinstance(x, Value))
+
+
+def apply(primitive: str, *operands: Operand) -> Value:
+    """A row of `fx.POINTWISE`."""
+    name, dtype = f"fx.{primitive}", _first_dtype(*operands)
+    values = _aligned(operands, dtype)
+    result = Tensor(values[0].shape, BOOL if fx.POINTWISE[name].compares else dtype)
+    return emit(name, result, *values)
+
+
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    values = _aligned((condition, a, b), _first_dtype(a, b))
+    return emit("fx.select", values[1].type, *values)
+
+
+def checked(x: Value, ok: Value, error: str) -> Value:
+    x, ok = _aligned((x, ok), x.dtype)
+    return emit("fx.check", x.type, x, ok, error=error)
+
+
+def concat(pieces: Sequence[Value], dim: int) -> Value:
+    pieces = [piece for piece in pieces if piece.shape[dim] != 0] or pieces[:1]
+    if len(pieces) == 1:
+        return pieces[0]
+    half = len(pieces) // 2
+    a, b = concat(pieces[:half], dim), concat(pieces[half:], dim)
+    shape = a.resized(dim, a.shape[dim] + b.shape[dim])
+    return emit("fx.concat", Tensor(shape, a.dtype), a, b, dim=dim)
+
+
+class Value:
+    """The result of a primitive. `==` is identity; `eq` and `ne` compare elements."""
+
+    __slots__ = ("ir", "type")
+
+    def __init__(self, value: ir.Value, type_: Tensor | None = None) -> None:
+        self.ir = value
+        self.type = type_ or types.tensor_of(value)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    def resized(self, dim: int, *sizes: Size) -> Shape:
+        """Its shape, with `sizes` in place of one dimension."""
+        return (*self.shape[:dim], *sizes, *self.shape[dim + 1 :])
+
+    def to(self, dtype: DType) -> Value:
+        return self if dtype is self.dtype else emit("fx.cast", Tensor(self.shape, dtype), self)
+
+    def round_to(self, dtype: DType) -> Value:
+        """The cast with which an op leaves the type that it computed in."""
+        if dtype.is_narrow_float and self.dtype is F32:
+            return emit("fx.cast", Tensor(self.shape, dtype), self, implicit=True)
+        return self.to(dtype)
+
+    def widen(self) -> Value:
+        return self.to(self.dtype.widened)
+
+    def bitcast(self, dtype: DType) -> Value:
+        return self if dtype is self.dtype else emit("fx.bitcast", Tensor(self.shape, dtype), self)
+
+    def reshape(self, shape: Sequence[Size]) -> Value:
+        shape = tuple(shape)
+        return self if shape == self.shape else emit("fx.reshape", Tensor(shape, self.dtype), self)
+
+    def permute(self, dims: Sequence[int]) -> Value:
+        shape = tuple(self.shape[dim] for dim in dims)
+        return emit("fx.permute", Tensor(shape, self.dtype), self, dims=tuple(dims))
+
+    def expand(self, shape: Sequence[Size]) -> Value:
+        shape = tuple(shape)
+        x = self.reshape((1,) * (len(shape) - self.rank) + self.shape)
+        return x if x.shape == shape else emit("fx.broadcast", Tensor(shape, x.dtype), x)
+
+    def slice(self, dim: int, start: Size, length: Size, step: Size = 1) -> Value:
+        if (start, length, step) == (0, self.shape[dim], 1):
+            return self
+        result = Tensor(self.resized(dim, length), self.dtype)
+        return emit("fx.slice", result, self, dim=dim, start=start, step=step)
+
+    def gather(self, dim: int, index: Value) -> Value:
+        result = Tensor(self.resized(dim, *index.shape), self.dtype)
+        return emit("fx.gather", result, self, index, dim=dim)
+
+    def reduce(self, kind: str, dims: Sequence[int]) -> Value:
+        dims = sorted(dim for dim in dims if self.shape[dim] != 1)
+        shape = tuple(1 if dim in dims else size for dim, size in enumerate(self.shape))
+        if any(self.shape[dim] == 0 for dim in dims):
+            return full(shape, fx.identity(kind, self.dtype), self.dtype)
+        if not dims:
+            return self
+        return emit("fx.reduce", Tensor(shape, self.dtype), self, kind=kind, dims=tuple(dims))
+
+    def eq(self, other: Operand) -> Value:
+        return apply("eq", self, other)
+
+    def ne(self, other: Operand) -> Value:
+        return apply("ne", self, other)
+
+    def __add__(self, other: Operand) -> Value:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Number) -> Value:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Number) -> Value:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Number) -> Value:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Number) -> Value:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self) if self.dtype.is_float else 0 - self
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __and__(self, other: Operand) -> Value:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return apply("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return apply("xor", self, other)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __lt__(self, other: Operand) -> Value:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return apply("le", other, self)
+
+
+Operand: TypeAlias = Value | Number

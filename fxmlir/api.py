@@ -1,0 +1,66 @@
+"""`fuse` and `compile`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from fxmlir import options as option_parsing
+from fxmlir import torch_internals
+from fxmlir.driver import Compilation
+from fxmlir.report import TransformInfo
+from fxmlir.runtime.module import CompiledModule
+
+
+def fuse(graph_module: GraphModule | ExportedProgram, **options: Any) -> tuple[GraphModule, TransformInfo]:
+    """Replaces pointwise ops, reductions and data movement with calls of fused kernels.
+
+    It trusts each node's `meta["val"]`, and neither runs the graph nor propagates shapes through
+    it. The result shares the parameters of `graph_module`, which is left unchanged.
+    """
+    compilation = Compilation(option_parsing.parse(options))
+    if isinstance(graph_module, ExportedProgram):
+        graph_module = graph_module.module()
+    if not isinstance(graph_module, GraphModule):
+        raise TypeError(
+            f"fuse takes a torch.fx.GraphModule or an ExportedProgram, not a "
+            f"{type(graph_module).__name__}. For a module, call fxmlir.compile(module, args)."
+        )
+    fused, report = compilation.run(graph_module)
+    return fused, TransformInfo(num_matches=len(report.calls), report=report)
+
+
+def compile(
+    module: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> GraphModule:
+    """Exports a module, or a function, on example inputs and fuses it.
+
+    The result is called like `module`, shares its parameters, and launches its kernels directly.
+    """
+    compilation = Compilation(option_parsing.parse(options))
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, not a {type(args).__name__}; write (x,) for one input")
+    if not callable(module):
+        raise TypeError(
+            f"compile takes a module or a function, not a {type(module).__name__}. "
+            "For an ExportedProgram, call fxmlir.fuse."
+        )
+    wrapped = module if isinstance(module, torch.nn.Module) else as_module(module)
+    exported = torch.export.export(wrapped, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+    fused, report = compilation.run(exported.module(), CompiledModule)
+    torch_internals.drop_call_hooks(fused)  # its own `forward` checks the inputs
+    fused.meta["fxmlir_report"] = report
+    return fused
+
+
+def as_module(function: Any) -> torch.nn.Module:
+    module = torch.nn.Module()
+    module.forward = function
+    return module

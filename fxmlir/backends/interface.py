@@ -1,0 +1,68 @@
+"""What passes between a back end and the runtime."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from fxmlir import torch_internals
+from fxmlir.dialects import attributes, expr, kernel, ops, program, types
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.expr import Size
+from fxmlir.dialects.types import Tensor
+
+# Takes the address of each buffer. Returns 0, or 1 plus the position of an error in `fx.ERRORS`.
+Launch = Callable[..., int]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The arguments of a function in kernel form, and what it assumes of their sizes."""
+
+    buffers: tuple[Tensor, ...]
+    roles: tuple[str, ...]
+    symbols: program.Symbols
+    requires: tuple[tuple[Size, ...], ...]
+
+    @classmethod
+    def read(cls, function: ir.Operation) -> Interface:
+        requires = attributes.get(function, kernel.REQUIRES)
+        return cls(
+            tuple(map(types.tensor_of, ops.body(function).arguments)),
+            attributes.get(function, kernel.ROLES),
+            attributes.get(function, program.KERNEL)["symbols"],
+            tuple(tuple(map(expr.parse, options)) for options in requires),
+        )
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory a tensor reaches over."""
+    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else reach + 1
+
+
+class Program(Protocol):
+    """A compiled kernel."""
+
+    interface: Interface
+    alignment: int  # in bytes, of every buffer's address
+
+    def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
+        """Prepares launches at these sizes."""
+
+    def listings(self) -> dict[str, Any]:
+        """Its code at each stage of compilation, by file extension."""
+
+
+@functools.cache
+def e4m3_saturates() -> bool:
+    """Whether eager converts too large a number to float8_e4m3fn's largest, or to NaN.
+
+    That changed between releases of torch.
+    """
+    with torch_internals.without_dispatch_modes():
+        return not torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).isnan().item()

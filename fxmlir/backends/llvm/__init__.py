@@ -1,0 +1,156 @@
+"""The CPU back end: vector loops, compiled in process by LLVM and run on torch's own threads.
+
+A kernel is one function of an array of 64-bit words: the thread count, the address of each buffer,
+and the value of each symbol.
+"""
+
+import ctypes
+import struct
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxmlir.backends.interface import Interface, Launch
+from fxmlir.backends.llvm import control, host
+from fxmlir.backends.llvm.control import Externals, pointer_type
+from fxmlir.backends.llvm.instructions import Instructions
+from fxmlir.backends.llvm.lanes import Lanes, constant, lanes_type
+from fxmlir.backends.llvm.vectorize import NestEmitter
+from fxmlir.dialects import attributes, bindings, expr, kernel, ops, program
+from fxmlir.dialects.bindings import ir, passmanager
+from fxmlir.dialects.dtypes import I32, I64
+from fxmlir.dialects.kernel import Nest
+
+_LOWERING = (
+    "cse,arith-expand,convert-scf-to-cf,convert-vector-to-llvm,"
+    "convert-math-to-llvm,convert-math-to-libm,convert-to-llvm,reconcile-unrealized-casts"
+)
+_WORTH_THREADS = 1 << 18  # scalar ops, which take about as long as waking the pool does
+
+
+def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Externals) -> None:
+    """`name(words, status, thread, threads)` does one thread's share of a phase."""
+    word = lanes_type(I64, 0)
+    function = ops.create_function(name, [pointer_type(), pointer_type(), word, word])
+    function.attributes["no_inline"] = ir.UnitAttr.get()
+    words, status, thread, threads = ops.body(function).arguments
+    facts, arguments = attributes.get(source, program.KERNEL), list(ops.body(source).arguments)
+    with ir.InsertionPoint(ops.body(function)):
+        slots = (control.element(words, I64, i) for i in range(1, 1 << 30))
+        buffers = {argument: control.load_pointer(next(slots)) for argument in arguments}
+        sizes = {symbol: control.load(next(slots), I64) for symbol in facts["symbols"]}
+        for nest in nests:
+            instructions = Instructions(nest, externals, fast=facts["numerics"] == "fast")
+            emitter = NestEmitter(nest, function, buffers, sizes, status, instructions)
+            emitter.share_of(Lanes(thread, I64, 0), Lanes(threads, I64, 0))
+    ops.finish_function(function, [])
+
+
+def _worker(phase: str, externals: Externals) -> ir.Operation:
+    """What OpenMP calls on each thread. Its frame holds the status, then the words' address."""
+    function = ops.create_function(f"{phase}_worker", [pointer_type()])
+    (frame,) = ops.body(function).arguments
+    with ir.InsertionPoint(ops.body(function)):
+        team = [
+            Lanes(externals.call(f"omp_get_{what}", [lanes_type(I32, 0)]).result, I32, 0)
+            for what in ("thread_num", "num_threads")
+        ]
+        words = control.load_pointer(control.element(frame, I64, 1))
+        control.call(phase, [], words, frame, *(x.convert("extui", I64).ir for x in team))
+    ops.finish_function(function, [])
+    return function
+
+
+def _address_of(function: ir.Operation) -> ir.Value:
+    name = ir.FlatSymbolRefAttr.get(program.name_of(function))
+    type_ = function.attributes["function_type"].value
+    reference = ops.create("func.constant", [type_], attrs={"value": name}).result
+    return ops.create("builtin.unrealized_conversion_cast", [pointer_type()], [reference]).result
+
+
+def emit(source: ir.Operation, *, threaded: bool) -> Externals:
+    """A module whose function `address` returns that of the kernel's entry point."""
+    externals = Externals(ir.Module.create())
+    with ir.InsertionPoint(externals.module.body):
+        entry = ops.create_function("entry", [pointer_type()])
+        (words,), inside = ops.body(entry).arguments, ir.InsertionPoint(ops.body(entry))
+        with inside:
+            frame = control.allocate(entry, I64, 2)
+            control.store(frame, constant(0, I64))
+            ops.create("llvm.store", [], [words, control.element(frame, I64, 1)])
+            threads = control.load(words, I64)
+        for number, nests in enumerate(kernel.phases(source)):
+            name = f"phase{number}"
+            _phase(name, source, nests, externals)
+            worker = _worker(name, externals) if threaded else None
+            with inside, control.only_if(threads < 2):
+                control.call(name, [], words, frame, constant(0, I64).ir, constant(1, I64).ir)
+            if worker is not None:
+                with inside, control.only_if(threads > 1):
+                    team = (threads.convert("trunci", I32).ir, constant(0, I32).ir)
+                    externals.call("GOMP_parallel", [], _address_of(worker), frame, *team)
+        with inside:
+            status = control.load(frame, I64)
+        ops.finish_function(entry, [status.ir])
+        locate = ops.create_function("address", [])
+        with ir.InsertionPoint(ops.body(locate)):
+            address = _address_of(entry)
+        ops.finish_function(locate, [address])
+    return externals
+
+
+class CpuProgram:
+    alignment = 1
+
+    def __init__(self, function: ir.Operation, *, keep_listings: bool = False) -> None:
+        self.interface = Interface.read(function)
+        nests = kernel.nests(function)
+        self._work = sum(_work(nest) for nest in nests)
+        most = program.ranges_of(self.interface.symbols).upper(self._work)
+        can_pay = most is None or most >= _WORTH_THREADS
+        self._threaded = can_pay and host.address("GOMP_parallel") is not None
+        externals = emit(function, threaded=self._threaded)
+        module = externals.module
+        self._listings = {"vector.mlir": str(module)} if keep_listings else {}
+        manager = passmanager.PassManager.parse(f"builtin.module({_LOWERING})")
+        manager.enable_verifier(False)
+        manager.run(module.operation)
+        self._engine = bindings.execution_engine(module, opt_level=2, shared_libs=[])
+        for name in externals:
+            self._engine.raw_register_runtime(name, ctypes.c_void_p(host.address(name)))
+        # The engine exposes only wrappers that take their arguments and results by reference.
+        entry = ctypes.c_void_p()
+        locate = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.raw_lookup("address"))
+        locate(ctypes.byref(ctypes.pointer(entry)))
+        self._entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(entry.value or 0)
+        self._entry.engine = self._engine  # type: ignore[attr-defined]  # it owns the code
+
+    def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
+        values = [sizes[name] for name in self.interface.symbols]
+        count = len(self.interface.buffers)
+        pack, entry = struct.Struct(f"{1 + count + len(values)}q").pack, self._entry
+        if self._threaded and expr.evaluate(self._work, sizes) >= _WORTH_THREADS:
+            threads = torch.get_num_threads
+            return lambda *addresses: entry(pack(threads(), *addresses, *values))
+        return lambda *addresses: entry(pack(1, *addresses, *values))
+
+    def listings(self) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "kernel.o"
+            self._engine.dump_to_object_file(str(path))
+            return {**self._listings, "o": path.read_bytes()}
+
+
+def _work(nest: Nest) -> expr.Size:
+    """Roughly how many scalar ops a nest performs."""
+    extents = {a: nest.sizes.upper(e) if "c" in expr.symbols(e) else e for a, e in nest.extents.items()}
+    volumes = (
+        expr.product(extents[axis] or 1 for axis in {*nest.parallel, *nest.domain(op)})
+        * (12 if op.name.startswith("math.") else 4 if op.name in ("kernel.load", "kernel.store") else 1)
+        for op in nest.body
+        if nest.axes[op]
+    )
+    return sum(volumes)

@@ -1,0 +1,99 @@
+"""Memory, loops and calls in the upstream dialects."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from fxmlir.backends.llvm.lanes import Lanes, constant, lanes_type, make
+from fxmlir.dialects import attributes, ops
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import I32, I64, DType
+
+_DYNAMIC_INDEX = -(2**31)
+
+
+def pointer_type() -> ir.Type:
+    return attributes.parse_type("!llvm.ptr")
+
+
+def _i32(value: int) -> ir.Attribute:
+    return ir.IntegerAttr.get(lanes_type(I32, 0), value)
+
+
+def element(base: ir.Value, dtype: DType, offset: Lanes | int) -> ir.Value:
+    """The address of an element, or a vector of addresses."""
+    offset = constant(offset, I64) if isinstance(offset, int) else offset
+    result = ir.VectorType.get([offset.width], pointer_type()) if offset.width else pointer_type()
+    attrs = {
+        "rawConstantIndices": ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
+        "elem_type": ir.TypeAttr.get(lanes_type(dtype, 0)),
+    }
+    return ops.create("llvm.getelementptr", [result], [base, offset.ir], attrs).result
+
+
+def load(address: ir.Value, dtype: DType, width: int = 0, mask: Lanes | None = None) -> Lanes:
+    """Consecutive elements. Lanes that are masked off are not read, and give 0."""
+    if mask is None:
+        return make("llvm.load", dtype, width, address, alignment=dtype.bytes)
+    count = max(width, 1)
+    operands = (address, mask.spread(count).ir, constant(0, dtype, count).ir)
+    scattered = isinstance(address.type, ir.VectorType)
+    name = "llvm.intr.masked.gather" if scattered else "llvm.intr.masked.load"
+    loaded = make(name, dtype, count, *operands, alignment=_i32(dtype.bytes))
+    return loaded if width else loaded.first()
+
+
+def store(address: ir.Value, value: Lanes, mask: Lanes | None = None) -> None:
+    if mask is None:
+        ops.create("llvm.store", [], [value.ir, address], {"alignment": value.dtype.bytes})
+    else:
+        scattered = isinstance(address.type, ir.VectorType)
+        name = "llvm.intr.masked.scatter" if scattered else "llvm.intr.masked.store"
+        ops.create(name, [], [value.ir, address, mask.ir], {"alignment": _i32(value.dtype.bytes)})
+
+
+def load_pointer(address: ir.Value) -> ir.Value:
+    return ops.create("llvm.load", [pointer_type()], [address]).result
+
+
+def allocate(function: ir.Operation, dtype: DType, count: int, width: int = 0) -> ir.Value:
+    """Stack memory. LLVM keeps a single value or vector in registers."""
+    with ir.InsertionPoint.at_block_begin(ops.body(function)):
+        attrs = {"elem_type": ir.TypeAttr.get(lanes_type(dtype, width)), "alignment": 64}
+        return ops.create("llvm.alloca", [pointer_type()], [constant(count, I64).ir], attrs).result
+
+
+@contextlib.contextmanager
+def loop(start: Lanes, stop: Lanes, step: int = 1) -> Iterator[Lanes]:
+    op = ops.create("scf.for", [], [start.ir, stop.ir, constant(step, I64).ir], regions=1)
+    block = op.regions[0].blocks.append(start.ir.type)
+    with ir.InsertionPoint(block):
+        yield Lanes(block.arguments[0], I64, 0)
+        ops.create("scf.yield")
+
+
+@contextlib.contextmanager
+def only_if(condition: Lanes) -> Iterator[None]:
+    op = ops.create("scf.if", [], [condition.ir], regions=2)
+    with ir.InsertionPoint(op.regions[0].blocks.append()):
+        yield
+        ops.create("scf.yield")
+
+
+class Externals(dict[str, None]):
+    """The functions outside the module that it calls."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self.module = module
+
+    def call(self, name: str, results: Sequence[ir.Type], *operands: ir.Value) -> ir.Operation:
+        if name not in self:
+            self[name] = None
+            signature = ir.FunctionType.get([x.type for x in operands], results)
+            attrs = {"sym_name": name, "sym_visibility": "private"}
+            with ir.InsertionPoint(self.module.body):
+                ops.create("func.func", attrs={**attrs, "function_type": ir.TypeAttr.get(signature)}, regions=1)
+        return call(name, results, *operands)
+
+
+def call(name: str, results: Sequence[ir.Type], *operands: ir.Value) -> ir.Operation:
+    return ops.create("func.call", results, operands, {"callee": ir.FlatSymbolRefAttr.get(name)})

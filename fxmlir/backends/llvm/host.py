@@ -1,0 +1,47 @@
+"""What this machine and its torch build offer to CPU kernels."""
+
+import ctypes
+import functools
+import math
+from pathlib import Path
+
+import torch
+
+
+@functools.cache
+def register_bits() -> int:
+    capability = torch.backends.cpu.get_cpu_capability()
+    return {"AVX512": 512, "AVX2": 256}.get(capability, 128)
+
+
+def lanes() -> int:
+    """The elements in one step of a loop: several registers, to hide the latency of each op."""
+    return 32 if register_bits() == 512 else 16
+
+
+@functools.cache
+def _libraries() -> list[ctypes.CDLL]:
+    found = (Path(torch.__path__[0]) / "lib").glob("libtorch_cpu.*")
+    return [ctypes.CDLL(str(path)) for path in found]
+
+
+def address(symbol: str) -> int | None:
+    """Of a function in torch or in what torch links to, such as its own OpenMP runtime."""
+    functions = (getattr(library, symbol, None) for library in _libraries())
+    return next((ctypes.cast(f, ctypes.c_void_p).value for f in functions if f is not None), None)
+
+
+@functools.cache
+def sleef(function: str, bits: int) -> tuple[str, int] | None:
+    """The name and the lane count of the SLEEF function that eager itself uses, if it is there."""
+    if function in ("sinh", "cosh", "asinh", "acosh"):  # SLEEF's overflow too soon
+        return None
+    count = register_bits() // bits
+    stem = f"Sleef_{function}{'f' if bits == 32 else 'd'}{count}"
+    names = (stem + accuracy for accuracy in ("_u10", "_u15", ""))
+    return next(((name, count) for name in names if address(name)), None)
+
+
+def vector_width(extent: int | None) -> int:
+    """For an axis that is at most this long."""
+    return lanes() if extent is None else min(lanes(), 1 << math.ceil(math.log2(max(extent, 2))))

@@ -1,0 +1,85 @@
+"""The CPU code for each scalar op of kernel form, on any number of lanes."""
+
+import functools
+import struct
+from collections.abc import Sequence
+
+from fxmlir.backends.llvm import host, lanes, narrow
+from fxmlir.backends.llvm.control import Externals
+from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type, shuffle
+from fxmlir.backends.llvm.transcendentals import INLINE
+from fxmlir.dialects import attributes, fx
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import BF16, F16, F32, I16
+from fxmlir.dialects.kernel import Nest
+
+# Those that LLVM has no instruction for, by their names in C.
+_LIBRARY = {
+    row.on_float: "fmod" if row.name == "rem" else row.name
+    for row in fx.POINTWISE.values()
+    if row.cost >= 16
+}
+
+
+class Instructions:
+    def __init__(self, nest: Nest, externals: Externals, *, fast: bool) -> None:
+        self.externals = externals
+        self.contract = {"fastmath": ir.Attribute.parse("#arith.fastmath<contract>")} if fast else {}
+        # Arithmetic hands a NaN operand on, or makes a NaN whose low bits are 0. So only values
+        # that come from wider memory, or from unknown code, can be NaNs with low bits set.
+        self.odd_nans: set[ir.Operation] = set()
+        for op in nest.body:
+            dtype = attributes.dtype_of(op.result.type) if op.results else None
+            if dtype is not None and dtype.is_float and dtype is not BF16:
+                foreign = op.name in ("kernel.load", "arith.bitcast") or self.calls_out(op)
+                if foreign or not self.odd_nans.isdisjoint(nest.sources(op)):
+                    self.odd_nans.add(op)
+        self.nest = nest
+
+    def calls_out(self, op: ir.Operation) -> bool:
+        inline = op.name in INLINE and attributes.dtype_of(op.result.type) is F32
+        return op.name in _LIBRARY and not inline
+
+    def emit(self, op: ir.Operation, operands: Sequence[Lanes]) -> Lanes:
+        name, dtype = op.name, attributes.dtype_of(op.result.type)
+        if name == "arith.constant":
+            value = attributes.get(op, "value")
+            if dtype is F16:
+                return constant(struct.unpack("<h", struct.pack("<e", value))[0], I16)
+            return constant(value, F32 if dtype is BF16 else narrow.in_memory(dtype))
+        source = attributes.dtype_of(op.operands[-1].type)
+        if name == "arith.extf" and source.is_narrow_float:
+            return narrow.widen(operands[0], source)
+        if name == "arith.truncf" and dtype.is_narrow_float:
+            plain = self.odd_nans.isdisjoint(self.nest.sources(op))
+            return narrow.round_to(operands[0], dtype, plain_nans=plain)
+        if name == "arith.bitcast" and dtype.bits < 32:
+            return narrow.from_bits(narrow.to_bits(operands[0], source), dtype)
+        if name == "arith.select":
+            return lanes.where(*operands)
+        if name == "arith.fptosi":  # out of range it is poison, until frozen
+            return elementwise("llvm.freeze", dtype, elementwise(name, dtype, *operands))
+        if self.calls_out(op):
+            return self.library(name, operands)
+        if name in INLINE:
+            return INLINE[name](*operands)
+        attrs = dict(op.attributes.items()) | lanes.flags(name)
+        if name in ("arith.addf", "arith.subf", "arith.mulf"):
+            attrs |= self.contract
+        return elementwise(name, dtype, *operands, **attrs)
+
+    def library(self, name: str, operands: Sequence[Lanes]) -> Lanes:
+        """Calls SLEEF a register at a time, for a scalar too, so that both give the same bits."""
+        dtype, width = operands[0].dtype, max(x.width for x in operands)
+        found = host.sleef(_LIBRARY[name], dtype.bits)
+        if found is None:
+            return elementwise(name, dtype, *operands)  # becomes calls to the C library
+        symbol, count = found
+        total = width or count
+        whole, pieces = [x.spread(total) for x in operands], []
+        for start in range(0, total, count):
+            args = [shuffle(x, x, [(start + i) % total for i in range(count)]).ir for x in whole]
+            result = self.externals.call(symbol, [lanes_type(dtype, count)], *args).result
+            pieces.append(Lanes(result, dtype, count))
+        joined = functools.reduce(lambda a, b: shuffle(a, b, range(a.width + b.width)), pieces)
+        return shuffle(joined, joined, range(width)) if width else joined.first()

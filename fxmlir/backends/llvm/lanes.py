@@ -1,0 +1,141 @@
+"""Values in CPU code: one scalar, or a vector of them. A scalar beside a vector is broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from fxmlir.dialects import attributes, fx, kernel, ops
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.context import cached
+from fxmlir.dialects.dtypes import BOOL, F32, I32, DType
+
+Operand: TypeAlias = "Lanes | int | float"
+
+
+@cached
+def lanes_type(dtype: DType, width: int) -> ir.Type:
+    element = attributes.parse_type(dtype.mlir)
+    return ir.VectorType.get([width], element) if width else element
+
+
+def constant(value: float, dtype: DType, width: int = 0) -> Lanes:
+    element = lanes_type(dtype, 0)
+    attr = (
+        ir.FloatAttr.get(element, float(value))
+        if dtype.is_float
+        else ir.IntegerAttr.get(element, dtype.wrap(int(value)))
+    )
+    attr = ir.DenseElementsAttr.get_splat(lanes_type(dtype, width), attr) if width else attr
+    return make("arith.constant", dtype, width, value=attr)
+
+
+def make(name: str, dtype: DType, width: int, *operands: ir.Value, **attrs: Any) -> Lanes:
+    return Lanes(ops.create(name, [lanes_type(dtype, width)], operands, attrs).result, dtype, width)
+
+
+def elementwise(name: str, result: DType | None, *operands: Operand, **attrs: Any) -> Lanes:
+    """Numbers take the type of the last operand that has one, and so does `result` if None."""
+    typed = [x for x in operands if isinstance(x, Lanes)]
+    dtype, width = typed[-1].dtype, max(x.width for x in typed)
+    args = [x.spread(width) if isinstance(x, Lanes) else constant(x, dtype, width) for x in operands]
+    return make(name, result or dtype, width, *(x.ir for x in args), **attrs)
+
+
+def apply(primitive: str, *operands: Operand) -> Lanes:
+    """The plain instruction for a row of `fx.POINTWISE`."""
+    dtype = next(x.dtype for x in operands if isinstance(x, Lanes))
+    row = fx.POINTWISE[f"fx.{primitive}"]
+    name = row.on_float if dtype.is_float else row.on_int
+    assert name is not None
+    if row.compares:
+        predicates = kernel.FLOAT_PREDICATES if dtype.is_float else kernel.INT_PREDICATES
+        return elementwise(name, BOOL, *operands, predicate=predicates[primitive])
+    return elementwise(name, None, *operands, **flags(name))
+
+
+def flags(name: str) -> dict[str, ir.Attribute]:
+    """Eager leaves open the sign of a zero from min or max, which saves several instructions."""
+    loose = name in ("arith.minimumf", "arith.maximumf")
+    return {"fastmath": ir.Attribute.parse("#arith.fastmath<nsz>")} if loose else {}
+
+
+def where(condition: Lanes, a: Operand, b: Operand) -> Lanes:
+    return elementwise("arith.select", None, condition, a, b)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Lanes:
+    return apply("fma", a, b, c)
+
+
+def shuffle(a: Lanes, b: Lanes, picks: Sequence[int]) -> Lanes:
+    mask = ir.DenseI64ArrayAttr.get(list(picks))
+    return make("vector.shuffle", a.dtype, len(picks), a.ir, b.ir, mask=mask)
+
+
+class Lanes:
+    __slots__ = ("dtype", "ir", "width")
+
+    def __init__(self, value: ir.Value, dtype: DType, width: int) -> None:
+        self.ir, self.dtype, self.width = value, dtype, width  # a scalar has width 0
+
+    def spread(self, width: int) -> Lanes:
+        return self if self.width == width else make("vector.broadcast", self.dtype, width, self.ir)
+
+    def first(self) -> Lanes:
+        position = ir.DenseI64ArrayAttr.get([0])
+        return make("vector.extract", self.dtype, 0, self.ir, static_position=position)
+
+    def fold(self, primitive: str) -> Lanes:
+        """Reduces across the lanes by halving, so the order is fixed."""
+        x = self
+        while x.width > 1:
+            half = x.width // 2
+            x = apply(primitive, shuffle(x, x, range(half)), shuffle(x, x, range(half, x.width)))
+        return x.first() if x.width else x
+
+    def convert(self, name: str, dtype: DType) -> Lanes:
+        return elementwise(f"arith.{name}", dtype, self)
+
+    def bits(self) -> Lanes:
+        return self.convert("bitcast", I32)
+
+    def as_float(self) -> Lanes:
+        return self.convert("bitcast", F32)
+
+    def __add__(self, other: Operand) -> Lanes:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Lanes:
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Operand) -> Lanes:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Lanes:
+        return apply("div", self, other)
+
+    def __and__(self, other: Operand) -> Lanes:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Lanes:
+        return apply("or", self, other)
+
+    def __lshift__(self, amount: int) -> Lanes:
+        return apply("shl", self, amount)
+
+    def __rshift__(self, amount: int) -> Lanes:
+        """Shifts in zeros."""
+        return elementwise("arith.shrui", None, self, amount)
+
+    def __lt__(self, other: Operand) -> Lanes:
+        return apply("lt", self, other)
+
+    def __gt__(self, other: Operand) -> Lanes:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Lanes:
+        return apply("le", other, self)
+
+    def is_nan(self) -> Lanes:
+        return apply("ne", self, self)

@@ -1,0 +1,63 @@
+"""Floats of fewer than 32 bits.
+
+In registers a bfloat16 is the float32 of the same value, so widening it is free. The other narrow
+types are held as their bits.
+"""
+
+import math
+
+from fxmlir.backends.interface import e4m3_saturates
+from fxmlir.backends.llvm.lanes import Lanes, apply, where
+from fxmlir.dialects import dtypes
+from fxmlir.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, I8, I16, I32, DType
+
+
+def in_memory(dtype: DType) -> DType:
+    return dtypes.INT_OF_BITS[dtype.bits] if dtype.is_narrow_float else dtype
+
+
+def from_bits(x: Lanes, dtype: DType) -> Lanes:
+    return (x.convert("extui", I32) << 16).as_float() if dtype is BF16 else x
+
+
+def to_bits(x: Lanes, dtype: DType) -> Lanes:
+    return (x.bits() >> 16).convert("trunci", I16) if dtype is BF16 else x
+
+
+def widen(x: Lanes, dtype: DType) -> Lanes:
+    if dtype is BF16:
+        return x
+    if dtype is F16:
+        return x.convert("bitcast", F16).convert("extf", F32)
+    if dtype is E5M2:  # the high byte of a float16
+        return widen(x.convert("extui", I16) << 8, F16)
+    # Placed in a float16, the fields of e4m3 give 2^-8 of its value.
+    byte = x.convert("extsi", I16)
+    value = widen((byte << 7) & 0xBF80, F16) * 256.0
+    return where(apply("abs", value) > 448.0, math.nan, value)
+
+
+def _round_bits(bits: Lanes, dropped: int) -> Lanes:
+    """Adds what makes cutting off the low bits round to nearest, and ties to even."""
+    return bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)
+
+
+def _to_float8(x: Lanes, dtype: DType) -> Lanes:
+    digits, bias, too_large = (3, 7, 0x7E if e4m3_saturates() else 0x7F) if dtype is E4M3 else (2, 15, 0x7C)
+    size = apply("abs", x)
+    normal = _round_bits(size.bits() - ((127 - bias) << 23), 23 - digits) >> 23 - digits
+    # Beside this number, float32's own spacing is that of the subnormals.
+    anchor = 2.0 ** (24 - bias - digits)
+    subnormal = (size + anchor).bits() & 0xFF
+    code = where(size < 2.0 ** (1 - bias), subnormal, apply("min", normal, too_large))
+    return (where(x.is_nan(), 0x7F, code) | ((x.bits() >> 24) & 0x80)).convert("trunci", I8)
+
+
+def round_to(x: Lanes, dtype: DType, *, plain_nans: bool) -> Lanes:
+    """`plain_nans` promises that no NaN has low bits set, which could carry into its exponent."""
+    if dtype is F16:
+        return x.convert("truncf", F16).convert("bitcast", I16)
+    if dtype is not BF16:
+        return _to_float8(x, dtype)
+    rounded = (_round_bits(x.bits(), 16) & 0xFFFF0000).as_float()
+    return rounded if plain_nans else where(x.is_nan(), math.nan, rounded)

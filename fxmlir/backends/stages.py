@@ -1,0 +1,74 @@
+"""The loops of a nest, in the order in which to run them. Both back ends follow this plan."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fxmlir.dialects import kernel
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.kernel import Nest
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    axis: str
+    stages: list[Stage]
+
+    @property
+    def is_innermost(self) -> bool:
+        return not any(stage.loops for stage in self.stages)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Work that needs no reduction of its own level but those of earlier stages."""
+
+    reductions: list[ir.Operation]  # these start before its loops, and are finished after them
+    loops: list[Loop]
+    tasks: list[ir.Operation]  # stores, checks and accumulations that need no further loop
+
+
+def tasks_in(stages: Sequence[Stage]) -> Iterator[ir.Operation]:
+    for stage in stages:
+        for loop in stage.loops:
+            yield from tasks_in(loop.stages)
+        yield from stage.tasks
+
+
+def plan(nest: Nest) -> list[Stage]:
+    """What to do for one point of the parallel axes."""
+    return _plan(nest, nest.named(*kernel.TASKS), depth=0)
+
+
+def _plan(nest: Nest, tasks: list[ir.Operation], depth: int) -> list[Stage]:
+    def level(op: ir.Operation) -> int:
+        return len(nest.axes[op].intersection(nest.inner))
+
+    def reductions_for(roots: Sequence[ir.Operation]) -> set[ir.Operation]:
+        """Those that finish at this depth, and that `roots` need here or deeper."""
+        found: set[ir.Operation] = set()
+        for op in nest.cone(roots, stop="kernel.reduce"):
+            if op.name == "kernel.reduce" and level(op) >= depth:
+                found |= reductions_for([op]) | ({op} if level(op) == depth else set())
+        return found
+
+    local = reductions_for(tasks)
+    numbers: dict[ir.Operation, int] = {}
+    for op in [op for op in nest.body if op in local] + tasks:
+        numbers[op] = max((numbers[needed] + 1 for needed in reductions_for([op])), default=0)
+    last = max(numbers.values(), default=0)
+    in_place = [op for op in tasks if nest.is_in_place(op)]
+    numbers.update(dict.fromkeys(in_place, last))
+
+    stages = []
+    for number in range(last + 1):
+        due = sorted((op for op in numbers if numbers[op] == number), key=in_place.__contains__)
+        by_axis: dict[tuple[str, ...], list[ir.Operation]] = defaultdict(list)
+        for op in due:
+            by_axis[nest.domain(op)[depth : depth + 1]].append(op)
+        direct = by_axis.pop((), [])
+        loops = [Loop(axis, _plan(nest, group, depth + 1)) for (axis,), group in by_axis.items()]
+        stages.append(Stage([op for op in due if op in local], loops, direct))
+    return stages

@@ -1,0 +1,1 @@
+"""The GPU back end: Triton source, compiled for a GPU or run by Triton's interpreter."""

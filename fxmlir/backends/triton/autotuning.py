@@ -1,0 +1,68 @@
+"""Picks the tile of a pointwise kernel by timing the candidates, and remembers it on disk.
+
+Kernels that reduce are not tuned: their tile fixes the order of additions.
+"""
+
+import dataclasses
+import hashlib
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+import triton
+
+from fxmlir.backends.interface import Launch, Program
+from fxmlir.backends.triton.programs import GpuProgram
+from fxmlir.backends.triton.tiling import CANDIDATES
+
+_CHOICES = {repr(tuning): tuning for tuning in (None, *CANDIDATES)}
+_REPEATS = 20
+
+
+def _record(name: str, sizes: Mapping[str, int], device: torch.device) -> Path:
+    """The file for a kernel on a GPU model, at sizes rounded to powers of two."""
+    magnitudes = [size.bit_length() for size in sizes.values()]
+    key = repr((torch.cuda.get_device_name(device), triton.__version__, magnitudes))
+    folder = Path(os.environ.get("FXMLIR_CACHE_DIR") or Path.home() / ".cache" / "fxmlir")
+    return folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.tuning"
+
+
+def _time(launch: Launch, addresses: Sequence[int]) -> float:
+    """Under a CUDA graph, so that Python's cost hides no difference."""
+    graph, start, end = torch.cuda.CUDAGraph(), *(torch.cuda.Event(enable_timing=True) for _ in "se")
+    with torch.cuda.graph(graph):
+        for _ in range(_REPEATS):
+            launch(*addresses)
+    graph.replay()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))
+
+
+def bind(
+    program: Program, name: str, sizes: Mapping[str, int], device: torch.device, addresses: Sequence[int]
+) -> tuple[Launch, bool]:
+    """A launch, and whether it is final. While a CUDA graph is being captured nothing is timed."""
+    if not isinstance(program, GpuProgram) or not program.is_tunable:
+        return program.bind(sizes, device), True
+
+    def bound(choice: str) -> Launch:
+        variant = dataclasses.replace(program.variant(sizes), tuning=_CHOICES[choice])
+        return program.bind_variant(variant, sizes, device)
+
+    record = _record(name, sizes, device)
+    choice = record.read_text() if record.exists() else ""
+    if choice not in _CHOICES:
+        if torch.cuda.is_current_stream_capturing():
+            return program.bind(sizes, device), False
+        with torch.cuda.device(device):
+            choice = min(_CHOICES, key=lambda candidate: _time(bound(candidate), addresses))
+        record.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=record.parent, delete=False) as draft:
+            draft.write(choice)
+        os.replace(draft.name, record)
+    return bound(choice), True

@@ -1,0 +1,105 @@
+"""Launches cubins through the CUDA driver. Triton's own launcher would need a C compiler."""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxmlir import torch_internals
+from fxmlir.backends.interface import Launch
+
+_MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
+_HIDDEN_PARAMETERS = 2  # Triton appends two scratch pointers, which our kernels do not use
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", POINTER(_Attribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+@functools.cache
+def _cuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        message = c_char_p()
+        _cuda().cuGetErrorString(status, byref(message))
+        raise RuntimeError(f"CUDA error: {(message.value or b'unknown').decode()}")
+
+
+def _bind_context(device: int) -> None:
+    """A thread that has only allocated from torch's cache has no context yet."""
+    context = c_void_p()
+    _check(_cuda().cuCtxGetCurrent(byref(context)))
+    if not context:
+        _check(_cuda().cuDevicePrimaryCtxRetain(byref(context), device))
+        _check(_cuda().cuCtxSetCurrent(context))
+
+
+@dataclass(frozen=True)
+class Function:
+    handle: c_void_p
+    threads: int
+    shared_bytes: int
+
+
+def load(compiled: Any, device: int) -> Function:
+    module, handle, facts = c_void_p(), c_void_p(), compiled.metadata
+    with torch.cuda.device(device):
+        _bind_context(device)
+        _check(_cuda().cuModuleLoadData(byref(module), compiled.asm["cubin"]))
+        _check(_cuda().cuModuleGetFunction(byref(handle), module, facts.name.encode()))
+        _check(_cuda().cuFuncSetAttribute(handle, _MAX_DYNAMIC_SHARED_BYTES, facts.shared))
+    return Function(handle, 32 * facts.num_warps, facts.shared)
+
+
+def launcher(
+    phases: Sequence[tuple[Function, int]], buffers: int, sizes: Sequence[int], device: int, *, overlap: bool
+) -> Launch:
+    """Launches each function with its number of programs, on the current stream."""
+    words = (ctypes.c_int64 * (buffers + len(sizes) + _HIDDEN_PARAMETERS))(*[0] * buffers, *sizes)
+    parameters = (c_void_p * len(words))(*(ctypes.addressof(words) + 8 * i for i in range(len(words))))
+    attribute = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+    configs = [
+        (_Config((programs, 1, 1), (f.threads, 1, 1), f.shared_bytes, None, attribute, overlap), f)
+        for f, programs in phases
+        if programs
+    ]
+    calls = [(config, byref(config), function.handle) for config, function in configs]
+    fill, launch_kernel, lock = struct.Struct(f"{buffers}Q").pack_into, _cuda().cuLaunchKernelEx, threading.Lock()
+    current_device, current_stream = torch_internals.cuda_state()
+
+    def launch(*addresses: int) -> int:
+        if current_device() != device:
+            with torch.cuda.device(device):
+                return launch(*addresses)
+        stream = current_stream(device)
+        with lock:
+            fill(words, 0, *addresses)
+            for config, reference, handle in calls:
+                config.stream = stream
+                if launch_kernel(reference, handle, parameters, None):
+                    _bind_context(device)
+                    _check(launch_kernel(reference, handle, parameters, None))
+        return 0
+
+    return launch

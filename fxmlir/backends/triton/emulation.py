@@ -1,0 +1,109 @@
+"""The names of `device`, for Triton's interpreter, and the one place that corrects for it.
+
+The interpreter has no libdevice, misrounds to narrow floats and does not fuse `fma`. Here those
+single operations are computed on the blocks that it holds; the rest of a kernel is its own work.
+"""
+
+import builtins
+import ctypes
+import ctypes.util
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from fxmlir.backends.triton.internals import from_array, to_array
+
+_NARROW = {
+    "bf16": (torch.bfloat16, torch.uint16),
+    "fp16": (torch.float16, torch.float16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+    "fp8e5": (torch.float8_e5m2, torch.uint8),
+}
+
+
+class FailedCheck(Exception):
+    pass
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def range(*bounds: Any) -> builtins.range:
+    return builtins.range(*(b if isinstance(b, int) else to_array(b).item() for b in bounds))
+
+
+def _reduce(operation: np.ufunc, x: Any, axis: int) -> Any:
+    """By halving, since NumPy's order depends on the shape of the block."""
+    block = to_array(x)
+    while block.shape[axis] > 1:
+        block = operation(*np.split(block, 2, axis))
+    return from_array(block, x.dtype)
+
+
+reduce_sum = functools.partial(_reduce, np.add)
+reduce_prod = functools.partial(_reduce, np.multiply)
+reduce_min = functools.partial(_reduce, np.minimum)
+reduce_max = functools.partial(_reduce, np.maximum)
+
+
+def _like(result: Any, dtype: Any, *operands: Any) -> Any:
+    return from_array(result, dtype, scalar=not any(x.type.is_block() for x in operands))
+
+
+@functools.cache
+def _fma64() -> Any:
+    prototype = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)
+    return np.vectorize(prototype(("fma", ctypes.CDLL(ctypes.util.find_library("m")))), "d")
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    x, y, z = (to_array(v).astype(np.float64) for v in (a, b, c))
+    if a.dtype == tl.float64:
+        return _like(_fma64()(x, y, z), a.dtype, a, b, c)
+    # The product is exact. Rounding the sum to odd makes the second rounding harmless.
+    product = x * y
+    total = product + z
+    rest = total - product
+    error = (product - (total - rest)) + (z - rest)
+    nudge = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
+    total = np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total)
+    return _like(total.astype(np.float32), a.dtype, a, b, c)
+
+
+def widen(x: Any) -> Any:
+    held = torch.from_numpy(to_array(x).copy()).view(_NARROW[x.dtype.name][0])
+    return _like(held.float().numpy(), tl.float32, x)
+
+
+def narrow(x: Any, dtype: Any, *_: Any) -> Any:
+    rounded, held = _NARROW[dtype.name]
+    return _like(torch.from_numpy(to_array(x).copy()).to(rounded).view(held).numpy(), dtype, x)
+
+
+narrow_to_float8 = narrow
+
+
+def check(ok: Any, error: str) -> None:
+    if not to_array(ok).all():
+        raise FailedCheck(error)
+
+
+class _Libdevice:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(torch, {"rint": "round"}.get(name, name))
+
+        def call(*operands: Any) -> Any:
+            # In float64, so that no result depends on where in a block its element lies.
+            blocks = [to_array(x) for x in operands]
+            wide = [torch.from_numpy(block.astype(np.float64)) for block in blocks]
+            return _like(function(*wide).numpy().astype(blocks[0].dtype), operands[0].dtype, *operands)
+
+        return call
+
+
+libdevice = _Libdevice()

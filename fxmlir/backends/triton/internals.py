@@ -1,0 +1,76 @@
+"""Every use of Triton beyond its language: compiling ahead of a launch, and its interpreter."""
+
+import hashlib
+import linecache
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+# The interpreter patches `triton.language` while it runs, and keeps its position in a global.
+_lock = threading.RLock()
+
+
+def load(source: str, names: Mapping[str, Any]) -> dict[str, Any]:
+    """Runs generated source. Triton reads a kernel's text back through `linecache`."""
+    path = f"<fxmlir-{hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    namespace = {"__name__": "fxmlir_kernel", "tl": tl, **names}
+    exec(compile(source, path, "exec"), namespace)
+    return namespace
+
+
+def compile_for(
+    arch: str,
+    function: Any,
+    signature: Mapping[str, str],
+    multiples_of_16: Sequence[str],
+    **options: Any,
+) -> Any:
+    if arch.startswith("sm_"):
+        target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+        options["enable_reflect_ftz"] = False  # libdevice would flush subnormals
+    else:
+        target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    positions = [(list(signature).index(name),) for name in multiples_of_16]
+    attrs = {position: [["tt.divisibility", 16]] for position in positions}
+    with _lock:
+        source = ASTSource(function, dict(signature), attrs=attrs)
+        return triton.compile(source, target=target, options={"sanitize_overflow": False, **options})
+
+
+def interpret(function: Callable[..., Any], programs: int, arguments: Mapping[str, Any]) -> None:
+    from triton.runtime import interpreter
+
+    with _lock, np.errstate(all="ignore"):
+        try:
+            interpreter.GridExecutor(function, list(arguments), (programs,))(*arguments.values())
+        except interpreter.InterpreterError as error:
+            raise error.__cause__ or error from None
+
+
+def pointer(address: int, element: str) -> Any:
+    """An argument for the interpreter."""
+    return from_array(np.array([address], np.uint64), tl.str_to_ty(f"*{element}", None), scalar=True)
+
+
+def integer(value: int, *, wide: bool) -> Any:
+    held = np.array([value], np.int64 if wide else np.int32)
+    return from_array(held, tl.int64 if wide else tl.int32, scalar=True)
+
+
+def to_array(x: Any) -> np.ndarray[Any, Any]:
+    array: np.ndarray[Any, Any] = x.handle.data
+    return array
+
+
+def from_array(array: np.ndarray[Any, Any], dtype: Any, *, scalar: bool = False) -> Any:
+    from triton.runtime.interpreter import TensorHandle
+
+    type_ = dtype if scalar else tl.block_type(dtype, list(array.shape))
+    return tl.tensor(TensorHandle(array, dtype), type_)

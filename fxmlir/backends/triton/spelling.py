@@ -1,0 +1,122 @@
+"""How each scalar op of kernel form is written in Triton, so as to give eager's answer."""
+
+import math
+import struct
+from collections.abc import Sequence
+
+from fxmlir.backends.interface import e4m3_saturates
+from fxmlir.dialects import attributes, fx, kernel
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, F64, I8, I16, I32, I64, U8, DType
+
+# In source, and in a signature.
+TYPES = {
+    BOOL: ("tl.int1", "i8"),
+    U8: ("tl.int8", "i8"),
+    I8: ("tl.int8", "i8"),
+    I16: ("tl.int16", "i16"),
+    I32: ("tl.int32", "i32"),
+    I64: ("tl.int64", "i64"),
+    E4M3: ("tl.float8e4nv", "fp8e4nv"),
+    E5M2: ("tl.float8e5", "fp8e5"),
+    F16: ("tl.float16", "fp16"),
+    BF16: ("tl.bfloat16", "bf16"),
+    F32: ("tl.float32", "fp32"),
+    F64: ("tl.float64", "fp64"),
+}
+
+_INFIX = {
+    **{"addf": "+", "subf": "-", "mulf": "*", "addi": "+", "subi": "-", "muli": "*"},
+    **{"divsi": "//", "remsi": "%", "andi": "&", "ori": "|", "xori": "^"},
+    **{"shli": "<<", "shrsi": ">>"},
+}
+_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_LIBDEVICE = {row.on_float: row.name for row in fx.POINTWISE.values()}
+_LIBDEVICE |= {"arith.remf": "fmod", "math.roundeven": "rint"}
+_CALLS = {
+    "negf": "{} * -1.0",  # Triton's own minus is 0 - x, which loses the sign of a zero
+    "absf": "tl.abs({})",
+    "absi": "tl.abs({})",
+    "minsi": "tl.minimum({}, {})",
+    "maxsi": "tl.maximum({}, {})",
+    "minimumf": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "maximumf": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "fma": "device.fma({}, {}, {})",
+    "select": "tl.where({}, {}, {})",
+    "divf": "{} / {}",
+}
+# On float32, Triton's defaults for these are approximations.
+_EXACT = {"divf": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+_FAST = {"sqrt": "tl.sqrt({})", "exp": "tl.exp({})"}
+
+
+def constant(value: float, dtype: DType, shape: str = "[]") -> str:
+    name = TYPES[dtype][0]
+    if dtype.is_narrow_float:
+        return f"device.narrow({constant(value, F32, shape)}, {name})"
+    if dtype.is_float and value == 0 and math.copysign(1, value) < 0:
+        return f"(tl.full({shape}, 0.0, {name}) * -1.0)"
+    if dtype is F32 and math.isfinite(value):  # the shortest text that gives this float32
+        texts = (repr(float(f"{value:.{digits}g}")) for digits in range(1, 18))
+        exact = struct.pack("f", value)
+        text = next(t for t in texts if abs(float(t)) <= abs(value) * 1.0000001 and _packed(t) == exact)
+        return f"tl.full({shape}, {text}, {name})"
+    text = repr(value if dtype.is_float else int(value)) if math.isfinite(value) else f'float("{value}")'
+    return f"tl.full({shape}, {text}, {name})"
+
+
+def _packed(text: str) -> bytes:
+    return struct.pack("f", float(text)) if abs(float(text)) < 3.40282355e38 else b""
+
+
+def literal(op: ir.Operation) -> str | None:
+    """A constant as a Python number, if Triton reads that the same beside a tensor."""
+    if op.name != "arith.constant":
+        return None
+    dtype, value = attributes.dtype_of(op.result.type), attributes.get(op, "value")
+    usual = dtype is F32 and (1e-30 < abs(value) < 1e30 or str(value) == "0.0")
+    if usual or (dtype in (I32, I64) and abs(value) < 2**31):
+        return constant(value, dtype).split(", ")[1]
+    return None
+
+
+def takes_literal(op: ir.Operation) -> bool:
+    short = op.name.partition(".")[2]
+    return short in _INFIX or short in ("cmpf", "cmpi")
+
+
+def _narrow(x: str, dtype: DType) -> str:
+    name = TYPES[dtype][0]
+    if dtype is E5M2:
+        return f"device.narrow_to_float8({x}, {name}, 61439.99609375, 0x7C)"
+    if dtype is E4M3 and not e4m3_saturates():
+        return f"device.narrow_to_float8({x}, {name}, 464.0, 0x7F)"
+    return f"device.narrow({x}, {name})"
+
+
+def spell(op: ir.Operation, operands: Sequence[str], *, fast: bool) -> str:
+    short, dtype = op.name.partition(".")[2], attributes.dtype_of(op.result.type)
+    if short == "constant":
+        return constant(attributes.get(op, "value"), dtype)
+    x, source, name = operands[0], attributes.dtype_of(op.operands[0].type), TYPES[dtype][0]
+    if short in _INFIX:
+        return f" {_INFIX[short]} ".join(operands)
+    match short:
+        case "cmpf" | "cmpi":
+            numbers = kernel.FLOAT_PREDICATES if short == "cmpf" else kernel.INT_PREDICATES
+            relation = next(r for r in numbers if numbers[r] == attributes.get(op, "predicate"))
+            return f" {_RELATIONS[relation]} ".join(operands)
+        case "extf" if source.is_narrow_float:
+            return f"device.widen({x})"
+        case "truncf" if dtype.is_narrow_float:
+            return _narrow(x, dtype)
+        case "extui" if source is I8:
+            return f"{x}.to(tl.uint8, bitcast=True).to({name})"
+        case "extf" | "truncf" | "extui" | "extsi" | "trunci" | "sitofp" | "fptosi":
+            return f"{x}.to({name})"
+        case "bitcast":
+            return f"{x}.to({name}, bitcast=True)"
+    templates = {**_CALLS, **(_FAST if fast else _EXACT)} if dtype is F32 else _CALLS
+    if short in templates:
+        return templates[short].format(*operands)
+    return f"device.libdevice.{_LIBDEVICE[op.name]}({', '.join(operands)})"

@@ -1,0 +1,251 @@
+"""Writes one nest as the body of a Triton function.
+
+A value is a block with one dimension for each of the tile's, of size 1 where it does not vary. A
+row that fits is held whole, so its stages follow each other with no loop and share their values.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from fxmlir.backends import stages
+from fxmlir.backends.stages import Loop, Stage
+from fxmlir.backends.triton import spelling
+from fxmlir.backends.triton.tiling import Dim, Tile
+from fxmlir.dialects import attributes, expr, fx, kernel, ops
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import BOOL
+from fxmlir.dialects.expr import Atom, Size
+from fxmlir.dialects.kernel import Nest
+
+_FOLDS = {
+    "sum": "{} + {}",
+    "prod": "{} * {}",
+    "min": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "max": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+}
+
+
+class NestWriter:
+    def __init__(
+        self, nest: Nest, tile: Tile, buffers: Mapping[ir.Value, str], *, wide: bool, fast: bool
+    ) -> None:
+        self.nest, self.tile, self.buffers, self.wide, self.fast = nest, tile, buffers, wide, fast
+        self.lines: list[str] = []
+        self.depth = 1
+        self.values: ChainMap[ir.Operation, str] = ChainMap()
+        self.variables: ChainMap[str, str] = ChainMap()  # by the text that they were set to
+        self.counts: Counter[str] = Counter()
+        self.accumulators: dict[ir.Operation, str] = {}
+        self.last_source: str | None = None
+        # A grid dimension that takes one point at a time is a scalar, not part of the blocks.
+        self.dims = [dim for dim in tile.grid if dim.block > 1] + list(tile.inner)
+        self.ranges = nest.ranges.with_indices({dim.name: dim.extent for dim in tile.grid})
+        self.axes: dict[str, Size] = {}
+        for dim in tile.grid:
+            shape = [nest.extents[axis] for axis in dim.axes]
+            self.axes.update(zip(dim.axes, self.ranges.unravel(expr.symbol(dim.name), shape), strict=True))
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    def fresh(self, stem: str) -> str:
+        self.counts[stem] += 1
+        return f"{stem}_{self.counts[stem]}"
+
+    def define(self, stem: str, text: str) -> str:
+        if text.isidentifier():
+            return text
+        if text not in self.variables:
+            self.variables[text] = self.fresh(stem)
+            self.line(f"{self.variables[text]} = {text}")
+        return self.variables[text]
+
+    def annotate(self, op: ir.Operation) -> None:
+        source = ops.source_line(op.location)
+        if source and source != self.last_source and op.name != "arith.constant":
+            self.last_source = source
+            self.line(f"# {ascii(source)[1:-1]}")
+
+    @contextlib.contextmanager
+    def indented(self) -> Iterator[None]:
+        outer = self.values, self.variables
+        self.values, self.variables = self.values.new_child(), self.variables.new_child()
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.values, self.variables = outer
+
+    # Indices
+
+    def dims_of(self, axes: frozenset[str]) -> list[Dim]:
+        return [dim for dim in self.dims if not axes.isdisjoint(dim.axes)]
+
+    def shape(self, dims: Sequence[Dim]) -> str:
+        return str([dim.block if dim in dims else 1 for dim in self.dims])
+
+    def lanes(self, dim: Dim) -> str:
+        text = f"tl.arange(0, {dim.block})" + ".to(tl.int64)" * self.wide
+        places = ", ".join(":" if other is dim else "None" for other in self.dims)
+        return f"{text}[{places}]" if len(self.dims) > 1 else text
+
+    def index(self, e: Size, extra: Mapping[str, str] | None = None, *, wide: bool = False) -> str:
+        def spell(atom: Atom) -> str:
+            if atom.kind == "symbol":
+                name = extra[atom] if extra and atom in extra else str(atom)
+                return f"{name}.to(tl.int64)" if wide and not self.wide else name
+            a, b = (expr.grouped(arg, spell) for arg in atom.args)
+            if atom.kind in ("min", "max"):
+                return self.define("index", f"tl.{atom.kind}imum({a}, {b})")
+            if not self.ranges.nonnegative(atom.args[0]):  # Triton's division truncates
+                rest = self.define("index", f"({a} % {b} + {b}) % {b}")
+                return rest if atom.kind == "%" else self.define("index", f"({a} - {rest}) // {b}")
+            return self.define("index", f"{a} {atom.kind} {b}")
+
+        return expr.render(self.ranges.substitute(e, self.axes), spell)
+
+    def in_range(self, dim: Dim) -> list[str]:
+        """The tests that leave out lanes past the end of a dimension."""
+        atom = expr.as_atom(dim.extent)
+        limits = atom.args if atom and atom.kind == "min" else (dim.extent,)
+        exact = expr.exact_quotient(dim.extent, dim.block) is not None and dim.extent != 0
+        if dim in self.tile.inner and not dim.looped:
+            limits = tuple(limit for limit in limits if limit != dim.block)
+        elif exact:
+            return []
+        return [self.define("inside", f"{dim.name} < {self.index(limit)}") for limit in limits]
+
+    def conjunction(self, tests: Sequence[str]) -> str | None:
+        return self.define("mask", " & ".join(tests)) if tests else None
+
+    def tests(self, op: ir.Operation, extra: Mapping[str, str]) -> list[str]:
+        conditions = (self.ranges.substitute(c, self.axes) for c in kernel.conditions(op))
+        return [
+            self.define("when", spelling.constant(c >= 0, BOOL) if isinstance(c, int) else f"{self.index(c, extra)} >= 0")
+            for c in conditions
+        ]
+
+    def access(self, op: ir.Operation, extra: Mapping[str, str]) -> tuple[str, str]:
+        """The address of a load or a store, and the `mask` argument if it needs one."""
+        dims, at = self.dims_of(self.nest.axes[op]), self.ranges.substitute(kernel.offset(op), self.axes)
+        mask = self.conjunction([t for d in dims for t in self.in_range(d)] + self.tests(op, extra))
+        offset = self.index(at, extra)
+        complete = expr.symbols(at) >= {dim.name for dim in dims} or (extra and mask is None)
+        if self.dims and (not complete or (op.name == "kernel.store" and not dims)):
+            offset += f" + tl.full({self.shape(dims)}, 0, tl.int32)"
+        address = self.buffers[op.operands[0]] + ("" if offset == "0" else f" + ({offset})")
+        return address, f", mask={mask}" if mask else ""
+
+    # Values
+
+    def value(self, op: ir.Operation) -> str:
+        return self.nest.evaluate(op, self.values, self.emit)
+
+    def emit(self, op: ir.Operation, operands: list[str]) -> str:
+        if op.name == "arith.constant":
+            return spelling.spell(op, operands, fast=self.fast)
+        self.annotate(op)
+        stem = re.sub(r"_\d+$|\W", "", ops.node_name(op.location) or "", flags=re.ASCII)
+        stem = stem if stem[:1].isalpha() else "value"
+        if not op.name.startswith("kernel."):
+            numbers = [spelling.literal(source) for source in self.nest.sources(op)]
+            if spelling.takes_literal(op) and numbers[1] is not None:
+                operands[1] = numbers[1]
+            return self.define(stem, spelling.spell(op, operands, fast=self.fast))
+        extra = dict(zip(kernel.index_operands(op), operands, strict=True))
+        if op.name == "kernel.when":
+            return self.conjunction(self.tests(op, extra)) or ""
+        if op.name == "kernel.index":
+            at = self.ranges.substitute(kernel.offset(op), self.axes)
+            if isinstance(at, int):
+                return spelling.constant(at, attributes.dtype_of(op.result.type))
+            return self.define(stem, self.index(at, extra, wide=True))
+        address, mask = self.access(op, extra)
+        return self.define(self.buffers[op.operands[0]], f"tl.load({address}{mask})")
+
+    # Tasks
+
+    def reduced(self, op: ir.Operation) -> list[Dim]:
+        return self.dims_of(frozenset(attributes.get(op, "axes")))
+
+    def identity(self, op: ir.Operation, shape: str = "[]") -> str:
+        dtype = attributes.dtype_of(op.result.type)
+        return spelling.constant(fx.identity(attributes.get(op, "kind"), dtype), dtype, shape)
+
+    def perform(self, task: ir.Operation) -> None:
+        (source,) = self.nest.sources(task)
+        x = self.value(source)
+        if task.name == "kernel.store":
+            address, mask = self.access(task, {})
+            self.line(f"tl.store({address}, {x}{mask})")
+        elif task.name == "kernel.check":
+            dims = self.dims_of(self.nest.axes[task])
+            mask_ = self.conjunction([test for dim in dims for test in self.in_range(dim)])
+            ok = f"tl.where({mask_}, {x}, True)" if mask_ else x
+            self.line(f"device.check({ok}, {attributes.get(task, 'error')!r})")
+        else:
+            self.annotate(task)
+            dims, varying = self.reduced(task), self.dims_of(self.nest.axes[source])
+            if valid := self.conjunction([test for dim in dims for test in self.in_range(dim)]):
+                x = self.define("term", f"tl.where({valid}, {x}, {self.identity(task)})")
+            if task in self.accumulators:
+                total = self.accumulators[task]
+                self.line(f"{total} = " + _FOLDS[attributes.get(task, "kind")].format(total, x))
+            else:
+                # Only an operand that varies along every axis is sure to have the whole shape.
+                whole = all(dim in varying for dim in dims)
+                shape = self.shape([*dims, *varying])
+                self.finish(task, x if whole else self.define("term", f"tl.broadcast_to({x}, {shape})"))
+
+    def finish(self, op: ir.Operation, x: str) -> None:
+        kind = attributes.get(op, "kind")
+        for dim in reversed(self.reduced(op)):
+            x = self.define(kind, f"device.reduce_{kind}({x}, {self.dims.index(dim)})")
+        self.values[op] = x
+
+    def run(self, plan: Sequence[Stage]) -> None:
+        for stage in plan:
+            carried = [op for op in stage.reductions if any(d.looped for d in self.reduced(op))]
+            for op in carried:
+                shape = self.shape(self.dims_of(self.nest.axes[op].union(attributes.get(op, "axes"))))
+                self.accumulators[op] = self.fresh("running")
+                self.line(f"{self.accumulators[op]} = {self.identity(op, shape)}")
+            for loop in stage.loops:
+                self.loop(loop)
+            for op in carried:
+                self.finish(op, self.accumulators.pop(op))
+            for task in stage.tasks:  # every load comes before a store that may overwrite it
+                self.value(self.nest.sources(task)[0])
+            for task in stage.tasks:
+                self.perform(task)
+
+    def loop(self, loop: Loop) -> None:
+        (dim,) = self.dims_of(frozenset([loop.axis]))
+        if not dim.looped:
+            self.run(loop.stages)
+            return
+        stop = self.index(dim.extent)
+        start = self.fresh(f"{dim.name}_start")
+        self.line(f"for {start} in range(0, {stop}, {dim.block}):")
+        with self.indented():
+            self.line(f"{dim.name} = {start} + {self.lanes(dim)}")
+            self.run(loop.stages)
+
+    def write(self) -> list[str]:
+        """The body, given the variable `program`: this program's number within the nest."""
+        rest = "program"
+        for dim in reversed(self.tile.grid):
+            here = rest
+            if dim is not self.tile.grid[0]:
+                count = self.define("programs", f"({self.index(expr.ceildiv(dim.extent, dim.block))})")
+                here, rest = f"{rest} % {count}", self.define("program", f"{rest} // {count}")
+            lanes = f" * {dim.block} + {self.lanes(dim)}" if dim.block > 1 else ""
+            self.line(f"{dim.name} = {here}{lanes}")
+        for dim in self.tile.inner:
+            if not dim.looped:
+                self.line(f"{dim.name} = {self.lanes(dim)}")
+        self.run(stages.plan(self.nest))
+        return self.lines

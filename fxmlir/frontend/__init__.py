@@ -1,0 +1,1 @@
+"""FX graphs into MLIR and out again."""

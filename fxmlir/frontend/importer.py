@@ -1,0 +1,197 @@
+"""FX to MLIR: one op for each node, whatever it is."""
+
+import dataclasses
+import operator
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxmlir import torch_internals
+from fxmlir.dialects import context, expr, native, ops, program, types
+from fxmlir.dialects.attributes import OperandRef
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.expr import Size
+from fxmlir.frontend import effects, metadata
+from fxmlir.torch_internals import OpOverload
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a symbol first appears: `size` is a node's value, or its size along `dim`."""
+
+    node: Node
+    dim: int | None
+    size: Size
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A module, and what goes with it that cannot be printed."""
+
+    module: ir.Module
+    nodes: dict[str, Node]
+    sources: dict[str, Source]
+
+
+@context.cached
+def _stack_location(stack_trace: str) -> ir.Location:
+    frames = _FRAME.findall(stack_trace)
+    # Frames inside torch say less than the user's line that called it.
+    frames = [f for f in frames if not f[0].startswith(torch.__path__[0] + "/")] or frames
+    places = [ir.Location.file(path, int(line), 0) for path, line in reversed(frames)]
+    if len(places) > 1:
+        return ir.Location.callsite(places[0], places[1:])
+    return places[0] if places else ir.Location.unknown()
+
+
+def _location(node: Node) -> ir.Location:
+    return ir.Location.name(node.name, _stack_location(node.meta.get("stack_trace") or ""))
+
+
+def _value(node: Node, root: GraphModule) -> Any:
+    if node.op == "get_attr" and "val" not in node.meta:
+        return operator.attrgetter(str(node.target))(root)
+    return node.meta.get("val")
+
+
+def _main_device(root: GraphModule) -> str:
+    values = (node.meta.get("val") for node in root.graph.nodes)
+    devices = Counter(str(value.device) for value in values if isinstance(value, torch.Tensor))
+    return max(devices, key=lambda device: (device != "cpu", devices[device]), default="cpu")
+
+
+def _named_arguments(node: Node) -> dict[str, Any]:
+    if isinstance(node.target, OpOverload):
+        names = [argument.name for argument in torch_internals.schema(node.target).arguments]
+    else:
+        names = []
+    names += [f"arg{i}" for i in range(len(names), len(node.args))]
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def encode_argument(value: Any, positions: Iterator[int]) -> Any:
+    """An argument as `attributes.encode` takes it. Each node in it takes the next position."""
+    match value:
+        case Node():
+            return OperandRef(next(positions))
+        case list() | tuple():
+            return tuple(encode_argument(item, positions) for item in value)
+        case None | bool() | float() | str():
+            return value
+        case int() if -(2**63) <= value < 2**63:
+            return value
+        case torch.dtype():
+            return metadata.dtype_from_torch(value)
+        case torch.device():
+            return {"device": str(value)}
+        case torch.layout() | torch.memory_format():
+            return {"torch": str(value).removeprefix("torch.")}
+    torch.fx.map_arg(value, lambda _: next(positions))
+    return {"opaque": type(value).__name__}
+
+
+def _op_name(node: Node, value: Any) -> str:
+    if isinstance(node.target, OpOverload):
+        return native.op_name(str(node.target))
+    if node.op == "get_attr":
+        return native.PARAMETER if isinstance(value, torch.nn.Parameter) else native.ATTRIBUTE
+    name = getattr(node.target, "__name__", "call") if node.op == "call_function" else node.op
+    known = node.target is operator.getitem or f"py.{name}" not in (native.GETITEM, native.PARAMETER)
+    return f"py.{name}" if known else f"py.{name}_"
+
+
+class _Importer:
+    def __init__(self, root: GraphModule) -> None:
+        self.root = root
+        self.device = _main_device(root)
+        self.types: dict[Node, types.Type] = {}
+        self.values: dict[Node, ir.Value] = {}
+        self.sources: dict[str, Source] = {}
+        self.symbols: dict[str, dict[str, int]] = {}
+
+    def type_of(self, node: Node) -> ir.Type:
+        type_ = self.types[node] = metadata.type_of(_value(node, self.root), self.device)
+        return types.to_ir(type_)
+
+    def define_symbols(self, node: Node) -> bool:
+        """Records the symbols that can be solved for from this node, and from no earlier one."""
+        type_, value = self.types[node], node.meta.get("val")
+        found: list[tuple[int | None, Size, Any]] = []
+        if isinstance(type_, types.SymInt):
+            found = [(None, type_.value, value)]
+        elif isinstance(type_, types.Tensor) and isinstance(value, torch.Tensor):
+            found = [(dim, size, value.shape[dim]) for dim, size in enumerate(type_.shape)]
+        known = len(self.sources)
+        for dim, size, symint in found:
+            unknown = expr.symbols(size) - self.sources.keys()
+            if len(unknown) == 1:
+                (name,) = unknown
+                step = expr.stride_of(size, name)
+                if isinstance(step, int) and step > 0:
+                    self.sources[name] = Source(node, dim, size)
+                    self.symbols[name] = _facts(symint, name, is_size=dim is not None)
+        return len(self.sources) > known
+
+    def call(self, node: Node) -> None:
+        result, named = self.type_of(node), _named_arguments(node)
+        operands = [self.values[n] for n in effects.operands(node)]
+        positions = iter(range(len(operands)))
+        attrs = {key: encode_argument(value, positions) for key, value in named.items()}
+        for i, key in enumerate(list(attrs)[: len(node.args)]):
+            if attrs[key] != OperandRef(i):
+                break
+            del attrs[key]
+        if node.op != "call_function":
+            attrs["py.target"] = node.target
+        if node.op != "get_attr":
+            attrs |= effects.describe(node, named, self.root, self.types)
+        if self.define_symbols(node):
+            attrs.setdefault(native.EFFECT, native.ORDERED)  # kernels may need it for a size alone
+        is_attribute = node.op == "get_attr"
+        value = operator.attrgetter(str(node.target))(self.root) if is_attribute else None
+        with _location(node):
+            self.values[node] = ops.create(_op_name(node, value), [result], operands, attrs).result
+
+    def graph(self) -> None:
+        inputs = list(self.root.graph.find_nodes(op="placeholder"))
+        input_types = [self.type_of(node) for node in inputs]
+        function = ops.create_function("graph", input_types, [_location(n) for n in inputs])
+        self.values.update(zip(inputs, ops.body(function).arguments, strict=True))
+        for node in inputs:
+            self.define_symbols(node)
+        outputs: list[Node] = []
+        with ir.InsertionPoint(ops.body(function)):
+            for node in self.root.graph.nodes:
+                if node.op == "output":
+                    outputs = effects.operands(node)
+                elif node.op != "placeholder":
+                    self.call(node)
+        ops.finish_function(function, [self.values[node] for node in outputs])
+
+
+def _facts(symint: torch.SymInt, name: str, *, is_size: bool) -> dict[str, int]:
+    symbol = next(s for s in torch_internals.sympy_of(symint).free_symbols if str(s) == name)
+    lower, upper, example = torch_internals.symbol_facts(symint, symbol)
+    # Export assumes that sizes are at least 2, and then accepts 0 and 1, so we assume less.
+    facts = {"min": 0} if is_size or (lower is not None and lower >= 0) else {}
+    for key, value in (("max", upper), ("example", example)):
+        if getattr(value, "is_Integer", False) and abs(value) < 2**48:
+            facts[key] = int(value)
+    return facts
+
+
+def import_graph(root: GraphModule, settings: program.Settings) -> Imported:
+    """Translates one graph. Graphs nested in it are referred to, not translated."""
+    module, importer = ir.Module.create(), _Importer(root)
+    with ir.InsertionPoint(module.body):
+        importer.graph()
+    settings = dataclasses.replace(settings, device=importer.device, symbols=importer.symbols)
+    settings.write(module.operation)
+    return Imported(module, {node.name: node for node in root.graph.nodes}, importer.sources)

@@ -1,0 +1,115 @@
+"""The IR types of the values in `meta["val"]`."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fxmlir import torch_internals
+from fxmlir.dialects import dtypes, expr, types
+from fxmlir.dialects.dtypes import DType
+from fxmlir.dialects.errors import Unsupported
+from fxmlir.dialects.expr import Size
+
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+_FROM_SYMPY: dict[str, expr.Combine] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": expr.floordiv,
+    "CleanDiv": expr.floordiv,
+    "Mod": expr.mod,
+    "PythonMod": expr.mod,
+    "Min": expr.minimum,
+    "Max": expr.maximum,
+}
+_TO_TORCH = {"//": operator.floordiv, "%": operator.mod, "min": torch.sym_min, "max": torch.sym_max}
+
+
+def dtype_from_torch(dtype: torch.dtype) -> DType:
+    return dtypes.named(str(dtype).removeprefix("torch."))
+
+
+def dtype_to_torch(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _from_sympy(e: Any, is_stride: bool) -> Size:
+    kind = type(e).__name__
+    if e.is_Integer:
+        return int(e)
+    if e.is_Symbol and e.is_integer:
+        return expr.symbol(str(e))
+    args = [_from_sympy(arg, is_stride) for arg in e.args]
+    if kind == "Max" and is_stride and len(args) == 2 and args[0] == 1:
+        return args[1]  # they differ only on an empty tensor, whose strides mean nothing
+    if kind in ("Pow", "PowByNatural") and isinstance(args[1], int) and args[1] >= 0:
+        return expr.product([args[0]] * args[1])
+    if kind not in _FROM_SYMPY or (kind.endswith(("Div", "Mod")) and e.args[1].is_negative):
+        raise Unsupported(f"the size {e} is not an integer expression")
+    return functools.reduce(_FROM_SYMPY[kind], args)
+
+
+def size_from_torch(size: int | torch.SymInt, *, is_stride: bool = False) -> Size:
+    if isinstance(size, torch.SymInt):
+        return _from_sympy(torch_internals.sympy_of(size), is_stride)
+    return size
+
+
+def size_to_torch(
+    size: Size, symbols: Mapping[str, Any], call: Callable[..., Any] = operator.call
+) -> Any:
+    """Computes a size from its symbols, applying each of Python's operators through `call`."""
+    parts = []
+    for monomial, coefficient in expr.terms(size):
+        factors = [
+            symbols[atom]
+            if atom.kind == "symbol"
+            else call(_TO_TORCH[atom.kind], *(size_to_torch(a, symbols, call) for a in atom.args))
+            for atom in monomial
+        ]
+        factors += [coefficient] if coefficient != 1 or not factors else []
+        parts.append(functools.reduce(functools.partial(call, operator.mul), factors))
+    return functools.reduce(functools.partial(call, operator.add), parts) if parts else 0
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether it is a tensor that is fully described by its type and its data."""
+    return (
+        (type(value) in PLAIN_TENSORS or isinstance(value, torch_internals.FakeTensor))
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_conj() or value.is_neg())
+    )
+
+
+def type_of(value: Any, default_device: str) -> types.Type:
+    """None stands for anything that the IR does not describe."""
+    try:
+        if isinstance(value, list | tuple):
+            return tuple(type_of(item, default_device) for item in value)
+        if isinstance(value, torch.SymInt) or type(value) is int:
+            return types.SymInt(size_from_torch(value))
+        if not is_ordinary(value):
+            return None
+        device = str(value.device)
+        return types.strided(
+            [size_from_torch(size) for size in value.shape],
+            dtype_from_torch(value.dtype),
+            [size_from_torch(stride, is_stride=True) for stride in value.stride()],
+            None if device == default_device else device,
+        )
+    except Unsupported:
+        return None
+
+
+def empty(type_: types.Tensor, symbols: Mapping[str, Any], device: Any) -> torch.Tensor:
+    return torch.empty_strided(
+        [size_to_torch(size, symbols) for size in type_.shape],
+        [size_to_torch(stride, symbols) for stride in type_.strides],
+        dtype=dtype_to_torch(type_.dtype),
+        device=device,
+    )

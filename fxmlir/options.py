@@ -1,0 +1,52 @@
+"""The options of `fuse` and `compile`."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+import torch
+
+from fxmlir.torch_internals import OpOverload, OpOverloadPacket
+
+
+def _op_name(op: Any) -> str:
+    """`namespace.op` or `namespace.op.overload`, from an op or any usual way to write one."""
+    if isinstance(op, OpOverload | OpOverloadPacket):
+        return str(op)
+    if not isinstance(op, str):
+        raise ValueError(f'{op!r} is not an op; write torch.ops.aten.silu or "aten.silu"')
+    name = op.removeprefix("torch.ops.").replace("::", ".")
+    name = name if "." in name else f"aten.{name}"
+    found: Any = torch.ops
+    # A library of custom ops may be loaded later, or never, but ATen is always there.
+    for part in name.split(".") if name.startswith("aten.") else ():
+        if (found := getattr(found, part, None)) is None:
+            raise ValueError(f"there is no op {name}")
+    return name
+
+
+class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
+    target: Literal["auto", "cpu", "cuda", "interpret"] = "auto"
+    arch: Annotated[str, pydantic.Field(pattern=r"^(sm_\d{2,3}|gfx[0-9a-f]{3,4})$")] | None = None
+    numerics: Literal["eager", "fast"] = "eager"
+    bypass_ops: tuple[Annotated[str, pydantic.BeforeValidator(_op_name)], ...] = ()
+    strict: bool = False
+    autotune: bool = False
+    dump_dir: Path | None = pydantic.Field(
+        default_factory=lambda: os.environ.get("FXMLIR_DUMP_DIR") or None, validate_default=True
+    )
+
+
+def parse(given: Mapping[str, Any]) -> Options:
+    try:
+        return Options.model_validate(given)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+    name, known = str(problem["loc"][0]), list(Options.model_fields)
+    if problem["type"] != "extra_forbidden":
+        raise ValueError(f"{name}={given[name]!r}: {problem['msg'].removeprefix('Value error, ')}")
+    guess = "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, known, 1))
+    raise TypeError(f"unknown option {name!r}.{guess} The options are {', '.join(known)}.")

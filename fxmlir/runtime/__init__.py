@@ -1,0 +1,1 @@
+"""Calling kernels: checking arguments, allocating results and launching."""

@@ -1,0 +1,97 @@
+"""Kernels as ops in `torch.ops.fxmlir`. Each is registered once in a process, by its name."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from fxmlir import targets, torch_internals
+from fxmlir.backends.interface import Program
+from fxmlir.dialects import ops, program
+from fxmlir.dialects.bindings import ir
+from fxmlir.frontend import metadata
+from fxmlir.runtime.calls import CallSite
+from fxmlir.runtime.signature import Signature
+from fxmlir.targets import Target
+
+_library = torch.library.Library("fxmlir", "FRAGMENT")
+_kernels: dict[str, Kernel] = {}
+
+
+class _NoBackward(torch.autograd.Function):
+    """Lets a kernel run with grad enabled, and stops a backward pass from skipping it silently."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, options: dict[str, Any], *args: Any) -> Any:
+        with torch_internals.below_autograd():
+            results = torch_internals.tree_leaves(kernel.op(*args, **options))
+        written = [args[position] for position in sorted(kernel.signature.written)]
+        ctx.mark_dirty(*written)
+        return (*(result for result in results if result is not None), *written)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise RuntimeError(
+            "a module from fxmlir.fuse or fxmlir.compile is for inference, and its kernels have no "
+            "backward. Differentiate the original module instead."
+        )
+
+
+class Kernel:
+    def __init__(self, function: ir.Operation) -> None:
+        self.signature = Signature.read(function)
+        self.text = ops.to_text(function, locations=True)
+        self._programs: dict[tuple[Target, frozenset[int]], Program] = {}
+        self._site = functools.cache(self.site)
+        name = self.signature.name
+        _library.define(self.signature.schema, tags=[torch.Tag.pt2_compliant_tag])
+        _library.impl(name, self._run, "CompositeExplicitAutograd")
+        _library.impl(name, self._run_with_autograd, "Autograd")
+        torch.library.register_fake(f"fxmlir::{name}", self._fake, lib=_library)
+        self.op = getattr(torch.ops.fxmlir, name).default
+
+    def program(self, target: Target, contiguous: frozenset[int] = frozenset()) -> Program:
+        if (target, contiguous) not in self._programs:
+            self._programs[target, contiguous] = targets.build(self.text, target, contiguous)
+        return self._programs[target, contiguous]
+
+    def site(self, *, direct: bool = False, **options: Any) -> CallSite:
+        """A way to call it. A direct one skips the dispatcher whenever that would change nothing."""
+        through_dispatcher = functools.partial(self.op, **options) if direct else None
+        return CallSite(self.signature, self.program, through_dispatcher, **options)
+
+    def _run(self, *args: Any, **options: Any) -> Any:
+        if not self.signature.inputs and options["device"].type == "meta":
+            return self._fake(*args, **options)
+        return self._site(**options).run(*args)
+
+    def _run_with_autograd(self, *args: Any, **options: Any) -> Any:
+        tensors = args[: len(self.signature.inputs)]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            results = _NoBackward.apply(self, options, *args)
+            return self.signature.pack(results[: len(self.signature.outputs)])
+        with torch_internals.below_autograd():
+            return self.op(*args, **options)
+
+    def _fake(self, *args: Any, device: torch.device | None = None, **_: Any) -> Any:
+        sizes, device = self.signature.symbols(args), device or args[0].device
+        return self.signature.pack([metadata.empty(t, sizes, device) for t in self.signature.outputs])
+
+
+def register(function: ir.Operation) -> Kernel:
+    name = program.name_of(function)
+    if name not in _kernels:
+        _kernels[name] = Kernel(function)
+    return _kernels[name]
+
+
+def named(name: str) -> Kernel:
+    return _kernels[name]
+
+
+def behind(target: Any) -> Kernel | None:
+    """The kernel that a node's target is, if it is one."""
+    ours = isinstance(target, torch_internals.OpOverload) and target.namespace == "fxmlir"
+    return _kernels.get(str(target).split(".")[1]) if ours else None

@@ -1,0 +1,153 @@
+"""Every private name of torch that fxmlir uses, so that a new release breaks one file."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.export import _unlift
+from torch.nn.modules import module as _module
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+tree_map, tree_leaves, tree_flatten = _pytree.tree_map, _pytree.tree_leaves, _pytree.tree_flatten
+without_dispatch_modes = _disable_current_modes
+is_profiling = torch._C._autograd._profiler_enabled
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+_guards: Any = torch._C._dynamo.guards
+# Faster than the public functions by skipping the dispatcher.
+empty_strided_cpu = _guards._empty_strided_cpu
+empty_strided_cuda = _guards._empty_strided_cuda
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def direct(op: Any) -> Any:
+    """The callable under an op's Python wrapper."""
+    return op._op if type(op) is OpOverload else op
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager runs it as other ops."""
+    return bool(op._can_decompose())
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    return decomposition_table.get(op) or (op.decompose if is_composite(op) else None)
+
+
+def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A fast test that tensors are like these in all but data, under the same dispatch modes."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return cast(Callable[..., bool], guards.check)
+
+
+def is_intercepted() -> bool:
+    """Whether a mode or a functorch transform is watching ops."""
+    watching = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return bool(watching) or torch._C._get_tracing_state() is not None
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def cuda_state() -> tuple[Callable[[], int], Callable[[int], int]]:
+    """Functions that give the current device, and the handle of a device's current stream."""
+    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+
+def sympy_of(size: torch.SymInt) -> Any:
+    return size.node.expr
+
+
+def symbol_facts(size: torch.SymInt, symbol: Any) -> tuple[Any, Any, Any]:
+    """The lower bound, upper bound and example value of a sympy symbol; each may be unknown."""
+    env = size.node.shape_env
+    bounds = env.var_to_range.get(symbol)
+    examples = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+    return getattr(bounds, "lower", None), getattr(bounds, "upper", None), examples.get(symbol)
+
+
+def symbolic_mode(names: Sequence[str]) -> tuple[FakeTensorMode, dict[str, torch.SymInt]]:
+    """A private fake mode, with sizes of unknown value. A guard on one of them raises."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv, constrain_range
+
+    env = ShapeEnv() if names else None
+    sizes = {}
+    if env is not None:
+        with env.ignore_fresh_unbacked_symbols():
+            sizes = {name: env.create_unbacked_symint() for name in names}
+        for size in sizes.values():
+            constrain_range(size, min=2, max=None)  # as export assumes
+    return FakeTensorMode(shape_env=env), sizes
+
+
+def share_codegen(source: torch.fx.Graph, target: torch.fx.Graph) -> None:
+    """Gives `target` the calling convention of `source`."""
+    target.set_codegen(source._codegen)
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def attribute_tables(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The dicts in which a module looks an attribute up, by the name of each."""
+    for name in ("_modules", "_parameters", "_buffers", "__dict__"):
+        yield name, getattr(module, name)
+
+
+def drop_call_hooks(module: torch.nn.Module) -> None:
+    for name, hooks in vars(module).items():
+        if name.startswith(("_forward_hooks", "_forward_pre_hooks")):
+            hooks.clear()
+
+
+def call_unless_hooked(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """`Module.__call__`, without its three layers of wrappers where they would do nothing."""
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+    ):
+        return torch.nn.Module.__call__(module, *args, **kwargs)
+    return module.forward(*args, **kwargs)
+
+
+class CallingConvention:
+    """How an exported graph's flat inputs and outputs correspond to the original call's."""
+
+    def __init__(self, graph: torch.fx.Graph) -> None:
+        info = graph._codegen.pytree_info  # type: ignore[attr-defined]
+        self._in, self._out = info.in_spec, info.out_spec
+        self.is_positional = self._in == tree_flatten(((0,) * self._in.num_leaves, {}))[1]
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [leaf for _, leaf in _unlift._check_inputs_match(args, kwargs, self._in)]
+
+    def result_source(self, flat: str, constant: Callable[[Any], str]) -> str:
+        """Source that gives the original result from source for the flat one."""
+        if self._out.is_leaf():
+            return f"{flat}[0]"
+        if self._out == tree_flatten((0,) * self._out.num_leaves)[1]:
+            return f"tuple({flat})"
+        return f"{constant(_pytree.tree_unflatten)}({flat}, {constant(self._out)})"

@@ -1,0 +1,191 @@
+"""Exact simplifications. A rule takes an op and returns its replacement, or None.
+
+No rule uses the algebra of real numbers: `x*0`, `x-x` and `x+0.0` all stay.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+
+from fxmlir.dialects import attributes, fx, native, ops, program, values
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import BOOL, F32, U8, Category, DType
+from fxmlir.dialects.types import Tensor, tensor_of, type_of
+from fxmlir.dialects.values import Value
+
+Rule = Callable[[ir.Operation], ir.Value | None]
+_RULES: dict[str, list[Rule]] = defaultdict(list)
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        for name in names:
+            _RULES[name].append(function)
+        return function
+
+    return register
+
+
+def run(module: ir.Operation) -> None:
+    for function in program.graphs(module):
+        # Operands are simplified before their users, so one sweep reaches the fixed point.
+        for op in ops.children(function):
+            _simplify(op)
+        erase_dead(function)
+
+
+def _simplify(op: ir.Operation) -> None:
+    for rewrite in _RULES.get(op.name, ()):
+        with ir.InsertionPoint(op), op.location, values.on_device(attributes.get(op, program.DEVICE)):
+            replacement = rewrite(op)
+        if replacement is not None:
+            op.result.replace_all_uses_with(replacement)
+            if (new := ops.producer(replacement)) is not None and fx.is_primitive(new.name):
+                _simplify(new)
+            return
+
+
+def erase_dead(function: ir.Operation) -> None:
+    for op in reversed(ops.children(function)):
+        name = op.name
+        removable = native.is_pure(op) if native.is_native(name) else name.startswith("fx.")
+        if removable and name != "fx.write" and not any(map(ops.is_used, op.results)):
+            op.erase()
+
+
+def _constant(value: ir.Value) -> float | None:
+    op = ops.producer(value, "fx.constant")
+    return None if op is None else attributes.get(op, "value")
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of one type is a value of the other."""
+    if narrow in (wide, BOOL):
+        return True
+    if wide.category != narrow.category or wide is U8:
+        return False
+    return wide.bits > narrow.bits and (not wide.is_float or wide.bits >= 32)
+
+
+@rule("fx.cast", "fx.bitcast", "fx.reshape", "fx.broadcast")
+def drop_conversion_to_same_type(op: ir.Operation) -> ir.Value | None:
+    return op.operands[0] if op.operands[0].type == op.result.type else None
+
+
+@rule(*(f"aten.to.{o}" for o in ("dtype", "dtype_layout", "device", "other")))
+@rule("aten.type_as.default", "aten.dropout.default")
+def drop_native_identity(op: ir.Operation) -> ir.Value | None:
+    """A cast that changes nothing, or dropout outside training, returns its very argument."""
+    keep = native.REASON in op.attributes or attributes.get(op, "memory_format")
+    same = op.operands[0].type == op.result.type and isinstance(type_of(op.result), Tensor)
+    return op.operands[0] if same and native.is_view(op) and not keep else None
+
+
+@rule("fx.cast")
+def skip_lossless_cast(op: ir.Operation) -> ir.Value | None:
+    """cast(cast(x)) -> cast(x), if the inner one loses nothing."""
+    inner = ops.producer(op.operands[0], "fx.cast")
+    if inner is None:
+        return None
+    x, middle, result = Value(inner.operands[0]), tensor_of(inner.result), tensor_of(op.result)
+    return x.to(result.dtype).ir if holds(middle.dtype, x.dtype) else None
+
+
+_KEEP_VALUES = {"fx.neg", "fx.abs", "fx.min", "fx.max", "fx.select", *fx.INDEX_MAPS}
+
+
+def _fits(value: ir.Value, dtype: DType, depth: int = 6) -> bool:
+    """Whether a float32 value is known to be one of a narrower float type's."""
+    op = ops.producer(value)
+    if op is None or not depth:
+        return False
+    if op.name == "fx.cast":
+        return holds(dtype, tensor_of(op.operands[0]).dtype)
+    if (number := _constant(value)) is not None:
+        return values.rounded(number, dtype) == number
+    if op.name in _KEEP_VALUES or attributes.get(op, "kind") in ("min", "max"):
+        operands = list(op.operands)[op.name == "fx.select" :]
+        return all(_fits(operand, dtype, depth - 1) for operand in operands)
+    return False
+
+
+@rule("fx.cast")
+def skip_idle_rounding(op: ir.Operation) -> ir.Value | None:
+    """widen(round(x)) -> x, if x has no more digits than the rounding keeps."""
+    inner = ops.producer(op.operands[0], "fx.cast")
+    if inner is None or inner.operands[0].type != op.result.type:
+        return None
+    narrow = tensor_of(inner.result).dtype
+    rounds = tensor_of(op.result).dtype is F32 and narrow.is_float and narrow.bits == 16
+    return inner.operands[0] if rounds and _fits(inner.operands[0], narrow) else None
+
+
+@rule("fx.cast", *fx.INDEX_MAPS)
+def fold_constant(op: ir.Operation) -> ir.Value | None:
+    """A constant that is moved about or converted is a constant."""
+    number, result = _constant(op.operands[0]), tensor_of(op.result)
+    if number is None or (result.dtype.is_float and result.dtype.bits == 8):
+        return None
+    # Eager rounds a big integer once, and a big float has no defined integer.
+    same_kind = tensor_of(op.operands[0]).dtype.category == result.dtype.category
+    if not same_kind and not (math.isfinite(number) and abs(number) < 2**31):
+        return None
+    return values.full(result.shape, number, result.dtype).ir
+
+
+@rule("fx.reshape")
+def merge_reshapes(op: ir.Operation) -> ir.Value | None:
+    inner = ops.producer(op.operands[0], "fx.reshape")
+    if inner is None or tensor_of(inner.operands[0]).numel != tensor_of(op.result).numel:
+        return None
+    return Value(inner.operands[0]).reshape(tensor_of(op.result).shape).ir
+
+
+@rule("fx.permute")
+def merge_permutes(op: ir.Operation) -> ir.Value | None:
+    dims, inner = attributes.get(op, "dims"), ops.producer(op.operands[0], "fx.permute")
+    if list(dims) == sorted(dims):
+        return op.operands[0]
+    if inner is None:
+        return None
+    first = attributes.get(inner, "dims")
+    return Value(inner.operands[0]).permute([first[dim] for dim in dims]).ir
+
+
+@rule("fx.neg")
+def cancel_double_neg(op: ir.Operation) -> ir.Value | None:
+    """neg(neg(x)) -> x. Sign flips cancel."""
+    inner = ops.producer(op.operands[0], "fx.neg")
+    return None if inner is None else inner.operands[0]
+
+
+@rule("fx.mul", "fx.div")
+def drop_unit_factor(op: ir.Operation) -> ir.Value | None:
+    """x*1 -> x and x/1 -> x. Exact for zeros, infinities and NaNs too."""
+    a, b = op.operands
+    if _constant(b) == 1:
+        return a
+    return b if op.name == "fx.mul" and _constant(a) == 1 else None
+
+
+@rule("fx.add", "fx.sub")
+def drop_integer_zero(op: ir.Operation) -> ir.Value | None:
+    """x+0 -> x, on integers only: -0.0 + 0.0 is +0.0."""
+    on_integers = tensor_of(op.result).dtype.category is Category.INT
+    return op.operands[0] if on_integers and _constant(op.operands[1]) == 0 else None
+
+
+@rule("fx.div")
+def multiply_by_exact_reciprocal(op: ir.Operation) -> ir.Value | None:
+    """x / 2^k -> x * 2^-k. Both round the same real number."""
+    divisor = _constant(op.operands[1])
+    if not isinstance(divisor, float) or not 2.0**-100 < abs(divisor) < 2.0**100:
+        return None
+    is_power_of_two = abs(math.frexp(divisor)[0]) == 0.5
+    return (Value(op.operands[0]) * (1 / divisor)).ir if is_power_of_two else None
+
+
+@rule("fx.select")
+def select_known_arm(op: ir.Operation) -> ir.Value | None:
+    condition = _constant(op.operands[0])
+    return None if condition is None else op.operands[1 if condition else 2]

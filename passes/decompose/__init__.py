@@ -1,0 +1,199 @@
+"""Rewrites ATen ops into `fx` primitives. An op that cannot be rewritten stays, with the reason.
+
+A rewritten op's native users get an `fx.materialize` of its value, while rewritten users take the
+value itself. A view is rewritten for its rewritten users and stays for the others, so it is never
+copied.
+"""
+
+import contextlib
+from typing import Any
+
+from fxmlir.dialects import attributes, expr, native, ops, program, types, values
+from fxmlir.dialects.attributes import OperandRef
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import Category
+from fxmlir.dialects.errors import Unsupported
+from fxmlir.dialects.ops import require
+from fxmlir.dialects.types import SymInt, Tensor
+from fxmlir.dialects.values import Value
+from fxmlir.passes.canonicalize import erase_dead
+from fxmlir.passes.decompose import (
+    activations,  # noqa: F401
+    arithmetic,  # noqa: F401
+    indexing,  # noqa: F401
+    movement,  # noqa: F401
+    norms,  # noqa: F401
+    policy,
+    reductions,  # noqa: F401
+    tracing,
+)
+from fxmlir.passes.decompose.rules import Site, find_op, find_rule, with_defaults
+
+
+def run(module: ir.Operation) -> None:
+    settings = program.Settings.read(module)
+    for function in program.graphs(module):
+        decomposer = _Decomposer(settings)
+        for op in ops.children(function):
+            if native.is_native(op.name) and op.name not in (native.PARAMETER, native.ATTRIBUTE):
+                tensors = types.tensors_in(types.type_of(op.result))
+                device = tensors[0].device if tensors else None
+                with ir.InsertionPoint(op), op.location, values.on_device(device):
+                    decomposer.visit(op)
+        for op in reversed(decomposer.replaced):
+            op.erase()
+        erase_dead(function)
+
+
+class _Decomposer:
+    def __init__(self, settings: program.Settings) -> None:
+        self.settings = settings
+        self.known: dict[ir.Value, Any] = {}  # the value, or values, that a tensor or tuple holds
+        self.replaced: list[ir.Operation] = []
+        self.dissolved: set[ir.Value] = set()  # tuples whose op is replaced
+
+    def visit(self, op: ir.Operation) -> None:
+        if op.name == native.GETITEM:
+            self.take_item(op)
+        elif native.is_view(op) and not policy.is_bypassed(op, self.settings):
+            with contextlib.suppress(Unsupported):  # then its users read it from memory
+                self.known[op.result] = self.lower(op)
+        else:
+            try:
+                self.replace(op)
+            except Unsupported as reason:
+                attributes.put(op, native.REASON, str(reason))
+
+    def take_item(self, op: ir.Operation) -> None:
+        source = op.operands[0] if op.operands else None
+        items = self.known.get(source)
+        item = items[attributes.get(op, "arg1")] if isinstance(items, tuple) else None
+        if source in self.dissolved:
+            if item is not None:
+                self.materialize(op, item)
+            self.replaced.append(op)
+        elif item is not None:
+            self.known[op.result] = item
+
+    def replace(self, op: ir.Operation) -> None:
+        result_type = types.type_of(op.result)
+        if isinstance(result_type, tuple):
+            items = (user.name == native.GETITEM for user in ops.users(op.result))
+            require(all(items), "its results are used as a tuple")
+            for user in ops.users(op.result):
+                index, item = attributes.get(user, "arg1"), types.type_of(user.result)
+                same = isinstance(index, int) and item == result_type[index]
+                require(same and (item or not ops.is_used(user.result)), "an item's type differs")
+        in_memory = native.written(op) and native.PRIVATE not in op.attributes
+        for tensor in types.tensors_in(result_type):
+            if in_memory:
+                expanded = any(stride == 0 for _, stride in tensor.runs)
+                require(not expanded, "writes to an expanded tensor")
+            else:
+                require(tensor.is_dense, "its result has gaps in memory")
+        result = self.lower(op)
+        self.replaced.append(op)
+        if isinstance(result, tuple):
+            self.known[op.result] = result
+            self.dissolved.add(op.result)
+        elif in_memory:
+            target = op.operands[0]
+            token = ops.create("fx.write", [types.to_ir(None)], [target, result.ir]).result
+            after = ops.create("fx.after", [target.type], [target, token]).result
+            op.result.replace_all_uses_with(after)
+        else:
+            self.materialize(op, result)
+
+    def materialize(self, op: ir.Operation, value: Value) -> None:
+        own = native.IDENTITY in op.attributes
+        attrs = {"identity": ops.node_name(op.location) or str(len(self.known))} if own else {}
+        tensor = ops.create("fx.materialize", [op.result.type], [value.ir], attrs).result
+        op.result.replace_all_uses_with(tensor)
+        self.known[tensor] = value
+
+    def read(self, operand: ir.Value) -> Value:
+        type_ = types.tensor_of(operand)
+        return values.emit("fx.read", Tensor(type_.shape, type_.dtype), Value(operand))
+
+    def argument(self, op: ir.Operation, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(self.argument(op, item) for item in value)
+        if isinstance(value, dict):
+            require("opaque" not in value, f"takes a {value.get('opaque')}")
+        if not isinstance(value, OperandRef):
+            return value
+        operand = op.operands[value.position]
+        type_ = types.type_of(operand)
+        if isinstance(type_, SymInt):
+            return type_.value
+        # A view that is updated in place is read as itself, which shows that the update is safe.
+        source = ops.producer(operand)
+        if operand in native.written(op) and source is not None and native.is_view(source):
+            return self.read(operand) if native.PRIVATE not in op.attributes else self.of(operand)
+        return self.of(operand)
+
+    def of(self, tensor: ir.Value) -> Any:
+        if tensor not in self.known:
+            self.known[tensor] = self.read(tensor)
+        return self.known[tensor]
+
+    def device_of(self, op: ir.Operation) -> str:
+        """Checks that kernels can hold all that an op touches, and says where they would run."""
+        found = [types.type_of(value) for value in (*op.operands, op.result)]
+        require(None not in found, "an operand or the result is neither a plain tensor nor a size")
+        tensors = types.tensors_in(tuple(found))
+        require(types.tensors_in(found[-1]), "its result is not a tensor")
+        symbols = expr.symbols_of(t.value for t in found if isinstance(t, SymInt))
+        for tensor in tensors:
+            require(tensor.dtype.category is not Category.OTHER, f"{tensor.dtype} is not supported")
+            symbols |= tensor.symbols
+        unknown = ", ".join(sorted(symbols - self.settings.symbols.keys()))
+        require(not unknown, f"no node of the graph gives the size {unknown}")
+        devices = {tensor.device for tensor in tensors}
+        require(len(devices) == 1, "its tensors are on different devices")
+        return policy.device_kind(devices.pop(), self.settings)
+
+    def lower(self, op: ir.Operation) -> Any:
+        policy.admit(op, self.settings)
+        device, result_type = self.device_of(op), types.type_of(op.result)
+        target = find_op(op.name, functional=bool(native.written(op)))
+        named = native.arguments(op)
+        leading = len(op.operands) - len(_references(tuple(named.values())))
+        args = self.argument(op, tuple(map(OperandRef, range(leading))))
+        kwargs = {key: self.argument(op, value) for key, value in named.items()}
+        site = Site(result_type, device, self.settings.ranges)
+        try:
+            args, kwargs = with_defaults(target, args, kwargs)
+            if (rule := find_rule(target)) is not None:
+                result = rule(site, *args, **kwargs)
+            else:
+                result = tracing.lower(site, target, args, kwargs)
+        except Unsupported:
+            raise
+        except Exception as error:  # types that disagree can trip a rule in any way
+            raise Unsupported(f"cannot be decomposed: {error!r}") from error
+        if native.written(op):
+            result = result.round_to(site.dtype)
+        return _conform(result, result_type)
+
+
+def _references(value: Any) -> list[OperandRef]:
+    if isinstance(value, tuple):
+        return [found for item in value for found in _references(item)]
+    return [value] if isinstance(value, OperandRef) else []
+
+
+def _conform(result: Any, declared: types.Type) -> Any:
+    """Checks a result against its declared type. They differ where shapes are out of date."""
+    if isinstance(declared, tuple):
+        many = isinstance(result, tuple | list) and len(result) == len(declared)
+        require(many, "gives another number of results than its type says")
+        return tuple(map(_conform, result, declared))
+    if not isinstance(declared, Tensor):
+        return None
+    if declared.numel == 0:
+        return values.full(declared.shape, 0, declared.dtype)
+    require(isinstance(result, Value), f"gives no tensor where its type says {declared}")
+    same = (result.shape, result.dtype) == (declared.shape, declared.dtype)
+    require(same, f"gives {result.type} where its type says {declared}")
+    return result

@@ -1,0 +1,19 @@
+"""Groups primitives into kernels, and replaces each group with a call.
+
+1. `trees` cuts the graph into expression trees, at the values that are worth computing once.
+2. `grouping` merges trees where `cost` says that one kernel beats two.
+3. `outline` makes a function of each group, named by a hash of its IR.
+"""
+
+from fxmlir.dialects import program
+from fxmlir.dialects.bindings import ir
+from fxmlir.passes.fuse.grouping import group
+from fxmlir.passes.fuse.outline import outline
+from fxmlir.passes.fuse.trees import Forest
+
+
+def run(module: ir.Operation) -> None:
+    settings = program.Settings.read(module)
+    for function in program.graphs(module):
+        forest = Forest(function, settings)
+        outline(function, forest, group(forest))

@@ -1,0 +1,149 @@
+"""Moves each group into a function, and calls it. Groups with the same IR share one function."""
+
+import hashlib
+from collections.abc import Sequence
+
+from fxmlir.dialects import attributes, expr, fx, ops, program, types
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.types import SymInt
+from fxmlir.passes.fuse.grouping import Group
+from fxmlir.passes.fuse.trees import SINKS, Forest
+from fxmlir.passes.space import Definition
+
+
+def _symbols(definition: Definition) -> frozenset[str]:
+    texts = [definition.attrs[key] for key in ("start", "step") if key in definition.attrs]
+    texts += [definition.attrs["value"]] if definition.name == "fx.iota" else []
+    places = {f"d{dim}" for dim in range(len(definition.type.shape))}
+    return definition.type.symbols | (expr.symbols_of(map(expr.parse, texts)) - places)
+
+
+def _in_use_order(group: Group) -> list[ir.Value]:
+    """Its values and inputs, in an order that depends on nothing outside the group."""
+    seen: dict[ir.Value, None] = {}
+
+    def visit(value: ir.Value) -> None:
+        definition = group.forest.definitions[value]
+        if value in group.inside and definition.name != "fx.read":
+            for operand in definition.operands:
+                if operand not in seen:
+                    visit(operand)
+        seen[value] = None
+
+    for output in group.outputs.values():
+        visit(output.value)
+    return list(seen)
+
+
+class _Outliner:
+    def __init__(self, function: ir.Operation, forest: Forest) -> None:
+        self.module, self.forest = function.parent.operation, forest
+        self.kernels = set(map(program.name_of, program.kernels(self.module)))
+        self.tensors: dict[ir.Value, ir.Value] = {}  # the tensor that holds a root, or a sink
+        self.end = forest.body[-1]
+
+    def source(self, group: Group, value: ir.Value) -> ir.Value | None:
+        """The tensor that a group loads a value from."""
+        definition = self.forest.definitions[value]
+        if value not in group.inside:
+            return self.tensors[value]
+        return definition.op.operands[0] if definition.name == "fx.read" else None
+
+    def call(self, group: Group) -> None:
+        order, settings = _in_use_order(group), self.forest.settings
+        sources = {value: self.source(group, value) for value in order}
+        targets = [tree.op.operands[0] for tree in group.outputs if tree.op.name == "fx.write"]
+        operands = list(dict.fromkeys([*(s for s in sources.values() if s is not None), *targets]))
+        tensors = [*map(types.tensor_of, operands), *(o.type for o in group.outputs.values())]
+        symbols = frozenset().union(
+            *(_symbols(self.forest.definitions[value]) for value in order if value in group.inside),
+            *(tensor.symbols for tensor in tensors),
+        )
+        given = {str(size) for operand in operands for size in types.tensor_of(operand).shape}
+        with ir.InsertionPoint(self.end), group.trees[-1].op.location:
+            for name in sorted(symbols - given):
+                size = types.to_ir(SymInt(expr.symbol(name)))
+                operands.append(ops.create("fx.size", [size]).result)
+            with ir.InsertionPoint(ops.body(self.module)):
+                kernel = ops.create_function("kernel", [operand.type for operand in operands])
+            facts = {"numerics": settings.numerics, "symbols": settings.limits(symbols)}
+            attributes.put(kernel, program.KERNEL, facts)
+            results = self.fill(kernel, group, sources, operands)
+            attrs = {"callee": ir.FlatSymbolRefAttr.get(self.name(kernel)), **self.describe(group)}
+            call = ops.create("func.call", results, operands, attrs)
+        made = dict(zip(group.outputs, call.results, strict=True))
+        for tree, result in made.items():
+            if tree.is_sink:
+                tree.op.result.replace_all_uses_with(result)
+        for tree in filter(group.is_wanted_elsewhere, group.trees):
+            self.tensors[tree.value] = made[group.keeper(tree.value) or tree]
+
+    def fill(
+        self,
+        kernel: ir.Operation,
+        group: Group,
+        sources: dict[ir.Value, ir.Value | None],
+        operands: Sequence[ir.Value],
+    ) -> list[ir.Type]:
+        arguments = dict(zip(operands, ops.body(kernel).arguments, strict=True))
+        copies: dict[ir.Value, ir.Value] = {}
+        results = []
+        with ir.InsertionPoint(ops.body(kernel)):
+            for value, source in sources.items():
+                definition = self.forest.definitions[value]
+                if source is not None:
+                    copies[value] = ops.create("fx.read", [value.type], [arguments[source]]).result
+                    continue
+                attrs = {k: a for k, a in definition.op.attributes.items() if k != program.DEVICE}
+                inputs = [copies[operand] for operand in definition.operands]
+                with definition.op.location:
+                    copies[value] = ops.create(definition.name, [value.type], inputs, attrs).result
+            for tree, output in group.outputs.items():
+                with tree.op.location:
+                    if output.target is None:
+                        name, type_, inputs = "fx.materialize", types.to_ir(output.type), []
+                    else:
+                        name, type_ = "fx.write", types.to_ir(None)
+                        inputs = [arguments[tree.op.operands[0]]]
+                    results.append(ops.create(name, [type_], [*inputs, copies[output.value]]).result)
+        ops.finish_function(kernel, results)
+        return [result.type for result in results]
+
+    def name(self, kernel: ir.Operation) -> str:
+        digest = hashlib.sha256(ops.to_text(kernel, locations=False).encode()).hexdigest()
+        name = f"kernel_{digest[:16]}"
+        if name in self.kernels:
+            kernel.erase()
+        else:
+            attributes.put(kernel, "sym_name", name)
+            self.kernels.add(name)
+        return name
+
+    def describe(self, group: Group) -> dict[str, object]:
+        definitions = (self.forest.definitions[value] for value in group.inside)
+        members = [d.op for d in definitions if d.name not in ("fx.constant", "fx.read")]
+        members += [tree.op for tree in group.trees]
+        members.sort(key=self.forest.positions.__getitem__)
+        names = dict.fromkeys(ops.node_name(op.location) for op in members)
+        results = [
+            (tree.is_sink and ops.node_name(tree.op.location)) or ""
+            for tree, output in group.outputs.items()
+            if output.target is None
+        ]
+        found: dict[str, object] = {program.REPLACES: list(filter(None, names))}
+        found[program.RESULTS] = results
+        if group.boundaries:
+            found[program.BOUNDARY] = list(dict.fromkeys(group.boundaries))
+        return found | ({program.DEVICE: group.device} if group.device else {})
+
+
+def outline(function: ir.Operation, forest: Forest, order: Sequence[ir.Operation | Group]) -> None:
+    outliner = _Outliner(function, forest)
+    for item in order[:-1]:
+        if isinstance(item, Group):
+            outliner.call(item)
+        else:
+            item.move_before(outliner.end)
+    for op in reversed(forest.body):
+        if fx.is_primitive(op.name) or op.name in SINKS:
+            op.erase()

@@ -1,0 +1,152 @@
+"""Emits one iteration space as a `kernel.nest`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fxmlir.dialects import expr, fx, kernel, ops
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import BOOL, F32, I8, I64
+from fxmlir.dialects.expr import Size
+from fxmlir.passes.schedule import scalars
+from fxmlir.passes.space import Point, Space
+
+_WORTH_TILING = 16  # elements along each of two axes
+_SHORT_FOR_VECTORS = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    form: str
+    on_cpu: bool  # whose eager arithmetic to follow
+    fast: bool
+
+
+def _choose_style(space: Space, form: str) -> tuple[str, list[str]]:
+    """The style, and the parallel axes in the order that it needs."""
+    parallel, typical = space.parallel, space.scope.typical
+
+    def long(axis: str, least: int) -> bool:
+        return typical(space.extents[axis]) >= least
+
+    if space.inner:
+        across = parallel and space.stride(parallel[-1]) < space.stride(space.inner[-1])
+        short = form == "cpu" and not long(space.inner[-1], _SHORT_FOR_VECTORS)
+        return ("columns" if across or (short and parallel) else "rows"), parallel
+    if form == "cpu" and parallel and not long(parallel[-1], _SHORT_FOR_VECTORS // 2):
+        best = [axis for axis in parallel if long(axis, _SHORT_FOR_VECTORS)][-1:]
+        return "flat", [axis for axis in parallel if axis not in best] + best
+    for offset, axes in space.accesses():
+        unit = [a for a in parallel[:-1] if expr.stride_of(offset, a) == 1 and long(a, _WORTH_TILING)]
+        if unit and parallel[-1] in axes and long(parallel[-1], _WORTH_TILING):
+            rest = [axis for axis in parallel[:-1] if axis != unit[0]]
+            return "tiled", [*rest, unit[0], parallel[-1]]
+    return "flat", parallel
+
+
+class _Lowering:
+    def __init__(
+        self, space: Space, buffers: Mapping[Any, ir.Value], names: dict[str, str], options: Options
+    ) -> None:
+        self.space, self.buffers, self.names, self.options = space, buffers, names, options
+        self.renaming = {old: expr.symbol(new) for old, new in names.items()}
+        self.values: dict[Point, ir.Value] = {}
+        self.indices: dict[str, ir.Value] = {}
+
+    def renamed(self, e: Size) -> Size:
+        for name in expr.symbols(e) & (self.space.gathered.keys() - self.indices.keys()):
+            point, limit = self.space.gathered[name]
+            capped = scalars.apply("min", self.values[point], scalars.index(limit - 1))
+            self.indices[name] = scalars.apply("max", capped, 0)
+        return expr.substitute(e, self.renaming)
+
+    def bounds(self, point: Point) -> list[Size]:
+        """The conditions for a point to be a real element."""
+        pairs = zip(point.index, point.definition.type.shape, strict=True) if point.loose else ()
+        needed = [room for i, size in pairs for room in (i, size - 1 - i)]
+        return [self.renamed(room) for room in needed if not self.space.ranges.nonnegative(room)]
+
+    def when(self, conditions: Sequence[Size]) -> ir.Value:
+        return scalars.addressed("kernel.when", BOOL, [], self.indices, when=conditions)
+
+    def load(self, point: Point) -> ir.Value:
+        dtype, at, when = point.definition.type.dtype, self.renamed(point.offset), self.bounds(point)
+        buffer = [self.buffers[point.buffer]]
+        stored_as = I8 if dtype is BOOL else dtype
+        loaded = scalars.addressed("kernel.load", stored_as, buffer, self.indices, at, when)
+        return scalars.cast(loaded, stored_as, dtype)
+
+    def cast(self, point: Point) -> ir.Value:
+        (source,), target = point.operands, point.definition.type.dtype
+        if self.options.fast and target is F32 and source.definition.attrs.get("implicit"):
+            return self.values[source.operands[0]]
+        return scalars.cast(self.values[source], source.definition.type.dtype, target)
+
+    def check(self, point: Point, ok: ir.Value) -> None:
+        if bounds := self.bounds(point):
+            ok = scalars.apply("or", ok, scalars.apply("xor", self.when(bounds), 1))
+        ops.create("kernel.check", [], [ok], {"error": point.definition.attrs["error"]})
+
+    def value(self, point: Point) -> ir.Value:
+        definition, operands = point.definition, [self.values[p] for p in point.operands]
+        dtype = definition.type.dtype
+        if point.buffer is not None:
+            return self.load(point)
+        match definition.name:
+            case "fx.constant":
+                return scalars.constant(definition.attrs["value"], dtype)
+            case "fx.iota":
+                at = self.renamed(point.offset)
+                return scalars.addressed("kernel.index", I64, [], self.indices, at)
+            case "fx.cast":
+                return self.cast(point)
+            case "fx.bitcast":
+                same = operands[0].type == scalars.scalar_type(dtype)
+                return operands[0] if same else scalars.build("arith.bitcast", dtype, *operands)
+            case "fx.select":
+                return scalars.select(*operands)
+            case "fx.concat":
+                return scalars.select(self.when([self.renamed(point.offset)]), *operands)
+            case "fx.per_device":
+                return operands[0]  # `_in_use` has dropped the other
+            case "fx.check":
+                self.check(point, operands[1])
+                return operands[0]
+            case "fx.reduce":
+                axes, within = (
+                    [self.names[axis] for axis in self.space.inner if axis in chosen]
+                    for chosen in (point.reduces, point.axes)
+                )
+                return scalars.reduce(operands[0], definition.attrs["kind"], axes, within)
+        return scalars.apply(fx.POINTWISE[definition.name].name, *operands)
+
+
+def _in_use(space: Space, on_cpu: bool) -> set[Point]:
+    """Its points, less those in the other device's arm of an `fx.per_device`."""
+    used = {store.point for store in space.stores} | {p for p, _ in space.gathered.values()}
+    for point in reversed(space.unique_points()):
+        if point in used:
+            forks = point.definition.name == "fx.per_device" and point.buffer is None
+            if forks:
+                point.operands = [point.operands[0 if on_cpu else 1]]
+            used.update(point.operands)
+    return used
+
+
+def lower(space: Space, buffers: Mapping[Any, ir.Value], options: Options) -> ir.Operation:
+    style, parallel = _choose_style(space, options.form)
+    names = {axis: f"i{n}" for n, axis in enumerate(parallel)}
+    names |= {axis: f"r{n}" for n, axis in enumerate(space.inner)}
+    extents = {name: space.extents[axis] for axis, name in names.items()}
+    nest = kernel.create_nest(extents, len(parallel), style, phase=0)
+    lowering, used = _Lowering(space, buffers, names, options), _in_use(space, options.on_cpu)
+    with ir.InsertionPoint(ops.body(nest)):
+        for point in filter(used.__contains__, space.unique_points()):
+            with point.definition.op.location:
+                lowering.values[point] = lowering.value(point)
+        for store in space.stores:
+            output, value = store.output, lowering.values[store.point]
+            buffer = buffers[output if output.target is None else output.target]
+            value = scalars.cast(value, BOOL, I8) if output.type.dtype is BOOL else value
+            scalars.store(buffer, value, lowering.renamed(store.offset))
+    return nest

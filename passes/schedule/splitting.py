@@ -1,0 +1,195 @@
+"""Splits long reductions into chunks, so that a few rows can still occupy many threads.
+
+One phase reduces each chunk to a partial result in scratch memory, and the next combines the
+partials in a fixed order. The chunks depend on the reduced extent and the layout alone, never on
+the number of rows. There are no atomics.
+
+A softmax's sum and a variance would each need a phase of their own, after the maximum or the mean.
+Instead they are taken against the chunk's own maximum or mean, and corrected when combined.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxmlir.dialects import attributes, expr, kernel, ops, types
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import I64
+from fxmlir.dialects.expr import Size
+from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects.types import Tensor
+from fxmlir.passes.schedule import scalars
+from fxmlir.passes.schedule.reshaping import Copier
+from fxmlir.passes.schedule.scalars import apply
+
+# In elements of the reduced axes: the most that stay whole, and the least in a chunk.
+_LIMITS = {
+    ("gpu", "rows"): (1 << 14, 1 << 12),
+    ("gpu", "columns"): (256, 128),
+    ("cpu", "rows"): (1 << 15, 1 << 11),
+    ("cpu", "columns"): (64, 32),
+}
+
+
+def _chunking(nest: Nest, form: str) -> tuple[str, int] | None:
+    """The inner axis to cut and the length of its chunks, or None if the nest stays whole."""
+    reductions = nest.named("kernel.reduce")
+    if not reductions or any(attributes.get(op, "axes") != nest.inner for op in reductions):
+        return None
+    whole, chunk = _LIMITS[form, nest.style]
+    volume = nest.volume(nest.inner)
+    most = nest.sizes.upper(volume)
+    if most is not None and most <= whole:
+        return None
+    if isinstance(volume, int):  # no more chunks than a chunk has elements
+        chunk = max(chunk, 1 << (math.isqrt(volume) - 1).bit_length())
+    elif nest.style == "rows" and nest.parallel:
+        return None  # rows of unknown length are usually short, and are looped over
+    for axis in reversed(nest.inner):
+        extent = nest.extents[axis]
+        if not isinstance(extent, int) or extent > chunk or axis == nest.inner[0]:
+            return axis, chunk
+        chunk = 1 << (chunk // extent).bit_length() - 1
+    return None
+
+
+@dataclass(frozen=True)
+class _Centred:
+    """A sum of `exp(x - centre)` or `(x - centre)**2`, whose centre comes from `anchor(x)`."""
+
+    x: ir.Operation
+    centre: ir.Operation
+    anchor: ir.Operation
+
+    @property
+    def is_softmax(self) -> bool:
+        return bool(attributes.get(self.anchor, "kind") == "max")
+
+
+def _match_centred(nest: Nest, op: ir.Operation) -> _Centred | None:
+    (term,) = nest.sources(op)
+    kind = {"math.exp": "max", "arith.mulf": "sum"}.get(term.name)
+    factors = set(nest.sources(term))
+    if attributes.get(op, "kind") != "sum" or kind is None or len(factors) != 1:
+        return None
+    (difference,) = factors
+    if difference.name != "arith.subf":
+        return None
+    x, centre = nest.sources(difference)
+    if nest.axes[centre].isdisjoint(nest.inner):
+        for anchor in (centre, *nest.cone([centre], stop="kernel.reduce")):
+            is_reduction = anchor.name == "kernel.reduce" and attributes.get(anchor, "kind") == kind
+            if is_reduction and nest.sources(anchor) == [x]:
+                return _Centred(x, centre, anchor)
+    return None
+
+
+class _Splitter:
+    def __init__(self, nest: Nest, function: ir.Operation, axis: str, length: int) -> None:
+        self.nest, self.function = nest, function
+        at, extent, chunk = nest.inner.index(axis), nest.extents[axis], expr.symbol("c")
+        self.rows = {name: nest.extents[name] for name in nest.parallel}
+        self.chunks = {name: nest.extents[name] for name in nest.inner[:at]}
+        self.chunks["c"] = expr.ceildiv(extent, length)
+        even = expr.exact_quotient(extent, length) is not None
+        self.inner = {axis: length if even else expr.minimum(length, extent - length * chunk)}
+        self.inner |= {name: nest.extents[name] for name in nest.inner[at + 1 :]}
+        self.axes = {axis: length * chunk + expr.symbol(axis)}
+        self.count = expr.product(self.chunks.values())
+
+        self.centred = {op: _match_centred(nest, op) for op in nest.named("kernel.reduce")}
+        self.phases: dict[ir.Operation, int] = {}
+        for op in nest.named("kernel.reduce", *kernel.TASKS):
+            centred = self.centred.get(op)
+            needed = (o for o in nest.cone([op], stop="kernel.reduce") if o in self.phases)
+            after = max((self.phases[o] + 1 for o in needed), default=0)
+            self.phases[op] = self.phases[centred.anchor] if centred else after
+        last = max(self.phases.values())
+        for op in filter(nest.is_in_place, nest.named("kernel.store")):
+            self.phases[op] = last + (not nest.domain(op))
+        self.scratch: dict[ir.Operation, list[ir.Value]] = {}
+
+    def slot(self, chunk: Size) -> Size:
+        """Where a partial result goes. The axis that vectors run along is contiguous."""
+        row = _position(self.rows)
+        if self.nest.style == "columns":
+            return chunk * expr.product(self.rows.values()) + row
+        return row * self.count + chunk
+
+    def reduce_chunk(self, op: ir.Operation, copier: Copier, local: dict[ir.Operation, ir.Value]) -> None:
+        axes, centred = list(self.inner), self.centred[op]
+        if centred is None:
+            x = copier.value(self.nest.sources(op)[0])
+            local[op] = scalars.reduce(x, attributes.get(op, "kind"), axes)
+            partials = [local[op]]
+        elif centred.is_softmax:
+            top = local[centred.anchor]
+            infinite = apply("eq", apply("abs", top), math.inf)
+            shift = scalars.select(infinite, scalars.constant(0, scalars.dtype_of(top)), top)
+            terms = apply("exp", apply("sub", copier.value(centred.x), shift))
+            partials = [scalars.reduce(terms, "sum", axes), top]
+        else:
+            total = local[centred.anchor]
+            count = scalars.index(expr.product(self.inner.values()))
+            count = scalars.cast(count, I64, scalars.dtype_of(total))
+            mean = apply("div", total, count)
+            deviation = apply("sub", copier.value(centred.x), mean)
+            partials = [scalars.reduce(apply("mul", deviation, deviation), "sum", axes), mean, count]
+        size = expr.product(self.rows.values()) * self.count
+        type_ = types.to_ir(Tensor((size,), scalars.dtype_of(op.result)))
+        block = ops.body(self.function)
+        self.scratch[op] = [block.add_argument(type_, op.location) for _ in partials]
+        for buffer, partial in zip(self.scratch[op], partials, strict=True):
+            scalars.store(buffer, partial, self.slot(_position(self.chunks)))
+
+    def combine(self, op: ir.Operation, copier: Copier) -> ir.Value:
+        dtype, at, centred = scalars.dtype_of(op.result), self.slot(expr.symbol("p")), self.centred[op]
+        partial, *rest = (scalars.addressed("kernel.load", dtype, [b], {}, at) for b in self.scratch[op])
+        if centred is not None:
+            gap = apply("sub", rest[0], copier.value(centred.centre))
+            if centred.is_softmax:
+                partial = apply("mul", partial, apply("exp", gap))
+            else:
+                partial = apply("fma", apply("mul", gap, gap), rest[1], partial)
+        return scalars.reduce(partial, attributes.get(op, "kind"), ["p"])
+
+    def emit(self, phase: int, tasks: Sequence[ir.Operation], *, per_chunk: bool) -> None:
+        nest = self.nest
+        roots = [c.x if (c := self.centred.get(op)) else op for op in tasks]
+        needed = {*nest.cone(roots), *roots}
+        finished = [op for op in self.centred if op in needed and self.phases[op] < phase]
+        chunks, inner = (self.chunks, self.inner) if per_chunk else ({}, {})
+        parallel = {**chunks, **self.rows} if nest.style == "columns" else {**self.rows, **chunks}
+        extents = {**parallel, **({"p": self.count} if finished else {}), **inner}
+        made = kernel.create_nest(extents, len(parallel), nest.style, phase)
+        copier = Copier(nest, self.axes, extents)
+        local: dict[ir.Operation, ir.Value] = {}
+        with ir.InsertionPoint(ops.body(made)):
+            for op in finished:
+                with op.location:
+                    copier.copies[op] = self.combine(op, copier)
+            for op in tasks:
+                if op.name == "kernel.reduce":
+                    with op.location:
+                        self.reduce_chunk(op, copier, local)
+                else:
+                    copier.value(op)
+
+    def run(self) -> None:
+        for phase in sorted(set(self.phases.values())):
+            due = [op for op in self.phases if self.phases[op] == phase]
+            for per_chunk in (True, False):
+                if tasks := [op for op in due if bool(self.nest.domain(op)) == per_chunk]:
+                    self.emit(phase, tasks, per_chunk=per_chunk)
+        self.nest.op.erase()
+
+
+def _position(extents: dict[str, Size]) -> Size:
+    strides = types.contiguous_strides(list(extents.values()))
+    return expr.dot([expr.symbol(name) for name in extents], strides)
+
+
+def split(nest: Nest, function: ir.Operation, form: str) -> None:
+    """Replaces a nest with its phases, if its reductions are long. Adds scratch to `function`."""
+    if found := _chunking(nest, form):
+        _Splitter(nest, function, *found).run()

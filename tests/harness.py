@@ -1,0 +1,101 @@
+"""Runs a function through the compiler, and holds the result against eager's."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fxmlir
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+CUDA = pytest.param("cuda", marks=needs_gpu)
+TARGETS = ["cpu", "interpret", CUDA]
+on_every_target = pytest.mark.parametrize("target", TARGETS)
+
+
+def device_of(target):
+    return "cuda" if target == "cuda" else "cpu"
+
+
+def duplicate(inputs, device="cpu"):
+    """Copies that keep strides, offsets and shared storage."""
+    storages = {}
+
+    def copy(t):
+        key = t.untyped_storage().data_ptr()
+        if key not in storages:
+            raw = torch.empty(0, dtype=torch.uint8, device=t.device).set_(t.untyped_storage())
+            storages[key] = raw.to(device, copy=True).untyped_storage()
+        empty = torch.empty(0, dtype=t.dtype, device=device)
+        return empty.set_(storages[key], t.storage_offset(), t.shape, t.stride())
+
+    return tree_map_only(torch.Tensor, copy, inputs)
+
+
+def report_of(fast):
+    return fast.meta["fxmlir_report"]
+
+
+def native_ops(fast):
+    return [entry.op for entry in report_of(fast).native]
+
+
+def _sharing(tensors):
+    pairs = itertools.combinations(enumerate(tensors), 2)
+    return {
+        (i, j)
+        for (i, a), (j, b) in pairs
+        if a.numel() and b.numel() and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    }
+
+
+def assert_same(actual, expected, *, exact=False, **tolerance):
+    """Values, dtypes, strides and shared storage. `exact` includes the signs of zeros."""
+    actual, expected = (tree_leaves(x) for x in (actual, expected))
+    assert len(actual) == len(expected)
+    for got, want in zip(actual, expected, strict=True):
+        if not isinstance(want, torch.Tensor):
+            assert got == want
+            continue
+        assert (got.dtype, got.shape, got.device) == (want.dtype, want.shape, want.device)
+        if want.numel():
+            strides = zip(want.shape, got.stride(), want.stride(), strict=True)
+            assert all(n == 1 or a == b for n, a, b in strides), (got.stride(), want.stride())
+        if want.dtype.is_floating_point and want.element_size() == 1:
+            got, want, exact = got.float(), want.float(), True
+        limits = {"rtol": 0, "atol": 0} if exact else tolerance
+        torch.testing.assert_close(got, want, equal_nan=True, **limits)
+        if exact and want.is_floating_point():
+            assert torch.equal(got.signbit() | want.isnan(), want.signbit() | want.isnan())
+    tensors = [[t for t in leaves if isinstance(t, torch.Tensor)] for leaves in (actual, expected)]
+    assert _sharing(tensors[0]) == _sharing(tensors[1])
+
+
+def compare(fast, function, inputs, target="cpu", **tolerance):
+    """Results, and the inputs after the call. Twice, since the second call takes the quick path."""
+    device = device_of(target)
+    theirs = duplicate(inputs, device)
+    expected = function(*theirs)
+    for _ in range(1 if target == "interpret" else 2):
+        ours = duplicate(inputs, device)
+        assert_same((fast(*ours), ours), (expected, theirs), **tolerance)
+
+
+def build(function, inputs, target="cpu", *, kernels=None, native=(), **options):
+    """Compiles strictly. Only the ops in `native` may stay unfused; None allows any."""
+    inputs = duplicate(inputs, device_of(target))
+    fast = fxmlir.compile(function, inputs, target=target, strict=True, **options)
+    report = report_of(fast)
+    assert report.calls, report
+    if native is not None:
+        assert {op.split(".")[1] for op in native_ops(fast)} <= set(native), report
+    if kernels is not None:
+        assert len(report.calls) == kernels, report
+    return fast
+
+
+def check(function, *inputs, target="cpu", exact=False, tolerance=None, **options):
+    fast = build(function, inputs, target, **options)
+    compare(fast, function, inputs, target, exact=exact, **(tolerance or {}))
+    return fast

@@ -1,0 +1,1 @@
+"""The commands: `fxmlir-opt` and `fxmlir`."""
