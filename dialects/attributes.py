@@ -25,7 +25,7 @@ def parse_type(text: str) -> ir.Type:
 @cached
 def dtype_of(element: ir.Type) -> DType:
     if isinstance(element, ir.DynamicType) and element.type_name == "fx.dtype":
-        return dtypes.named(element.params[0].value)
+        return dtypes.named(ir.StringAttr(element.params[0]).value)
     return dtypes.BY_MLIR.get(str(element)) or dtypes.named(str(element))
 
 

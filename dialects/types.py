@@ -121,7 +121,7 @@ def from_ir(type_: ir.Type) -> Type:
     if isinstance(type_, ir.TupleType):
         return tuple(from_ir(type_.get_type(i)) for i in range(type_.num_types))
     if isinstance(type_, ir.DynamicType) and type_.type_name == "fx.int":
-        return SymInt(expr.parse(type_.params[0].value))
+        return SymInt(expr.parse(ir.StringAttr(type_.params[0]).value))
     return None
 
 

@@ -40,7 +40,7 @@ def _report(imported: Imported) -> Report:
             names = tuple(t.__name__ if not isinstance(t, torch_internals.OpOverload) and callable(t) else str(t) for t in targets)
             calls.append(KernelCall(attributes.get(op, "callee"), nodes, names, attributes.get(op, program.BOUNDARY, ())))
         elif native.REASON in op.attributes:
-            if types.tensors_in(types.type_of(op.result)) or not op.name.startswith("py."):
+            if types.tensors_in(types.type_of(op.result)) or native.written(op):
                 node, reason = ops.node_name(op.location) or "", attributes.get(op, native.REASON)
                 left.append(NativeOp(node, native.torch_name(op.name), reason, ops.source_line(op.location)))
     return Report(tuple(calls), tuple(left))

@@ -151,3 +151,10 @@ class CallingConvention:
         if self._out == tree_flatten((0,) * self._out.num_leaves)[1]:
             return f"tuple({flat})"
         return f"{constant(_pytree.tree_unflatten)}({flat}, {constant(self._out)})"
+
+
+def inductor_without_guards(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """For benchmarks: Inductor's code, called without Dynamo in front of it."""
+    from torch import _inductor
+
+    return _inductor.compile(graph, list(inputs))

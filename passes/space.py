@@ -10,7 +10,9 @@ two and the walk starts again; that is how a group of 128 comes to nest within a
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +25,7 @@ from fxmlir.dialects.ranges import Ranges
 from fxmlir.dialects.types import Shape, Tensor
 
 Index = tuple[Size, ...]
+_GUESSES = 2  # enough to tell the two dimensions of a square apart
 
 
 class Illegal(Exception):
@@ -76,6 +79,7 @@ class Store:
     point: Point
     offset: Size
     axes: frozenset[str]
+    guess: int | None  # how it was placed, to place it again
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,7 @@ class Scope:
     layout: Callable[[ir.Value], Tensor]  # of a value that is loaded
     sizes: Ranges
     typical: Callable[[Size], int]
+    on_cpu: bool  # whose eager arithmetic to follow
 
 
 class _Cut(Exception):
@@ -103,7 +108,7 @@ def _dim_groups(a: Shape, b: Shape) -> list[tuple[range, range]]:
         if j > cuts[-1][1]:
             cuts.append((i, j))
     cuts.append((len(a), len(b)))
-    return [(range(i, k), range(j, m)) for (i, j), (k, m) in zip(cuts, cuts[1:], strict=False)]
+    return [(range(i, k), range(j, m)) for (i, j), (k, m) in itertools.pairwise(cuts)]
 
 
 @dataclass(eq=False)
@@ -208,6 +213,8 @@ class Space:
             (source,) = definition.operands
             moved = self.through(definition, index, self.scope.definitions[source].type.shape)
             point = self.pull(source, moved, loose and self.may_escape(source, moved))
+        elif name == "fx.per_device":
+            point = self.pull(definition.operands[0 if self.scope.on_cpu else 1], index, loose)
         elif name == "fx.iota":
             places = {f"d{dim}": i for dim, i in enumerate(index)}
             point.offset = expr.substitute(expr.parse(definition.attrs["value"]), places)
@@ -298,30 +305,46 @@ class Space:
         walk = Tensor(extents, BOOL, tuple(strides.values()))
         return linear and walk.numel == expr.product(shape) and walk.is_dense
 
-    def add(self, output: Output, *, may_join: bool) -> bool:
-        """Stores an output: where it is computed already, or else along axes that fit it."""
+    def placements(self, shape: Shape) -> list[Index]:
+        """Indices at which a further output might share work with those that are here."""
+        wanted = [size for size in shape if size != 1]
+        known = [(p.index, p.definition.type.shape) for p in reversed(self.unique_points()) if p.axes]
+        found: dict[Index, None] = {}
+        for index, sizes in dict.fromkeys(known):
+            dims = [(i, size) for i, size in zip(index, sizes, strict=True) if size != 1]
+            for chosen in itertools.combinations(dims, len(wanted)):
+                if [size for _, size in chosen] == wanted:
+                    found[self.reshaped(tuple(i for i, _ in chosen), tuple(wanted), shape)] = None
+        for index, sizes in known if not found else ():
+            if expr.product(sizes) == expr.product(shape):
+                return [self.reshaped(index, sizes, shape)]
+        return list(found)
+
+    def add(self, output: Output, guess: int | None) -> bool:
+        """Stores an output where it is computed already, or else at the `guess`th placement.
+
+        Returns whether that shares work with the other outputs.
+        """
         shape = output.type.shape
         if not self.stores:
             index = tuple(map(self.new_index, shape))
         else:
             rows = frozenset(self.extents).intersection(*(p.axes for p in self.reductions))
-            rows = rows.intersection(*(store.axes for store in self.stores))
-            found = [i for v, i, loose in self.points if v == output.value and not loose]
-            found = [i for i in found if len(i) == len(shape) and self.covers(i, shape)]
-            self.shared = bool(found)
-            if may_join and not found:
-                levels = [frozenset(self.extents), *(s.axes for s in self.stores)]
-                levels += [p.axes.union(extra) for p in self.reductions for extra in ((), p.reduces)]
-                levels = [axes for axes in levels if self.volume(axes) == output.type.numel]
-                found = [self.spread([a for a in self.extents if a in s], shape) for s in levels[:1]]
-            found = [i for i in found if rows <= self.axes_of(i)]
-            if not found:
+            if guess is None:
+                rows = rows.intersection(*(store.axes for store in self.stores))
+                found = [i for v, i, loose in self.points if v == output.value and i and not loose]
+            else:
+                rows, found = frozenset(), self.placements(shape)
+            found = [i for i in found if self.covers(i, shape) and rows <= self.axes_of(i)]
+            if len(found) <= (guess or 0):
                 return False
-            index = found[0]
-        point = self.pull(output.value, index)
-        offset = expr.dot(index, output.type.strides)
-        self.stores.append(Store(output, point, offset, self.axes_of(index)))
-        return self.shared or len(self.stores) == 1
+            index = found[guess or 0]
+        self.shared, reductions = guess is None or not self.stores, len(self.reductions)
+        point, axes = self.pull(output.value, index), self.axes_of(index)
+        self.stores.append(Store(output, point, expr.dot(index, output.type.strides), axes, guess))
+        # A smaller output that reduces nothing would only take parallelism away.
+        narrows = not reductions and not self.reductions and axes != frozenset(self.extents)
+        return self.shared and not narrows
 
     def accesses(self) -> list[tuple[Size, frozenset[str]]]:
         """The offsets of loads and stores, those that matter most to the loop order first."""
@@ -361,17 +384,13 @@ class Space:
                 raise Illegal("its reductions run along different axes")
 
 
-def _build(scope: Scope, outputs: Sequence[Output], cuts: dict[str, Size]) -> Space | None:
+def _build(scope: Scope, outputs: Sequence[tuple[Output, int | None]], cuts: dict[str, Size]) -> Space | None:
     while True:
         space = Space(scope, cuts)
         try:
-            if not all(space.add(output, may_join=True) for output in outputs):
-                return None
+            return space if all(space.add(*entry) for entry in outputs) else None
         except _Cut:
             continue
-        if len(outputs) > 1:
-            space.arrange()
-        return space
 
 
 def _ancestors(scope: Scope, roots: Iterable[ir.Value]) -> set[ir.Value]:
@@ -388,12 +407,15 @@ def _ancestors(scope: Scope, roots: Iterable[ir.Value]) -> set[ir.Value]:
 
 def _join(space: Space, output: Output) -> Space | None:
     """The space with one more output, if that shares work with those that it has."""
-    if space.add(output, may_join=False):
+    if space.add(output, None):
         return space
-    try:
-        return _build(space.scope, [*(s.output for s in space.stores), output], dict(space.cuts))
-    except Illegal:
-        return None
+    placed = [(store.output, store.guess) for store in space.stores]
+    for guess in range(_GUESSES):
+        with contextlib.suppress(Illegal):
+            if joined := _build(space.scope, [*placed, (output, guess)], dict(space.cuts)):
+                joined.arrange()
+                return joined
+    return None
 
 
 def plan(scope: Scope, outputs: Sequence[Output]) -> list[Space]:
@@ -409,7 +431,7 @@ def plan(scope: Scope, outputs: Sequence[Output]) -> list[Space]:
                 spaces[i] = joined
                 break
         else:
-            alone = _build(scope, [output], {})
+            alone = _build(scope, [(output, None)], {})
             assert alone is not None
             spaces.append(alone)
     for space in spaces:

@@ -12,6 +12,7 @@ from fxmlir.dialects import dtypes, expr, types
 from fxmlir.dialects.dtypes import DType
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.expr import Size
+from fxmlir.dialects.ranges import Ranges
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -45,8 +46,9 @@ def _from_sympy(e: Any, is_stride: bool) -> Size:
     if e.is_Symbol and e.is_integer:
         return expr.symbol(str(e))
     args = [_from_sympy(arg, is_stride) for arg in e.args]
-    if kind == "Max" and is_stride and len(args) == 2 and args[0] == 1:
-        return args[1]  # they differ only on an empty tensor, whose strides mean nothing
+    if is_stride and kind in ("Min", "Max"):  # an empty tensor's strides mean nothing
+        ranges = Ranges(dict.fromkeys(expr.symbols_of(args), (1, None)))
+        return functools.reduce(ranges.minimum if kind == "Min" else ranges.maximum, args)
     if kind in ("Pow", "PowByNatural") and isinstance(args[1], int) and args[1] >= 0:
         return expr.product([args[0]] * args[1])
     if kind not in _FROM_SYMPY or (kind.endswith(("Div", "Mod")) and e.args[1].is_negative):

@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from fxmlir.dialects import fx
+from fxmlir.dialects import expr, fx
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.expr import Size
-from fxmlir.passes.space import Definition, Space
+from fxmlir.passes.space import Definition, Point, Space
 
 # A launch takes a few microseconds on either device, and their bandwidths differ a hundredfold.
 _LAUNCH = {"cpu": 128 << 10, "cuda": 4 << 20}
 _ROWS_TO_FILL = {"cpu": 16, "cuda": 256}
 _BYTES_PER_ADDITION = 0.125
+_NOT_OVERLAPPED = 0.25  # arithmetic and memory traffic mostly hide each other
 _SHORT_ROW = 1 << 14  # elements
 
 
@@ -25,6 +26,13 @@ def work(definition: Definition) -> int:
 
 def launch(device: str) -> int:
     return _LAUNCH.get(device, _LAUNCH["cuda"])
+
+
+def _overlap(a: Point, b: Point, extents: dict[str, int]) -> bool:
+    """Whether two loads are shifted by less than a contiguous run, so that one hits the cache."""
+    if a.buffer != b.buffer or not isinstance(shift := a.offset - b.offset, int):
+        return False
+    return any(expr.stride_of(a.offset, axis) == 1 and abs(shift) < extents[axis] for axis in a.axes)
 
 
 def _nest(space: Space, device: str, typical: Callable[[Size], int]) -> float:
@@ -41,6 +49,7 @@ def _nest(space: Space, device: str, typical: Callable[[Size], int]) -> float:
     rows = frozenset(space.parallel)
     loaded: dict[ir.Value, int] = defaultdict(int)
     limits: dict[ir.Value, int] = {}
+    loads: list[Point] = []
     additions = 0
     for point in space.unique_points():
         type_, axes = point.definition.type, point.axes.union(point.reduces)
@@ -48,12 +57,15 @@ def _nest(space: Space, device: str, typical: Callable[[Size], int]) -> float:
         if point.buffer is None:
             additions += work(point.definition) * volume(axes | repeated)
         else:
-            loaded[point.buffer] += volume(axes) * type_.dtype.bytes
+            if not any(_overlap(point, other, extents) for other in loads):
+                loaded[point.buffer] += volume(axes) * type_.dtype.bytes
+            loads.append(point)
             limits[point.buffer] = typical(type_.numel) * type_.dtype.bytes
             additions += volume(axes | repeated)
     moved = sum(min(count, limits[buffer]) for buffer, count in loaded.items())
     moved += sum(volume(store.axes) * store.output.type.dtype.bytes for store in space.stores)
-    total = moved + additions * _BYTES_PER_ADDITION
+    shorter, longer = sorted((moved, additions * _BYTES_PER_ADDITION))
+    total = longer + shorter * _NOT_OVERLAPPED
 
     # Long rows can be shared out among threads only if all reductions run over the whole of them.
     inner = frozenset(space.inner)

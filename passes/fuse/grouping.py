@@ -83,10 +83,10 @@ class Group:
                 root = forest.aliasing.root(target)
                 if any(v != target and forest.aliasing.root(v) == root for v in self.memory):
                     raise Illegal("it would overwrite elements that are still to be read")
-        scope = space.Scope(
-            forest.definitions, self.inside, forest.layout, settings.ranges, settings.typical
-        )
         device = settings.device_kind(self.device)
+        scope = space.Scope(
+            forest.definitions, self.inside, forest.layout, settings.ranges, settings.typical, device == "cpu"
+        )
         return cost.kernel(space.plan(scope, outputs), device, settings.typical)
 
 

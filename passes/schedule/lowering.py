@@ -18,7 +18,6 @@ _SHORT_FOR_VECTORS = 8
 @dataclass(frozen=True)
 class Options:
     form: str
-    on_cpu: bool  # whose eager arithmetic to follow
     fast: bool
 
 
@@ -31,8 +30,8 @@ def _choose_style(space: Space, form: str) -> tuple[str, list[str]]:
 
     if space.inner:
         across = parallel and space.stride(parallel[-1]) < space.stride(space.inner[-1])
-        short = form == "cpu" and not long(space.inner[-1], _SHORT_FOR_VECTORS)
-        return ("columns" if across or (short and parallel) else "rows"), parallel
+        short = form == "cpu" and typical(space.volume(space.inner)) < _SHORT_FOR_VECTORS
+        return ("columns" if across or short else "rows"), parallel
     if form == "cpu" and parallel and not long(parallel[-1], _SHORT_FOR_VECTORS // 2):
         best = [axis for axis in parallel if long(axis, _SHORT_FOR_VECTORS)][-1:]
         return "flat", [axis for axis in parallel if axis not in best] + best
@@ -107,8 +106,6 @@ class _Lowering:
                 return scalars.select(*operands)
             case "fx.concat":
                 return scalars.select(self.when([self.renamed(point.offset)]), *operands)
-            case "fx.per_device":
-                return operands[0]  # `_in_use` has dropped the other
             case "fx.check":
                 self.check(point, operands[1])
                 return operands[0]
@@ -121,27 +118,15 @@ class _Lowering:
         return scalars.apply(fx.POINTWISE[definition.name].name, *operands)
 
 
-def _in_use(space: Space, on_cpu: bool) -> set[Point]:
-    """Its points, less those in the other device's arm of an `fx.per_device`."""
-    used = {store.point for store in space.stores} | {p for p, _ in space.gathered.values()}
-    for point in reversed(space.unique_points()):
-        if point in used:
-            forks = point.definition.name == "fx.per_device" and point.buffer is None
-            if forks:
-                point.operands = [point.operands[0 if on_cpu else 1]]
-            used.update(point.operands)
-    return used
-
-
 def lower(space: Space, buffers: Mapping[Any, ir.Value], options: Options) -> ir.Operation:
     style, parallel = _choose_style(space, options.form)
     names = {axis: f"i{n}" for n, axis in enumerate(parallel)}
     names |= {axis: f"r{n}" for n, axis in enumerate(space.inner)}
     extents = {name: space.extents[axis] for axis, name in names.items()}
     nest = kernel.create_nest(extents, len(parallel), style, phase=0)
-    lowering, used = _Lowering(space, buffers, names, options), _in_use(space, options.on_cpu)
+    lowering = _Lowering(space, buffers, names, options)
     with ir.InsertionPoint(ops.body(nest)):
-        for point in filter(used.__contains__, space.unique_points()):
+        for point in space.unique_points():
             with point.definition.op.location:
                 lowering.values[point] = lowering.value(point)
         for store in space.stores:

@@ -1,0 +1,1 @@
+"""`fxmlir bench`: fxmlir, eager and Inductor, taking turns in one run."""

@@ -260,7 +260,7 @@ class NestEmitter:
         """Gives a reduction its accumulator: a vector, or a strip of them."""
         nest, dtype, axes = self.nest, attributes.dtype_of(op.result.type), attributes.get(op, "axes")
         if self.across is None:
-            width = self.width_along(axes[-1]) if _is_innermost(op, stage.loops) else 0
+            width = self.width_along(axes[-1]) if nest.style == "rows" and _is_innermost(op, stage.loops) else 0
         else:
             width = self.width_along(self.across)
         terms = nest.sizes.upper(nest.volume(axes))
@@ -299,7 +299,7 @@ class NestEmitter:
     def loop(self, loop: Loop) -> None:
         tasks = list(stages.tasks_in(loop.stages))
         self.hoist(tasks)
-        if self.across is None and loop.is_innermost:
+        if self.nest.style == "rows" and loop.is_innermost:
             self.vector_loop(loop.axis, tasks, lambda: self.run(loop.stages))
             return
         stop = self.index(self.nest.extents[loop.axis])

@@ -95,7 +95,7 @@ def check(ok: Any, error: str) -> None:
 
 class _Libdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = getattr(torch, {"rint": "round"}.get(name, name))
+        function = getattr(torch, {"nearbyint": "round"}.get(name, name))
 
         def call(*operands: Any) -> Any:
             # In float64, so that no result depends on where in a block its element lies.

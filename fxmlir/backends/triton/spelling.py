@@ -32,7 +32,7 @@ _INFIX = {
 }
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LIBDEVICE = {row.on_float: row.name for row in fx.POINTWISE.values()}
-_LIBDEVICE |= {"arith.remf": "fmod", "math.roundeven": "rint"}
+_LIBDEVICE |= {"arith.remf": "fmod", "math.roundeven": "nearbyint"}
 _CALLS = {
     "negf": "{} * -1.0",  # Triton's own minus is 0 - x, which loses the sign of a zero
     "absf": "tl.abs({})",

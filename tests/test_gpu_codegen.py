@@ -1,0 +1,94 @@
+"""Compiles for GPUs that are not there, and reads what comes out."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import fxmlir
+from fxmlir.tools.bench.patterns import PATTERNS
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+
+
+def compile_fake(function, examples, arch, folder, **options):
+    with FakeTensorMode():
+        inputs = [torch.empty(x.shape, dtype=x.dtype, device="cuda") for x in examples]
+    fast = fxmlir.compile(function, inputs, arch=arch, dump_dir=folder, strict=True, **options)
+    report = fast.meta["fxmlir_report"]
+    assert (len(report.calls), report.native) == (1, ())
+    return lambda extension: "".join(p.read_text() for p in folder.glob(f"*/*.{extension}"))
+
+
+def compile_pattern(name, arch, folder, **options):
+    with torch.device("meta"):
+        function, examples = PATTERNS[name](2048, torch.bfloat16)
+    # Exported on meta tensors: indexing a fake CUDA tensor needs a driver.
+    fast = fxmlir.compile(function, examples, target="cuda", arch=arch, dump_dir=folder, strict=True, **options)
+    assert len(fast.meta["fxmlir_report"].calls) == 1
+    return lambda extension: "".join(p.read_text() for p in folder.glob(f"*/*.{extension}"))
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_sm90_code_is_vectorised_exact_and_unspilled(name, tmp_path):
+    ptx = compile_pattern(name, "sm_90", tmp_path)("ptx")
+    assert re.search(r"ld\.global[.\w:]*\.v4\.b32", ptx)
+    assert not re.search(r"div\.(full|approx)|\batom\.|\bred\.", ptx)
+    for cubin in tmp_path.glob("*/*.cubin"):
+        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", cubin], text=True)
+        assert "STACK:0 " in usage
+        assert "LOCAL:0 " in usage
+
+
+@pytest.mark.parametrize(("arch", "assembly"), [("sm_80", "ptx"), ("gfx942", "amdgcn")])
+@pytest.mark.parametrize("name", PATTERNS)
+def test_compiles_for_other_chips(name, arch, assembly, tmp_path):
+    if (name, arch) == ("swiglu_fp8_per_token", "sm_80"):
+        with pytest.raises(fxmlir.CompileError, match="fp8"):
+            compile_pattern(name, arch, tmp_path)
+    else:
+        assert "kernel_" in compile_pattern(name, arch, tmp_path)(assembly)
+
+
+def test_fake_cuda_graph_dumps_every_stage(tmp_path):
+    read = compile_fake(lambda x: (x / x.sum(-1, keepdim=True)), [torch.empty(8, 512)], "sm_90", tmp_path)
+    assert "tl.div_rn" in read("py")
+    assert "tt.func" in read("ttir")
+    assert "define" in read("llir")
+    assert "div.rn.f32" in read("ptx")
+
+
+def test_only_fast_numerics_contract_and_approximate(tmp_path):
+    def f(a, b):
+        return (a * b + a) / b
+
+    examples = [torch.empty(4096)] * 2
+    exact = compile_fake(f, examples, "sm_90", tmp_path / "eager")("ptx")
+    fast = compile_fake(f, examples, "sm_90", tmp_path / "fast", numerics="fast")("ptx")
+    assert "fma.rn" not in exact
+    assert "fma.rn" in fast
+    assert "div.full" in fast
+
+
+def test_sizes_that_divide_the_tile_need_no_mask(tmp_path):
+    examples = [torch.empty(64, 4096)]
+    assert "mask" not in compile_fake(lambda x: x.softmax(-1), examples, "sm_90", tmp_path)("py")
+
+
+@pytest.mark.parametrize(("rows", "wide"), [(2**18, False), (2**19 + 1, True)])
+def test_offsets_are_64_bit_only_past_two_to_the_31(rows, wide, tmp_path):
+    examples = [torch.empty(rows, 4096, device="meta")]
+    read = compile_fake(lambda x: x * x.sum(-1, keepdim=True), examples, "sm_90", tmp_path)
+    assert ("tl.program_id(0).to(tl.int64)" in read("py")) == wide
+    assert ("xi64>" in read("ttir")) == wide
+    assert "%ctaid.y" not in read("ptx")  # only the x axis of a grid goes past 65,535
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_cuda_target_without_a_gpu_says_so():
+    with pytest.raises(fxmlir.CompileError, match="needs a GPU"):
+        fxmlir.compile(lambda x: x + 1, (torch.ones(3),), target="cuda")

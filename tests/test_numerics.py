@@ -1,0 +1,182 @@
+"""Promise 1: arithmetic and casts are eager's bit for bit, and transcendentals are within bounds."""
+
+import math
+import operator
+
+import pytest
+import torch
+from harness import CUDA, build, check, device_of, on_every_target
+
+import fxmlir
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+EDGES = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -1.0, 1e-40, 6e-8, 65504.0, 3e38]
+
+
+def floats(dtype, seed, count=1024):
+    """A whole number of eager's vectors, since its scalar tail can round differently."""
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(count, dtype=torch.float64, generator=generator) * 10
+    x[torch.randperm(count, generator=generator)[: 20 * len(EDGES)]] = torch.tensor(EDGES * 20).double()
+    return x.to(dtype)
+
+
+def every_value(dtype):
+    bits = torch.finfo(dtype).bits
+    return torch.arange(1 << bits).to(torch.int16 if bits == 16 else torch.uint8).view(dtype)
+
+
+@on_every_target
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_arithmetic_is_exact(dtype, target):
+    def f(a, b):
+        chain = (a * b + a) / (b - a) * a
+        return chain, -a, a.abs(), torch.where(a < b, a, b), a >= b, a != b, a.floor(), a.round(), 1 / a
+
+    check(f, floats(dtype, 0), floats(dtype, 1), target=target, exact=True)
+
+
+@on_every_target
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("kind", ["number", "0-dim tensor"])
+def test_scalars_round_as_on_that_device(kind, dtype, target):
+    def f(a, b, scalar):
+        s = 0.1234567 if kind == "number" else scalar
+        scaled = torch.add(a, b, alpha=0.3), torch.sub(a, s, alpha=3)
+        return a + s, s - a, a * s, s * a, a / s, a / 3, a < s, a == s, a**2, a**3, *scaled
+
+    inputs = floats(dtype, 0), floats(dtype, 1), torch.tensor(0.1234567)
+    check(f, *inputs, target=target, exact=True)
+
+
+@on_every_target
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_integers_are_exact(dtype, target):
+    limits = torch.iinfo(dtype)
+    values = torch.tensor([limits.min, limits.max, 0, 1, 2, 3, 7, 100, -1, -2, -7]).to(dtype)
+    a, b = torch.cartesian_prod(values, values).T.contiguous()
+    # Eager itself traps on the least integer divided by -1.
+    divisor = torch.where((b == 0) | ((a == limits.min) & (b == -1)), 5, b)
+
+    def f(a, b, d):
+        bits = a & b, a | b, a ^ b, ~a, a << b, a >> b
+        quotients = a // d, a % d, a.fmod(d), a.div(d, rounding_mode="trunc"), a / d
+        return a + b, a - b, a * b, -a, a.abs(), a < b, a.maximum(b), a**3, a.sum(), *bits, *quotients
+
+    check(f, a, b, divisor, target=target, exact=True)
+
+
+@on_every_target
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_least_integer_by_minus_one_wraps(dtype, target):
+    least = torch.iinfo(dtype).min
+    a, b = (torch.full((35,), n, dtype=dtype, device=device_of(target)) for n in (least, -1))
+    quotient, rest = build(lambda a, b: (a // b, a % b), (a, b), target)(a, b)
+    assert quotient.tolist() == [least] * 35
+    assert rest.tolist() == [0] * 35
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpret"])
+@pytest.mark.parametrize("op", [operator.floordiv, operator.mod, torch.fmod])
+def test_integer_division_by_zero_raises(op, target):
+    a, b = torch.arange(35), torch.ones(35, dtype=torch.long)
+    fast = build(lambda a, b: op(a, b), (a, b), target)
+    assert torch.equal(fast(a, b), op(a, b))  # the lanes past the end hold zeros, and do not count
+    b[34] = 0
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fast(a, b)
+
+
+@on_every_target
+@pytest.mark.parametrize("source", [*FLOAT8, torch.float16, torch.bfloat16], ids=str)
+def test_casts_of_every_narrow_value(source, target):
+    def f(x):
+        return [x.to(dtype, copy=True) for dtype in (*FLOAT8, *FLOATS, torch.bool)]
+
+    check(f, every_value(source), target=target, exact=True)
+
+
+@on_every_target
+def test_casts_from_float32_round_to_even(target):
+    halfway = torch.arange(1 << 16, dtype=torch.int32)[::7, None] << 16
+    x = (halfway + torch.tensor([0, 1, 0x1000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)).view(torch.float32)
+    x[0, :2] = torch.tensor([0x7FFFFFFF, 0x7F800001], dtype=torch.int32).view(torch.float32)
+
+    def f(x):
+        return [(x * 1.5).to(torch.bfloat16), *(x.to(dtype) for dtype in (*FLOAT8, *FLOATS[:2]))]
+
+    check(f, x, target=target, exact=True)
+
+
+@on_every_target
+@pytest.mark.parametrize("source", [torch.bool, *INTEGERS, *FLOATS], ids=str)
+def test_casts_in_range(source, target):
+    x = (torch.arange(-200, 200) * 0.63).abs() if source.is_floating_point else torch.arange(-200, 200) * 12345677
+
+    def f(x):
+        return [x.to(dtype, copy=True) for dtype in (torch.bool, *INTEGERS, *FLOATS)]
+
+    check(f, x.to(source), target=target, exact=True)
+
+
+# The bounds of docs/numerics.md, in units in the last place of float32.
+ULP_BOUNDS = {
+    **dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos"], 2.5),
+    **dict.fromkeys(["asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "atanh", "rsqrt"], 3),
+    **dict.fromkeys(["tan", "acosh", "erfc"], 4),
+    "erf": 6,
+    "sqrt": 0.5,
+}
+
+
+def worst_ulps(name, target, step):
+    """Over every `step`th float32."""
+    function, device, worst = getattr(torch, name), device_of(target), 0.0
+    count = min((1 << 32) // step, 1 << 22)
+    fast = build(lambda x: function(x), (torch.empty(count),), target)
+    for first in range(0, 1 << 32, count * step):
+        x = (first + step * torch.arange(count, device=device)).int().view(torch.float32)
+        got, exact = fast(x), function(x.double())
+        ordinary = exact.float().isfinite()
+        torch.testing.assert_close(got[~ordinary], exact.float()[~ordinary], equal_nan=True)
+        spacing = 2.0 ** (torch.frexp(exact).exponent.where(exact != 0, -200).clamp(min=-125) - 24).double()
+        worst = max(worst, ((got - exact).abs() / spacing).where(ordinary, 0).max().item())
+    return worst
+
+
+@pytest.mark.parametrize("target", ["cpu", CUDA])
+@pytest.mark.parametrize("name", ULP_BOUNDS)
+def test_transcendentals_are_within_bounds(name, target):
+    assert worst_ulps(name, target, step=4099) <= ULP_BOUNDS[name]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf"])
+def test_inline_polynomials_on_every_float32(name):
+    worst = worst_ulps(name, "cpu", step=1)
+    print(f"{name}: {worst:.2f} ULP")
+    assert worst <= ULP_BOUNDS[name]
+
+
+@on_every_target
+def test_fast_numerics_keep_intermediates_in_float32(target):
+    def f(a, b):
+        return (a + b) - a
+
+    a = torch.full((35,), 256.0, dtype=torch.bfloat16, device=device_of(target))
+    b = torch.full_like(a, 0.5)
+    assert build(f, (a, b), target)(a, b).tolist() == [0.0] * 35
+    assert build(f, (a, b), target, numerics="fast")(a, b).tolist() == [0.5] * 35
+
+
+def test_meta_graph_follows_the_device_of_its_first_call():
+    def f(x):
+        return x / 3 + 0.1234567, torch.ones_like(x).cumsum(0)
+
+    x = floats(torch.bfloat16, 0)
+    fast = fxmlir.compile(f, (x.to("meta"),), strict=True)
+    assert fast(x.to("meta"))[0].is_meta
+    for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
+        torch.testing.assert_close(fast(x.to(device)), f(x.to(device)), rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,130 @@
+"""Every schedule, with tails, against eager. Each test first checks that its schedule was chosen."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, build, compare, device_of, duplicate, on_every_target
+from torch.export import Dim
+
+randn = torch.randn
+
+
+def scheduled(folder):
+    """The style and the phase of each nest."""
+    text = next(folder.glob("*/*-schedule.mlir")).read_text()
+    return [(style, int(n)) for n, style in re.findall(r'phase = (\d+) : i64, style = "(\w+)"', text)]
+
+
+def group_quantise(x):
+    groups = (x * x.pow(2).mean(-1, keepdim=True).rsqrt()).unflatten(-1, (-1, 32))
+    scale = groups.abs().amax(-1, keepdim=True)
+    return (groups / scale).flatten(-2), scale
+
+
+def centre_in_place(x):
+    return x.sub_(x.mean(-1, keepdim=True))
+
+
+# The function, its input's shape, and the styles and the number of phases that it must get.
+SCHEDULES = {
+    "flat": (lambda x: (x * 3).tanh() + x, (5, 1031), {"flat"}, 1),
+    "flat, broadcast": (lambda x: x * x[:1, :, :1] + x[:, :1], (3, 7, 49), {"flat"}, 1),
+    "flat, scalar": (lambda x: x.exp() + 1, (), {"flat"}, 1),
+    "flat, strips": (lambda x: x[:, 1:] * x[:, :-1], (2, 9001), {"flat"}, 1),
+    "flat, short last axis": (lambda x: torch.stack((-x[..., 1::2], x[..., ::2]), -1), (5, 70), {"flat"}, 1),
+    "flat, concat on an outer axis": (lambda x: torch.cat([x, x[:1] * 2, x.exp()], 0), (3, 37), {"flat"}, 1),
+    "flat, concat on the last axis": (lambda x: torch.cat([x[:, 5:], -x[:, :5], x], 1), (3, 77), {"flat"}, 1),
+    "tiled": (lambda x: x + x.transpose(1, 2), (2, 77, 77), {"tiled"}, 1),
+    "row in registers": (lambda x: x.softmax(-1), (3, 2500), {"rows"}, 1),
+    "several short rows": (lambda x: F.layer_norm(x, (37,)), (67, 37), {"rows"}, 1),
+    "nested": (group_quantise, (5, 96), {"rows"}, 1),
+    "nested and wide": (lambda x: group_quantise(x)[1], (256, 32 * 515), {"rows"}, 1),
+    "two reduced axes": (lambda x: x[:, :, 1:].amax((1, 2)) + x[:, :, 1:].sum((1, 2)), (3, 5, 40), {"rows"}, 1),
+    "columns": (lambda x: x - x.mean(0), (37, 1100), {"columns"}, 1),
+    "columns, in the middle": (lambda x: x.log_softmax(1), (3, 19, 45), {"columns"}, 1),
+    "columns, split": (lambda x: (x * 2, x.amax(0), x.var(0)), (700, 45), {"columns"}, 2),
+    "wide softmax": (lambda x: (x * 4).log_softmax(-1), (2, 40_003), {"rows"}, 2),
+    "wide logsumexp": (lambda x: (x * 4).logsumexp(-1), (2, 40_003), {"rows"}, 2),
+    "wide norm": (lambda x: F.layer_norm(x + 3, (40_003,)), (2, 40_003), {"rows"}, 2),
+    "wide argmax": (lambda x: x.round().argmax(-1), (2, 40_003), {"rows"}, 3),
+    "wide, in place": (centre_in_place, (2, 40_003), {"rows"}, 2),
+    "everything, split over two axes": (lambda x: x[:, 1:].mean(), (3, 20_001), {"rows"}, 2),
+}
+
+
+@on_every_target
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_schedule(name, target, tmp_path):
+    function, shape, styles, phases = SCHEDULES[name]
+    torch.manual_seed(0)
+    inputs = (randn(shape),)
+    fast = build(function, inputs, target, kernels=1, dump_dir=tmp_path)
+    nests = scheduled(tmp_path)
+    assert {style for style, _ in nests} == styles
+    assert len({phase for _, phase in nests}) == phases
+    compare(fast, function, inputs, target)
+
+
+@on_every_target
+def test_wide_softmax_with_masked_chunks(target):
+    x = randn(4, 40_003)
+    x[0] = x[1, :30_000] = -torch.inf
+    x[2, 9], x[3, 20_000] = torch.inf, torch.nan
+
+    def f(x):
+        return x.softmax(-1), x.logsumexp(-1)
+
+    compare(build(f, (x,), target), f, (x,), target)
+
+
+DYNAMIC = {
+    "pointwise": lambda x: (x * 2 + x[:1]).sigmoid(),
+    "looped rows": lambda x: (x.softmax(-1), x.var(-1, correction=0)),
+    "columns": lambda x: x - x.mean(0),
+    "everything": lambda x: x.mean() + x.amax(),
+    "concat": lambda x: (torch.cat([x, x * 2], 0), torch.cat([x + 1, x], 1) * 2),
+    "views": lambda x: x.T.reshape(-1).flip(0) + x.flatten() * x.shape[1],
+    "triangle": lambda x: x.tril() + torch.arange(x.shape[1], device=x.device) / x.shape[0],
+    "last row": lambda x: x[-1] * x[:, -1:],
+}
+
+
+@on_every_target
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_one_compile_serves_every_size(name, target):
+    function, sizes = DYNAMIC[name], ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
+    fast = build(function, (randn(5, 7),), target, dynamic_shapes=sizes)
+    for shape in [(5, 7), (1, 1), (1, 48), (33, 1), (300, 33), (3, 5003), (5, 7)]:
+        compare(fast, function, (randn(shape),), target)
+
+
+@on_every_target
+@pytest.mark.parametrize("width", [5, 64, 1000, 4096, 40_000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_rows_bits_depend_on_no_other_row(width, dtype, target):
+    def f(x, w):
+        return F.layer_norm(x, (width,)), (x.float() * w).sum(-1), x.softmax(-1)
+
+    x, w = duplicate((randn(19, width).to(dtype), randn(width)), device_of(target))
+    many = build(f, (x, w), target)(x, w)
+    dynamic = build(f, (x, w), target, dynamic_shapes=({0: Dim.DYNAMIC}, None))
+    for fast, rows in ((build(f, (x[:1], w), target), 1), (dynamic, 1), (dynamic, 7)):
+        assert_same(fast(x[:rows], w), [result[:rows] for result in many], exact=True)
+
+
+def test_bits_do_not_depend_on_the_thread_count():
+    def f(x):
+        return x.sum(), x.sum(0), x.softmax(1)
+
+    x, threads = randn(300, 4099), torch.get_num_threads()
+    fast, results = build(f, (x,)), []
+    try:
+        for count in (1, 2, 3):
+            torch.set_num_threads(count)
+            results.append(fast(x))
+    finally:
+        torch.set_num_threads(threads)
+    for other in results[1:]:
+        assert_same(other, results[0], exact=True)

@@ -1,0 +1,81 @@
+"""The kernel benchmark: each pattern at each size and dtype."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from tqdm import tqdm
+
+import fxmlir
+from fxmlir import torch_internals
+from fxmlir.runtime import memory
+from fxmlir.tools.bench import timing
+from fxmlir.tools.bench.patterns import PATTERNS
+from fxmlir.tools.bench.results import Result
+
+_MAX_INPUT_SETS = 10
+
+
+def _without_pool(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
+    capacity, memory.pool.capacity = memory.pool.capacity, 0
+    try:
+        fast = fxmlir.compile(function, inputs, strict=True)
+        fast(*inputs)  # the first call chooses the allocators
+    finally:
+        memory.pool.capacity = capacity
+    return fast
+
+
+def contenders(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
+    torch.compiler.reset()
+    found = {
+        "eager": function,
+        "inductor": torch_internals.inductor_without_guards(make_fx(function)(*inputs), inputs),
+        "fxmlir": fxmlir.compile(function, inputs, strict=True),
+        "fxmlir_fast": fxmlir.compile(function, inputs, strict=True, numerics="fast"),
+    }
+    if inputs[0].is_cpu:  # under a CUDA graph, guards cost nothing and there is no pool
+        found["torch_compile"] = torch.compile(function, dynamic=False)
+        found["fxmlir_no_pool"] = _without_pool(function, inputs)
+    return found
+
+
+def measure(name: str, rows: int, dtype: torch.dtype, device: str) -> Result:
+    torch.manual_seed(0)
+    with torch.device(device):
+        function, inputs = PATTERNS[name](rows, dtype)
+    expected, racers = function(*inputs), contenders(function, inputs)
+    for label, racer in racers.items():
+        exact = label in ("eager", "fxmlir", "fxmlir_no_pool")
+        timing.require_agreement(f"{label} on {name}", racer(*inputs), expected, same_rounding=exact)
+    moved = sum(tensor.nbytes for tensor in torch_internals.tree_leaves((inputs, expected)))
+    del expected
+
+    def copy() -> timing.Call:
+        source = torch.randn(moved // 8, device=device)
+        return functools.partial(torch.empty_like(source).copy_, source)
+
+    calls = {label: functools.partial(racer, *inputs) for label, racer in racers.items()}
+    if device == "cpu":
+        seconds = timing.race({**calls, "copy": copy()})
+    else:
+        cache = torch.cuda.get_device_properties(device).L2_cache_size
+        count = min(math.ceil(4 * cache / moved), _MAX_INPUT_SETS)
+        sets = [[tensor.clone() for tensor in inputs] for _ in range(count)]
+        cycles = {label: [functools.partial(r, *s) for s in sets] for label, r in racers.items()}
+        seconds = timing.race_graphs({**cycles, "copy": [copy() for _ in sets]})
+        if rows == 1:  # the GPU keeps up, so this is the cost of a call in Python
+            seconds |= {f"{label}_call": t for label, t in timing.race(calls, rounds=5).items()}
+    return Result(name, f"{rows} rows", str(dtype).removeprefix("torch."), seconds, moved)
+
+
+def run(
+    names: Sequence[str], rows: Sequence[int], dtypes: Sequence[torch.dtype], device: str
+) -> list[Result]:
+    cases = list(itertools.product(rows, names, dtypes))
+    with torch.no_grad():
+        return [measure(name, count, dtype, device) for count, name, dtype in tqdm(cases, disable=None)]

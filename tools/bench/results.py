@@ -1,0 +1,97 @@
+"""Benchmark results as a table, JSON and a chart."""
+
+import dataclasses
+import json
+import platform
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    group: str  # results of one group are averaged together
+    dtype: str
+    seconds: dict[str, float]  # for each contender
+    bytes: int | None = None  # read and written, each once
+
+    @property
+    def inductor(self) -> float:
+        return min(self.seconds["inductor"], self.seconds.get("torch_compile", float("inf")))
+
+    def ratios(self) -> dict[str, float]:
+        """Speed as a multiple of another's, by the heading of its column."""
+        ours = self.seconds["fxmlir"]
+        found = {"vs Inductor": self.inductor / ours}
+        for label, heading in (("fxmlir_fast", "fast"), ("fxmlir_no_pool", "no pool")):
+            if label in self.seconds:
+                found[f"{heading} vs Inductor"] = self.inductor / self.seconds[label]
+        for label in ("eager", "copy"):
+            if label in self.seconds:
+                found[f"vs {label}"] = self.seconds[label] / ours
+        return found
+
+
+def _groups(results: Sequence[Result]) -> dict[str, list[Result]]:
+    return {group: [r for r in results if r.group == group] for group in (r.group for r in results)}
+
+
+def table(results: Sequence[Result]) -> str:
+    """Markdown, with the geometric mean of each group."""
+    blocks = []
+    for group, members in _groups(results).items():
+        headings = list(members[0].ratios())
+        rows = [[group, "dtype", "fxmlir µs", "Inductor µs", *headings]]
+        for r in members:
+            times = (f"{seconds * 1e6:,.1f}" for seconds in (r.seconds["fxmlir"], r.inductor))
+            rows.append([r.name, r.dtype, *times, *(f"{x:.2f}" for x in r.ratios().values())])
+        means = (statistics.geometric_mean(r.ratios()[h] for r in members) for h in headings)
+        rows.append(["geometric mean", "", "", "", *(f"{mean:.2f}" for mean in means)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * (w - 1) + "-:"[i > 1] for i, w in enumerate(widths)])
+        blocks.append(
+            "\n".join(
+                "| " + " | ".join(c.rjust(w) if i > 1 else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True))) + " |"
+                for row in rows
+            )
+        )
+    return "\n\n".join(blocks)
+
+
+def machine(device: str) -> str:
+    cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    return f"{cpu if device == 'cpu' else torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+
+
+def chart(results: Sequence[Result], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    groups, names = _groups(results), list(dict.fromkeys(r.name for r in results))
+    dtypes = list(dict.fromkeys(r.dtype for r in results))
+    figure = Figure(figsize=(2 + 2.8 * len(groups), 1.4 + 0.32 * len(names)), layout="constrained")
+    panels = figure.subplots(1, len(groups), sharey=True, squeeze=False)[0]
+    height = 0.8 / len(dtypes)
+    for panel, (group, members) in zip(panels, groups.items(), strict=True):
+        for i, dtype in enumerate(dtypes):
+            bars = [r for r in members if r.dtype == dtype]
+            places = [names.index(r.name) - 0.4 + (i + 0.5) * height for r in bars]
+            panel.barh(places, [r.ratios()["vs Inductor"] for r in bars], height, label=dtype)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=group, xlabel="speed as a multiple of Inductor's")
+    panels[0].set_yticks(range(len(names)), names)
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(dtypes))
+    figure.suptitle(title)
+    figure.savefig(path, dpi=90)
+
+
+def write(results: Sequence[Result], device: str, folder: Path, stem: str) -> None:
+    title = machine(device)
+    record = {"machine": title, "results": [dataclasses.asdict(result) for result in results]}
+    (folder / f"{stem}.json").write_text(json.dumps(record) + "\n", encoding="utf-8")
+    (folder / f"{stem}.md").write_text(f"{title}\n\n{table(results)}\n", encoding="utf-8")
+    chart(results, title, folder / f"{stem}.png")

@@ -1,0 +1,69 @@
+"""Timing contenders against each other. They take turns, so that drift hits all alike."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxmlir.torch_internals import tree_leaves
+
+Call = Callable[[], Any]
+_GRAPH_CALLS = 20
+
+
+def _elapsed(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def race(calls: Mapping[str, Call], rounds: int = 15, turn: float = 0.01) -> dict[str, float]:
+    """The median seconds per call on the host's clock, over turns of about `turn` seconds."""
+    repeats = {}
+    for name, call in calls.items():
+        call()
+        repeats[name] = math.ceil(turn / _elapsed(call, 2))
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            call()  # refills the caches after the one before
+            samples[name].append(_elapsed(call, repeats[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def race_graphs(calls: Mapping[str, Sequence[Call]], rounds: int = 15) -> dict[str, float]:
+    """The median GPU seconds per call, in CUDA graphs that go round each contender's calls."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in calls}
+    for name, cycle in calls.items():
+        for call in cycle:
+            call()
+        with torch.cuda.graph(graphs[name]):
+            # Results are held for a whole cycle, so that they too are spread over memory.
+            held = [None] * len(cycle)
+            for i in range(_GRAPH_CALLS):
+                held[i % len(cycle)] = None
+                held[i % len(cycle)] = cycle[i % len(cycle)]()
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, graph in graphs.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            graph.replay()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) / 1e3 / _GRAPH_CALLS)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def require_agreement(label: str, actual: Any, expected: Any, *, same_rounding: bool) -> None:
+    """Stops a wrong result from being timed. The test suite is far stricter."""
+    for got, want in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        limit = 1e-4 if want.element_size() == 4 and same_rounding else 1e-2 if same_rounding else 5e-2
+        error = (got.float() - want.float()).norm() / want.float().norm()
+        if got.dtype != want.dtype or not error <= limit:
+            raise RuntimeError(f"{label} differs from eager by {error:.2g} of its norm")

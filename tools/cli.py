@@ -1,0 +1,82 @@
+"""The `fxmlir` command."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def _demo(args: argparse.Namespace) -> None:
+    from fxmlir.tools import demo
+
+    demo.run(args.device)
+
+
+def _bench(args: argparse.Namespace) -> None:
+    import torch
+
+    from fxmlir.tools.bench import kernels, patterns, results
+
+    needed = ["matplotlib"] * bool(args.out) + ["transformers"] * (args.suite != "kernels")
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        raise ValueError(f"this needs {' and '.join(missing)}; install fxmlir with its [bench] extra")
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+    if args.suite == "compile":
+        from fxmlir.tools.bench import compile_time
+
+        print(compile_time.run(args.device))
+        return
+    if args.suite == "models":
+        from fxmlir.tools.bench import models
+
+        found = models.run(args.only, args.device)
+    else:
+        if unknown := set(args.only) - patterns.PATTERNS.keys():
+            raise ValueError(f"no pattern {min(unknown)!r}; there are {', '.join(patterns.PATTERNS)}")
+        rows = args.rows or (*patterns.ROWS, *[patterns.BEYOND_GPU_CACHE] * (args.device == "cuda"))
+        dtypes = [getattr(torch, name) for name in args.dtypes] or patterns.DTYPES
+        found = kernels.run(args.only or list(patterns.PATTERNS), rows, dtypes, args.device)
+    print(f"{results.machine(args.device)}\n\n{results.table(found)}")
+    if args.out:
+        results.write(found, args.device, args.out, f"{args.suite}-{args.device}")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fxmlir", description="A fusion compiler for PyTorch.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    demo = commands.add_parser("demo", help="fuse a small Llama, check it and time it")
+    demo.set_defaults(run=_demo)
+    bench = commands.add_parser("bench", help="race eager and Inductor")
+    bench.set_defaults(run=_bench)
+    bench.add_argument("suite", nargs="?", choices=("kernels", "models", "compile"), default="kernels")
+    bench.add_argument("--only", nargs="+", default=[], metavar="NAME", help="patterns or models to run")
+    bench.add_argument("--rows", nargs="+", type=_positive, metavar="N", help="sizes of the patterns")
+    bench.add_argument("--dtypes", nargs="+", default=[], choices=("float32", "bfloat16", "float16"))
+    bench.add_argument("--out", type=Path, metavar="DIR", help="write a table, JSON and a chart here")
+    for command in (demo, bench):
+        command.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    import torch
+
+    if args.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("fxmlir: error: --device cuda needs a GPU, and torch finds none")
+    try:
+        args.run(args)
+    except (ValueError, OSError) as error:
+        sys.exit(f"fxmlir: error: {error}")
+
+
+if __name__ == "__main__":
+    main()
