@@ -1,4 +1,7 @@
-"""Defining, creating and walking ops of any dialect."""
+"""Defining, creating and walking ops of any dialect.
+
+An op's hash changes with its operands, so a table that outlives a rewrite is keyed by values.
+"""
 
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence

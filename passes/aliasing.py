@@ -15,7 +15,7 @@ class Aliasing:
         outside = list(ops.body(function).arguments)
         parameters: list[ir.Value] = []
         writes: list[ir.Value] = []
-        self._unknown: set[ir.Operation] = set()
+        self._unknown: set[ir.Value] = set()  # the results of ops that may do anything
         for op in ops.children(function):
             name = op.name
             if not (native.is_native(name) or name in ("fx.after", "fx.write")):
@@ -26,7 +26,7 @@ class Aliasing:
             writes += native.written(op)
             effect = attributes.get(op, native.EFFECT)
             if effect == native.UNKNOWN:
-                self._unknown.add(op)
+                self._unknown.add(op.result)
             # A body or a Python callable may return what its module holds.
             if name == native.ATTRIBUTE or (effect and name.startswith("py.")):
                 outside.append(op.result)
@@ -60,4 +60,4 @@ class Aliasing:
         if not self.written:
             return set()
         found = set(map(self.storage, native.written(op)))
-        return found | {OUTSIDE} if op in self._unknown else found
+        return found | {OUTSIDE} if self._unknown.intersection(op.results) else found

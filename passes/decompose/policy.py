@@ -24,7 +24,7 @@ NATIVE_OPS = {
 
 
 @cache
-def _family(packet: str) -> str | None:
+def family(packet: str) -> str | None:
     families = NATIVE_OPS.items()
     return next((f for f, names in families if any(fnmatchcase(packet, n) for n in names)), None)
 
@@ -41,8 +41,8 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
     require(not failed, "its kernel failed to compile")
     require(not op.name.startswith("py."), "is not a tensor operator")
     require(not op.name.startswith("custom."), "is a custom op")
-    family = _family(op.name.split(".")[1])
-    require(family is None, f"{family}: PyTorch has a better kernel")
+    kind = family(op.name.split(".")[1])
+    require(kind is None, f"{kind}: PyTorch has a better kernel")
     effect = attributes.get(op, native.EFFECT)
     require(effect != native.RANDOM, "draws random numbers")
     require(effect is None, "has a side effect, or a size that depends on data")

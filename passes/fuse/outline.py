@@ -123,7 +123,7 @@ class _Outliner:
         definitions = (self.forest.definitions[value] for value in group.inside)
         members = [d.op for d in definitions if d.name not in ("fx.constant", "fx.read")]
         members += [tree.op for tree in group.trees]
-        members.sort(key=self.forest.positions.__getitem__)
+        members.sort(key=lambda op: self.forest.positions[op.result])
         names = dict.fromkeys(ops.node_name(op.location) for op in members)
         results = [
             (tree.is_sink and ops.node_name(tree.op.location)) or ""

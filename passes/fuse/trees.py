@@ -60,7 +60,7 @@ class Forest:
     def __init__(self, function: ir.Operation, settings: program.Settings) -> None:
         self.settings, self.aliasing = settings, Aliasing(function)
         self.body = ops.children(function)
-        self.positions = {op: position for position, op in enumerate(self.body)}
+        self.positions = {r: at for at, op in enumerate(self.body) for r in op.results}
         self.definitions = Definitions()
         self.trees: dict[ir.Operation, Tree] = {}
         self.roots: dict[ir.Value, Tree] = {}

@@ -1,0 +1,74 @@
+"""PyTorch's own database of ops and sample inputs: its unary, binary and reduction entries."""
+
+import warnings
+
+import pytest
+import torch
+from harness import CUDA, assert_same, device_of, duplicate
+from torch.testing._internal import common_methods_invocations as database
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+import fxmlir
+from fxmlir.api import as_module
+
+ENTRIES = [*database.unary_ufuncs, *database.binary_ufuncs, *database.reduction_ops]
+ENTRIES = [op for op in ENTRIES if op in database.op_db and "jiterator" not in op.name]
+DTYPES = [torch.float32, torch.bfloat16, torch.int32]
+CASES = [(op, dtype) for op in ENTRIES for dtype in DTYPES if dtype in op.supported_dtypes("cpu")]
+
+
+def as_function(op, sample):
+    """The sample's tensors, and a function of those alone."""
+    leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def function(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        first, args, kwargs = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], spec)
+        return op.op(first, *args, **kwargs)
+
+    return function, tuple(leaves[i] for i in places)
+
+
+def run_entry(op, dtype, target, most):
+    """Raises if an answer is wrong. Returns whether every sample was wholly fused."""
+    torch.manual_seed(0)
+    samples = list(op.sample_inputs(device_of(target), dtype))
+    fused = True
+    for sample in samples[:: max(len(samples) // most, 1)]:
+        function, inputs = as_function(op, sample)
+        with warnings.catch_warnings(action="ignore"):
+            expected = function(*duplicate(inputs, device_of(target)))
+            try:
+                exported = torch.export.export(as_module(function), inputs)
+            except Exception:
+                fused = False  # torch cannot export it, so there is no graph to fuse
+                continue
+            fast, info = fxmlir.fuse(exported, target=target, strict=True)
+            actual = fast(*duplicate(inputs, device_of(target)))
+        assert_same(actual, expected)
+        fused &= not info.report.native
+    return fused
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpret", CUDA])
+def test_sample_of_entries(target):
+    cases = [(op, d) for op, d in CASES[3::13] if d in op.supported_dtypes(device_of(target))]
+    fused = [run_entry(op, dtype, target, most=2) for op, dtype in cases]
+    assert sum(fused) >= 0.75 * len(fused)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["cpu", "interpret", CUDA])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_entry(dtype, target):
+    outcomes, wrong = {}, []
+    for op in (op for op in ENTRIES if dtype in op.supported_dtypes(device_of(target))):
+        try:
+            outcomes[op.full_name] = run_entry(op, dtype, target, most=6)
+        except Exception as error:
+            wrong.append(f"{op.full_name}: {error!r:.300}")
+    left = [name for name, fused in outcomes.items() if not fused]
+    print(f"\n{target} {dtype}: {len(outcomes) - len(left)} of {len(outcomes) + len(wrong)} wholly fused; not {left}")
+    assert not wrong, "\n".join(wrong)
+    assert len(left) <= 0.15 * len(outcomes)

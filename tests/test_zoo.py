@@ -1,0 +1,64 @@
+"""Real architectures: they match eager, and little is left between their matmuls."""
+
+from collections import Counter
+
+import pytest
+import torch
+from harness import CUDA, device_of
+from profiling import fusible_ops
+
+import fxmlir
+from fxmlir.tools.bench import zoo
+
+
+def resized(name, inputs):
+    """The example inputs, then one row, then a larger batch of other lengths."""
+    varies = len(zoo.DYNAMIC[name][0][0]) > 1
+    larger = [torch.cat([x, x[:1]]) for x in inputs]
+    yield inputs
+    yield [x[:1, :1] if varies else x[:1] for x in inputs]
+    yield [torch.cat([x, x[:, :9]], 1) if varies else x for x in larger]
+
+
+def assert_matches(got, want):
+    """Errors are measured against the output's scale, since a small logit is a sum of large terms."""
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    steps = 2 if want.dtype == torch.bfloat16 else 32  # of the dtype's precision
+    assert (got - want).abs().max() <= steps * torch.finfo(want.dtype).eps * want.abs().max()
+
+
+def run(name, dtype, dynamic, target):
+    module, inputs = zoo.MODELS[name](dtype)
+    module, inputs = module.to(device_of(target)), [x.to(device_of(target)) for x in inputs]
+    shapes = zoo.DYNAMIC[name] if dynamic else None
+    fast = fxmlir.compile(module, inputs, dynamic_shapes=shapes, target=target, strict=True)
+    assert len(fast.meta["fxmlir_report"].calls) >= 4
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for args in resized(name, inputs) if dynamic else [inputs]:
+            assert_matches(fast(*args), module(*args))
+    return module, fast, inputs
+
+
+def test_static_float32_and_what_is_left_in_the_profile():
+    before, after = Counter(), Counter()
+    for name in zoo.MODELS:
+        module, fast, inputs = run(name, torch.float32, False, "cpu")
+        before += fusible_ops(module, *inputs)
+        after += fusible_ops(fast, *inputs)
+    print(f"{after.total()} of {before.total()} left: {dict(after)}")
+    assert after.total() <= 0.05 * before.total()
+
+
+@pytest.mark.parametrize("target", ["cpu", CUDA])
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.bfloat16, False), (torch.float32, True), (torch.bfloat16, True)], ids=str)
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_matches_eager(name, dtype, dynamic, target):
+    run(name, dtype, dynamic, target)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("llama_eager", "resnet") else pytest.param(n, marks=pytest.mark.sweep) for n in zoo.MODELS],
+)
+def test_triton_kernels_in_the_interpreter(name):
+    run(name, torch.float32, False, "interpret")
