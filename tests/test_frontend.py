@@ -76,9 +76,13 @@ def test_round_trip_changes_nothing():
         assert ops.to_text(ir.Module.parse(text).operation, locations=True) == text
         back = exporter.with_graph(original, exporter.export_graph(imported, original.graph, None), {})
     assert back.code == original.code
-    for before, after in zip(original.graph.nodes, back.graph.nodes, strict=True):
+    copies = {node.name: node for node in back.graph.nodes}
+    assert len(copies) == len(original.graph.nodes)
+    for before in original.graph.nodes:
+        after = copies[before.name]
         assert after.meta is not before.meta
-        assert [key for key, value in before.meta.items() if after.meta[key] is not value] == []
+        changed = [key for key, value in before.meta.items() if after.meta[key] is not value]
+        assert not changed, before
     assert_same(back(*args, **kwargs), original(*args, **kwargs))
 
 

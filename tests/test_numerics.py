@@ -180,3 +180,19 @@ def test_meta_graph_follows_the_device_of_its_first_call():
     assert fast(x.to("meta"))[0].is_meta
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
         torch.testing.assert_close(fast(x.to(device)), f(x.to(device)), rtol=0, atol=0, equal_nan=True)
+
+
+SPECIAL = ["gammaln", "digamma", "erfinv", "ndtri", "erfcx", "i0", "i0e", "i1", "i1e"]
+
+
+@on_every_target
+@pytest.mark.parametrize("name", [*SPECIAL, 1, 2, 3, 4])
+def test_special_functions_round_like_float64(name, target):
+    def f(x):
+        return x.polygamma(name) if isinstance(name, int) else getattr(torch.special, name)(x)
+
+    torch.manual_seed(0)
+    scales = torch.tensor([1e-30, 1e-6, 0.3, 1, 5, 30])[:, None]
+    x = torch.cat([(torch.randn(6, 99) * scales).flatten(), 1 - torch.rand(30) ** 9, torch.tensor([1, 2, math.inf, math.nan])])
+    got = build(f, (x,), target)(x.to(device_of(target))).cpu()
+    torch.testing.assert_close(got, f(x.double()).float(), rtol=2**-22, atol=1e-9, equal_nan=True)

@@ -33,7 +33,7 @@ def _describe(error: ir.MLIRError, name: str) -> str:
     """MLIR's diagnostics, as `file:line:col: error: ...`."""
     lines = []
     for diagnostic in error.error_diagnostics:
-        place = diagnostic.location
+        place = ir.Location.from_attr(diagnostic.location.attr)  # this gives it its own class
         where = ops.source_line(place) or name
         if isinstance(place, ir.FileLineColLoc):
             where = f"{name if place.filename == '-' else place.filename}:{place.start_line}:{place.start_col}"

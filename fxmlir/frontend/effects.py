@@ -89,6 +89,8 @@ def _of_op(
     effect = None
     if name in _DROPOUTS and (named.get("train") is False or named.get("p") == 0):
         aliases = inputs[:1]
+    elif name == "detach_":  # it changes no element
+        writes = []
     elif torch.Tag.nondeterministic_seeded in op.tags:
         effect = native.RANDOM
     elif op.namespace not in ("aten", "prims") or not returns:

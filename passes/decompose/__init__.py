@@ -25,6 +25,7 @@ from fxmlir.passes.decompose import (
     norms,  # noqa: F401
     policy,
     reductions,  # noqa: F401
+    special,  # noqa: F401
     tracing,
 )
 from fxmlir.passes.decompose.rules import Site, find_op, find_rule, with_defaults

@@ -13,7 +13,7 @@ from fxmlir.dialects.values import Number, Operand, Value, apply, concat, full, 
 from fxmlir.passes.decompose.rules import Site, as_type, at_least_1d, rule, wrap_dim
 
 
-@rule("alias", "detach", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "alias_copy")
+@rule("alias", "detach", "detach_", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "alias_copy")
 @rule("prims.view_of", "prims.clone", "resolve_conj", "resolve_neg")
 def same_value(site: Site, x: Value, *_: Any, **__: Any) -> Value:
     return x

@@ -21,6 +21,7 @@ from fxmlir.backends.llvm.lanes import Lanes, constant, lanes_type
 from fxmlir.backends.llvm.vectorize import NestEmitter
 from fxmlir.dialects import attributes, bindings, expr, kernel, ops, program
 from fxmlir.dialects.bindings import ir, passmanager
+from fxmlir.dialects.context import ir_context
 from fxmlir.dialects.dtypes import I32, I64
 from fxmlir.dialects.kernel import Nest
 
@@ -105,7 +106,8 @@ def emit(source: ir.Operation, *, threaded: bool) -> Externals:
 class CpuProgram:
     alignment = 1
 
-    def __init__(self, function: ir.Operation, *, keep_listings: bool = False) -> None:
+    def __init__(self, function: ir.Operation) -> None:
+        self._text = ops.to_text(function, locations=False)
         self.interface = Interface.read(function)
         nests = kernel.nests(function)
         self._work = sum(_work(nest) for nest in nests)
@@ -114,7 +116,6 @@ class CpuProgram:
         self._threaded = can_pay and host.address("GOMP_parallel") is not None
         externals = emit(function, threaded=self._threaded)
         module = externals.module
-        self._listings = {"vector.mlir": str(module)} if keep_listings else {}
         manager = passmanager.PassManager.parse(f"builtin.module({_LOWERING})")
         manager.enable_verifier(False)
         manager.run(module.operation)
@@ -138,10 +139,12 @@ class CpuProgram:
         return lambda *addresses: entry(pack(1, *addresses, *values))
 
     def listings(self) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, ir_context():
+            source = ir.Module.parse(self._text)
+            vectors = emit(program.kernels(source.operation)[0], threaded=self._threaded).module
             path = Path(folder) / "kernel.o"
             self._engine.dump_to_object_file(str(path))
-            return {**self._listings, "o": path.read_bytes()}
+            return {"vector.mlir": str(vectors), "o": path.read_bytes()}
 
 
 def _work(nest: Nest) -> expr.Size:
