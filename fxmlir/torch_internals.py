@@ -118,19 +118,11 @@ def drop_call_hooks(module: torch.nn.Module) -> None:
             hooks.clear()
 
 
-def call_unless_hooked(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """`Module.__call__`, without its three layers of wrappers where they would do nothing."""
-    if (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module._compiled_call_impl
-        or _module._global_forward_hooks
-        or _module._global_forward_pre_hooks
-    ):
-        return torch.nn.Module.__call__(module, *args, **kwargs)
-    return module.forward(*args, **kwargs)
+def call_hooks(module: torch.nn.Module) -> list[Any]:
+    """The tables of hooks that `Module.__call__` consults. While all are empty, it just forwards."""
+    own = [module._forward_hooks, module._forward_pre_hooks]
+    own += [module._backward_hooks, module._backward_pre_hooks]
+    return [*own, _module._global_forward_hooks, _module._global_forward_pre_hooks]
 
 
 class CallingConvention:
@@ -144,13 +136,14 @@ class CallingConvention:
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return [leaf for _, leaf in _unlift._check_inputs_match(args, kwargs, self._in)]
 
-    def result_source(self, flat: str, constant: Callable[[Any], str]) -> str:
-        """Source that gives the original result from source for the flat one."""
+    def result_source(self, flat: Sequence[str], constant: Callable[[Any], str]) -> str:
+        """Source that gives the original result, from source for each of the flat ones."""
         if self._out.is_leaf():
-            return f"{flat}[0]"
+            return flat[0]
+        items = f"({''.join(f'{item}, ' for item in flat)})"
         if self._out == tree_flatten((0,) * self._out.num_leaves)[1]:
-            return f"tuple({flat})"
-        return f"{constant(_pytree.tree_unflatten)}({flat}, {constant(self._out)})"
+            return items
+        return f"{constant(_pytree.tree_unflatten)}({items}, {constant(self._out)})"
 
 
 def inductor_without_guards(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,8 +16,9 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.types import Tensor
 
-# Takes the address of each buffer. Returns 0, or 1 plus the position of an error in `fx.ERRORS`.
-Launch = Callable[..., int]
+# Takes the buffers' addresses, packed as 64-bit words.
+# Returns 0, or 1 plus the position of an error in `fx.ERRORS`.
+Launch = Callable[[bytes], int]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Interface:
             attributes.get(function, program.KERNEL)["symbols"],
             tuple(tuple(map(expr.parse, options)) for options in requires),
         )
+
+
+def words(values: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(values)}q", *values)
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -6,13 +6,14 @@ lie (other strides, a misaligned address, overlap with a tensor that it writes) 
 """
 
 import functools
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from fxmlir import torch_internals
-from fxmlir.backends.interface import Launch, Program, span
+from fxmlir.backends.interface import Launch, Program, span, words
 from fxmlir.dialects import fx
 from fxmlir.dialects.types import Tensor
 from fxmlir.frontend import metadata
@@ -61,13 +62,14 @@ def _template(
         *(f"    p{i} = t{i}.data_ptr()" for i in range(count)),
         f"    if not ({' and '.join(usable) or True}): return repair({arguments})",
         *(f"    t{i} = new{i}()" for i in made),
-        f"    if status := launch({', '.join(addresses)}): fail(status)",
+        f"    if status := launch(pack({', '.join(addresses)})): fail(status)",
         *(f"    touch(t{i})" for i in signature.written),
         f"    return {results}",
         "  return run",
     ]
     names = {
         "fail": _fail,
+        "pack": struct.Struct(f"{len(roles)}q").pack,
         "touch": torch.autograd.graph.increment_version,
         "grad_enabled": torch.is_grad_enabled,
         "intercepted": torch_internals.is_intercepted,
@@ -155,9 +157,9 @@ class CallSite:
         with torch.no_grad():
             held = [allocators[p]().copy_(t) if p in moved else t for p, t in enumerate(tensors)]
         held += [allocate() for allocate in allocators[len(tensors) :]]
-        addresses = [tensor.data_ptr() for tensor in held]
+        addresses = words([tensor.data_ptr() for tensor in held])
         launch, settled = self._bind(program, sizes, device, addresses)
-        if status := launch(*addresses):
+        if status := launch(addresses):
             _fail(status)
         with torch.no_grad():
             for position in signature.written:
@@ -170,7 +172,7 @@ class CallSite:
         return signature.pack([t for t, role in zip(held, roles, strict=True) if role == "out"])
 
     def _bind(
-        self, program: Program, sizes: Mapping[str, int], device: torch.device, addresses: Sequence[int]
+        self, program: Program, sizes: Mapping[str, int], device: torch.device, addresses: bytes
     ) -> tuple[Launch, bool]:
         """A launch, and whether it is the one to keep."""
         if self.autotune and device.type == "cuda" and not self.signature.written:

@@ -8,7 +8,7 @@ each `recompile`. While torch is tracing or profiling, the plain one runs instea
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -93,13 +93,14 @@ class _Writer:
         args += [f"**{self.argument(dict(node.kwargs))}"] if node.kwargs else []
         return f"{callee}({', '.join(args)})"
 
-    def write(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+    def write(self, plain: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """`forward`, and a `__call__` that has the same body, to save three frames."""
         graph = self.module.graph
         convention = torch_internals.CallingConvention(graph)
         last_user = {used: node for node in graph.nodes for used in (*node.all_input_nodes, node)}
         for node in graph.nodes:
             if node.op == "output":
-                result = self.argument(node.args[0])
+                result = [self.argument(item) for item in cast(list[Any], node.args[0])]
                 self.lines.append(f"return {convention.result_source(result, self.constant)}")
             elif node.op.startswith("call_"):
                 self.lines.append(f"{self.locals[node]} = {self.call(node)}")
@@ -107,20 +108,24 @@ class _Writer:
                 self.lines += [f"del {self.locals[n]}" for n in done if n.op.startswith("call_")]
         inputs = [self.locals[node] for node in graph.find_nodes(op="placeholder")]
         simple = f"not kwargs and len(args) == {len(inputs)}" if convention.is_positional else "False"
-        self.lines[:0] = [
-            f"if {self.constant(torch.compiler.is_compiling)}() or {self.constant(torch_internals.is_profiling)}():",
-            f"    return {self.constant(plain)}(self, *args, **kwargs)",
-            f"[{', '.join(inputs)}] = args if {simple} else {self.constant(convention.flatten)}(args, kwargs)",
-        ]
-        source = "def forward(self, *args, **kwargs):\n    " + "\n    ".join(self.lines)
-        exec(compile(source, "<fxmlir.forward>", "exec"), self.names)
-        return functools.wraps(plain)(self.names["forward"])
+        self.lines.insert(0, f"[{', '.join(inputs)}] = args if {simple} else {self.constant(convention.flatten)}(args, kwargs)")
+        watched = [f"{self.constant(test)}()" for test in (torch.compiler.is_compiling, torch_internals.is_profiling)]
+        hooked = list(map(self.constant, torch_internals.call_hooks(self.module)))
+        hooked.append(f"'forward' in {self.constant(vars(self.module))}")
+
+        def define(name: str, unless: list[str], instead: Callable[..., Any]) -> Any:
+            detour = f"if {' or '.join(unless)}: return {self.constant(instead)}(self, *args, **kwargs)"
+            source = "\n    ".join([f"def {name}(self, *args, **kwargs):", detour, *self.lines])
+            exec(compile(source, f"<fxmlir.{name}>", "exec"), self.names)
+            return self.names[name]
+
+        forward = functools.wraps(plain)(define("forward", watched, plain))
+        return forward, define("__call__", watched + hooked, torch.nn.Module.__call__)
 
 
 class CompiledModule(GraphModule):
     def recompile(self) -> PythonCode:
         code = super().recompile()
-        cls = type(self)  # FX gives each instance a class of its own
-        cls.forward = _Writer(self).write(cls.forward)  # type: ignore[method-assign]
-        cls.__call__ = torch_internals.call_unless_hooked  # type: ignore[method-assign, assignment]
+        cls: Any = type(self)  # FX gives each instance a class of its own
+        cls.forward, cls.__call__ = _Writer(self).write(cls.forward)
         return code

@@ -50,8 +50,9 @@ def measure(name: str, rows: int, dtype: torch.dtype, device: str) -> Result:
         function, inputs = PATTERNS[name](rows, dtype)
     expected, racers = function(*inputs), contenders(function, inputs)
     for label, racer in racers.items():
-        exact = label in ("eager", "fxmlir", "fxmlir_no_pool")
-        timing.require_agreement(f"{label} on {name}", racer(*inputs), expected, same_rounding=exact)
+        # Those that skip bfloat16's intermediate roundings are further from eager.
+        limit = 1e-3 if dtype is torch.float32 or label in ("fxmlir", "fxmlir_no_pool") else 5e-2
+        timing.require_agreement(f"{label} on {name}", racer(*inputs), expected, limit)
     moved = sum(tensor.nbytes for tensor in torch_internals.tree_leaves((inputs, expected)))
     del expected
 

@@ -26,7 +26,7 @@ def measure(name: str, group: str, module: torch.nn.Module, inputs: Sequence[tor
     }
     expected = module(*inputs)
     for label, racer in racers.items():
-        timing.require_agreement(f"{label} on {name}", racer(*inputs), expected, same_rounding=True)
+        timing.require_agreement(f"{label} on {name}", racer(*inputs), expected, 1e-4)
 
     def call(racer: Any) -> None:
         racer(*inputs)

@@ -60,10 +60,9 @@ def race_graphs(calls: Mapping[str, Sequence[Call]], rounds: int = 15) -> dict[s
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def require_agreement(label: str, actual: Any, expected: Any, *, same_rounding: bool) -> None:
+def require_agreement(label: str, actual: Any, expected: Any, limit: float) -> None:
     """Stops a wrong result from being timed. The test suite is far stricter."""
     for got, want in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        limit = 1e-4 if want.element_size() == 4 and same_rounding else 1e-2 if same_rounding else 5e-2
         error = (got.float() - want.float()).norm() / want.float().norm()
         if got.dtype != want.dtype or not error <= limit:
             raise RuntimeError(f"{label} differs from eager by {error:.2g} of its norm")

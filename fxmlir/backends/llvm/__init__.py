@@ -1,10 +1,11 @@
 """The CPU back end: vector loops, compiled in process by LLVM and run on torch's own threads.
 
-A kernel is one function of an array of 64-bit words: the thread count, the address of each buffer,
-and the value of each symbol.
+A kernel is one function of an array of 64-bit words: the address of each buffer, the value of each
+symbol and, if it can be large enough to use threads, their number.
 """
 
 import ctypes
+import itertools
 import struct
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fxmlir.backends.interface import Interface, Launch
+from fxmlir.backends.interface import Interface, Launch, words
 from fxmlir.backends.llvm import control, host
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.instructions import Instructions
@@ -29,18 +30,18 @@ _LOWERING = (
     "cse,arith-expand,convert-scf-to-cf,convert-vector-to-llvm,"
     "convert-math-to-llvm,convert-math-to-libm,convert-to-llvm,reconcile-unrealized-casts"
 )
-_WORTH_THREADS = 1 << 18  # scalar ops, which take about as long as waking the pool does
+_WORTH_THREADS = 1 << 19  # scalar ops, which take about as long as waking the pool does
 
 
 def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Externals) -> None:
-    """`name(words, status, thread, threads)` does one thread's share of a phase."""
+    """`name(block, status, thread, threads)` does one thread's share of a phase."""
     word = lanes_type(I64, 0)
     function = ops.create_function(name, [pointer_type(), pointer_type(), word, word])
     function.attributes["no_inline"] = ir.UnitAttr.get()
-    words, status, thread, threads = ops.body(function).arguments
+    block, status, thread, threads = ops.body(function).arguments
     facts, arguments = attributes.get(source, program.KERNEL), list(ops.body(source).arguments)
     with ir.InsertionPoint(ops.body(function)):
-        slots = (control.element(words, I64, i) for i in range(1, 1 << 30))
+        slots = (control.element(block, I64, i) for i in itertools.count())
         buffers = {argument: control.load_pointer(next(slots)) for argument in arguments}
         sizes = {symbol: control.load(next(slots), I64) for symbol in facts["symbols"]}
         for nest in nests:
@@ -51,7 +52,7 @@ def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Ex
 
 
 def _worker(phase: str, externals: Externals) -> ir.Operation:
-    """What OpenMP calls on each thread. Its frame holds the status, then the words' address."""
+    """What OpenMP calls on each thread. Its frame holds the status, then the block's address."""
     function = ops.create_function(f"{phase}_worker", [pointer_type()])
     (frame,) = ops.body(function).arguments
     with ir.InsertionPoint(ops.body(function)):
@@ -59,8 +60,8 @@ def _worker(phase: str, externals: Externals) -> ir.Operation:
             Lanes(externals.call(f"omp_get_{what}", [lanes_type(I32, 0)]).result, I32, 0)
             for what in ("thread_num", "num_threads")
         ]
-        words = control.load_pointer(control.element(frame, I64, 1))
-        control.call(phase, [], words, frame, *(x.convert("extui", I64).ir for x in team))
+        block = control.load_pointer(control.element(frame, I64, 1))
+        control.call(phase, [], block, frame, *(x.convert("extui", I64).ir for x in team))
     ops.finish_function(function, [])
     return function
 
@@ -74,21 +75,22 @@ def _address_of(function: ir.Operation) -> ir.Value:
 
 def emit(source: ir.Operation, *, threaded: bool) -> Externals:
     """A module whose function `address` returns that of the kernel's entry point."""
-    externals = Externals(ir.Module.create())
+    externals, interface = Externals(ir.Module.create()), Interface.read(source)
     with ir.InsertionPoint(externals.module.body):
         entry = ops.create_function("entry", [pointer_type()])
-        (words,), inside = ops.body(entry).arguments, ir.InsertionPoint(ops.body(entry))
+        (block,), inside = ops.body(entry).arguments, ir.InsertionPoint(ops.body(entry))
         with inside:
             frame = control.allocate(entry, I64, 2)
             control.store(frame, constant(0, I64))
-            ops.create("llvm.store", [], [words, control.element(frame, I64, 1)])
-            threads = control.load(words, I64)
+            ops.create("llvm.store", [], [block, control.element(frame, I64, 1)])
+            last = len(interface.buffers) + len(interface.symbols)
+            threads = control.load(control.element(block, I64, last), I64) if threaded else constant(1, I64)
         for number, nests in enumerate(kernel.phases(source)):
             name = f"phase{number}"
             _phase(name, source, nests, externals)
             worker = _worker(name, externals) if threaded else None
             with inside, control.only_if(threads < 2):
-                control.call(name, [], words, frame, constant(0, I64).ir, constant(1, I64).ir)
+                control.call(name, [], block, frame, constant(0, I64).ir, constant(1, I64).ir)
             if worker is not None:
                 with inside, control.only_if(threads > 1):
                     team = (threads.convert("trunci", I32).ir, constant(0, I32).ir)
@@ -130,13 +132,12 @@ class CpuProgram:
         self._entry.engine = self._engine  # type: ignore[attr-defined]  # it owns the code
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
-        values = [sizes[name] for name in self.interface.symbols]
-        count = len(self.interface.buffers)
-        pack, entry = struct.Struct(f"{1 + count + len(values)}q").pack, self._entry
+        entry, values = self._entry, [sizes[name] for name in self.interface.symbols]
         if self._threaded and expr.evaluate(self._work, sizes) >= _WORTH_THREADS:
-            threads = torch.get_num_threads
-            return lambda *addresses: entry(pack(threads(), *addresses, *values))
-        return lambda *addresses: entry(pack(1, *addresses, *values))
+            pack, threads = struct.Struct(f"{len(values) + 1}q").pack, torch.get_num_threads
+            return lambda addresses: entry(addresses + pack(*values, threads()))
+        rest = words([*values, *[1] * self._threaded])
+        return (lambda addresses: entry(addresses + rest)) if rest else entry
 
     def listings(self) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder, ir_context():

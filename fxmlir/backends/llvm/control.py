@@ -97,3 +97,12 @@ class Externals(dict[str, None]):
 
 def call(name: str, results: Sequence[ir.Type], *operands: ir.Value) -> ir.Operation:
     return ops.create("func.call", results, operands, {"callee": ir.FlatSymbolRefAttr.get(name)})
+
+
+def intrinsic(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    attrs = {
+        "intrin": name,
+        "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
+    }
+    return ops.create("llvm.call_intrinsic", [result], operands, attrs).result

@@ -2,21 +2,19 @@
 
 import ctypes
 import functools
-import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+
+from fxmlir.dialects import expr
+from fxmlir.dialects.expr import Size
 
 
 @functools.cache
 def register_bits() -> int:
     capability = torch.backends.cpu.get_cpu_capability()
     return {"AVX512": 512, "AVX2": 256}.get(capability, 128)
-
-
-def lanes() -> int:
-    """The elements in one step of a loop: several registers, to hide the latency of each op."""
-    return 32 if register_bits() == 512 else 16
 
 
 @functools.cache
@@ -42,6 +40,15 @@ def sleef(function: str, bits: int) -> tuple[str, int] | None:
     return next(((name, count) for name in names if address(name)), None)
 
 
-def vector_width(extent: int | None) -> int:
-    """For an axis that is at most this long."""
-    return lanes() if extent is None else min(lanes(), 1 << math.ceil(math.log2(max(extent, 2))))
+def vector_width(most: int | None, lengths: Sequence[Size]) -> int:
+    """The lanes in one step of a loop over runs of these lengths, none longer than `most`.
+
+    A step spans several registers, so that their chains of instructions hide each other's latency.
+    """
+    register = register_bits() // 32
+    for width in (4 * register, 2 * register, register):
+        if all(expr.exact_quotient(length, width) is not None for length in lengths):
+            return width
+    is_long = all(isinstance(length, int) and length >= 32 * register for length in lengths)
+    width = 4 * register if is_long else 2 * register
+    return width if most is None else min(width, 1 << max(most - 1, 1).bit_length())

@@ -1,12 +1,11 @@
 """The CPU code for each scalar op of kernel form, on any number of lanes."""
 
-import functools
 import struct
 from collections.abc import Sequence
 
 from fxmlir.backends.llvm import host, lanes, narrow
 from fxmlir.backends.llvm.control import Externals
-from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type, shuffle
+from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
 from fxmlir.backends.llvm.transcendentals import INLINE
 from fxmlir.dialects import attributes, fx
 from fxmlir.dialects.bindings import ir
@@ -70,16 +69,10 @@ class Instructions:
 
     def library(self, name: str, operands: Sequence[Lanes]) -> Lanes:
         """Calls SLEEF a register at a time, for a scalar too, so that both give the same bits."""
-        dtype, width = operands[0].dtype, max(x.width for x in operands)
+        dtype = operands[0].dtype
         found = host.sleef(_LIBRARY[name], dtype.bits)
         if found is None:
             return elementwise(name, dtype, *operands)  # becomes calls to the C library
         symbol, count = found
-        total = width or count
-        whole, pieces = [x.spread(total) for x in operands], []
-        for start in range(0, total, count):
-            args = [shuffle(x, x, [(start + i) % total for i in range(count)]).ir for x in whole]
-            result = self.externals.call(symbol, [lanes_type(dtype, count)], *args).result
-            pieces.append(Lanes(result, dtype, count))
-        joined = functools.reduce(lambda a, b: shuffle(a, b, range(a.width + b.width)), pieces)
-        return shuffle(joined, joined, range(width)) if width else joined.first()
+        result = [lanes_type(dtype, count)]
+        return lanes.by_register(count, lambda *args: self.externals.call(symbol, result, *args).result, *operands)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from fxmlir.dialects import attributes, fx, kernel, ops
@@ -73,6 +73,20 @@ def shuffle(a: Lanes, b: Lanes, picks: Sequence[int]) -> Lanes:
     return make("vector.shuffle", a.dtype, len(picks), a.ir, b.ir, mask=mask)
 
 
+def by_register(count: int, call: Callable[..., ir.Value], *operands: Lanes) -> Lanes:
+    """Applies something that takes exactly `count` lanes to values of any width."""
+    dtype, width = operands[0].dtype, max(x.width for x in operands)
+    total = width or count
+    whole, pieces = [x.spread(total) for x in operands], []
+    for start in range(0, total, count):
+        args = [shuffle(x, x, [(start + i) % total for i in range(count)]).ir for x in whole]
+        pieces.append(Lanes(call(*args), dtype, count))
+    while len(pieces) > 1:
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pieces = [shuffle(a, b, range(2 * a.width)) for a, b in pairs]
+    return shuffle(pieces[0], pieces[0], range(width)) if width else pieces[0].first()
+
+
 class Lanes:
     __slots__ = ("dtype", "ir", "width")
 
@@ -86,13 +100,16 @@ class Lanes:
         position = ir.DenseI64ArrayAttr.get([0])
         return make("vector.extract", self.dtype, 0, self.ir, static_position=position)
 
-    def fold(self, primitive: str) -> Lanes:
+    def fold(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
         """Reduces across the lanes by halving, so the order is fixed."""
         x = self
         while x.width > 1:
             half = x.width // 2
-            x = apply(primitive, shuffle(x, x, range(half)), shuffle(x, x, range(half, x.width)))
+            x = combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, x.width)))
         return x.first() if x.width else x
+
+    def any(self) -> Lanes:
+        return self.fold(Lanes.__or__)
 
     def convert(self, name: str, dtype: DType) -> Lanes:
         return elementwise(f"arith.{name}", dtype, self)

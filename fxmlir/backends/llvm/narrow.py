@@ -7,7 +7,7 @@ types are held as their bits.
 import math
 
 from fxmlir.backends.interface import e4m3_saturates
-from fxmlir.backends.llvm.lanes import Lanes, apply, where
+from fxmlir.backends.llvm.lanes import Lanes, apply, make, shuffle, where
 from fxmlir.dialects import dtypes
 from fxmlir.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, I8, I16, I32, DType
 
@@ -21,7 +21,10 @@ def from_bits(x: Lanes, dtype: DType) -> Lanes:
 
 
 def to_bits(x: Lanes, dtype: DType) -> Lanes:
-    return (x.bits() >> 16).convert("trunci", I16) if dtype is BF16 else x
+    if dtype is not BF16 or not x.width:
+        return (x.bits() >> 16).convert("trunci", I16) if dtype is BF16 else x
+    halves = make("vector.bitcast", I16, 2 * x.width, x.ir)
+    return shuffle(halves, halves, range(1, halves.width, 2))
 
 
 def widen(x: Lanes, dtype: DType) -> Lanes:
@@ -39,7 +42,7 @@ def widen(x: Lanes, dtype: DType) -> Lanes:
 
 def _round_bits(bits: Lanes, dropped: int) -> Lanes:
     """Adds what makes cutting off the low bits round to nearest, and ties to even."""
-    return bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)
+    return (bits | (bits >> dropped) & 1) + ((1 << dropped - 1) - 1)
 
 
 def _to_float8(x: Lanes, dtype: DType) -> Lanes:

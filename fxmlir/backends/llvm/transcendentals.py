@@ -7,8 +7,10 @@ docs/numerics.md are measured, and tested.
 import math
 from collections.abc import Callable, Sequence
 
-from fxmlir.backends.llvm.lanes import Lanes, apply, fma, where
-from fxmlir.dialects.dtypes import F32
+from fxmlir.backends.llvm import control, host
+from fxmlir.backends.llvm.lanes import Lanes, apply, by_register, constant, fma, where
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import F32, I16, I32
 
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -35,33 +37,41 @@ def _at_most(x: Lanes, limit: float) -> Lanes:
     return where(x > limit, limit, x)  # one instruction, and a NaN passes
 
 
-def _reduce_exp(x: Lanes) -> tuple[Lanes, Lanes]:
-    """`e^r - 1`, and bits that end in `n`, where `x = n*ln(2) + r`."""
+def _reduce_exp(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """`(e^r - 1) / r`, `r`, and `n + _ROUNDER`, where `x = n*ln(2) + r`."""
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return fma(_horner(r, _EXP), r * r, r), shifted.bits()
+    return _horner(r, (1.0, *_EXP)), r, shifted
 
 
 def _power_of_two(n: Lanes) -> Lanes:
     return ((n + 127) << 23).as_float()
 
 
+def _scale_with_avx512(x: ir.Value, n: ir.Value) -> ir.Value:
+    rest = constant(-1, I16).ir, constant(4, I32).ir  # every lane, in the current rounding mode
+    return control.intrinsic("llvm.x86.avx512.mask.scalef.ps.512", x.type, x, n, x, *rest)
+
+
 def exp(x: Lanes) -> Lanes:
-    # Where the result is 0, compute on 0 instead: an underflow costs a hundred cycles, and masked
-    # softmax rows are full of them.
+    # Where the result is 0, nothing is left to underflow: that costs a hundred cycles, and masked
+    # softmax rows are full of such places.
     vanishes = x < -104.0
-    fraction, n = _reduce_exp(where(vanishes, 0.0, _at_most(x, 89.0)))
+    slope, r, shifted = _reduce_exp(_at_most(x, 89.0))
+    fraction = where(vanishes, 0.0, fma(slope, r, 1.0))
+    if host.register_bits() == 512:
+        return by_register(16, _scale_with_avx512, fraction, shifted - _ROUNDER)
+    n = where(vanishes, 0, shifted.bits())
     half = n >> 1  # 2^n comes in two factors, since it may not fit in one
-    scale = _power_of_two(half)
-    return where(vanishes, 0.0, fma(fraction, scale, scale) * _power_of_two(n - half))
+    return fraction * _power_of_two(half) * _power_of_two(n - half)
 
 
 def tanh(x: Lanes) -> Lanes:
     """`t / (t + 2)` with `t = e^(2|x|) - 1`, which keeps its digits near 0."""
-    fraction, n = _reduce_exp(_at_most(apply("abs", x), 10.0) * 2.0)
-    scale = _power_of_two(n)
-    t = fma(fraction, scale, scale - 1.0)
+    slope, r, shifted = _reduce_exp(_at_most(apply("abs", x), 10.0) * 2.0)
+    scale = _power_of_two(shifted.bits())
+    t = fma(slope * r, scale, scale - 1.0)
     return apply("copysign", t / (t + 2.0), x)
 
 

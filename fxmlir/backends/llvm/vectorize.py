@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fxmlir.backends import stages
@@ -61,6 +61,7 @@ class NestEmitter:
         self.finished: set[ir.Operation] = set()  # reductions whose results lie in a strip buffer
         self.kept = reuse.kept_values(nest, self.plan)
         self.rows: dict[ir.Operation, tuple[ir.Value, DType]] = {}
+        self.widths: dict[str, int] = {}
         self.outermost: Loop | None = None
 
     @contextlib.contextmanager
@@ -114,7 +115,7 @@ class NestEmitter:
         step = expr.stride_of(at, scope.axis) if scope.axis else 0
         indirect = any(extra[name].width for name in expr.symbols(at).intersection(extra))
         if step == 0 and not indirect:  # read if any lane wants it
-            wanted = mask.fold("or") if mask is not None else None
+            wanted = mask.any() if mask is not None else None
             return control.element(base, dtype, self.index(at, extra)), 0, wanted
         masks = [m for m in (mask, scope.mask) if m is not None]
         mask = functools.reduce(Lanes.__and__, masks) if masks else None
@@ -161,9 +162,15 @@ class NestEmitter:
         position = self.scope.names[self.across] - self.scope.names["strip"]
         return control.element(base, dtype, position), dtype, self.scope.width
 
+    def combiner(self, op: ir.Operation) -> Callable[[Lanes, Lanes], Lanes]:
+        kind, (source,) = attributes.get(op, "kind"), self.nest.sources(op)
+        if (kind, source.name) == ("max", "math.absf") and attributes.dtype_of(op.result.type) is F32:
+            return _larger_magnitude
+        return functools.partial(apply, fx.POINTWISE[fx.REDUCTIONS[kind]].name)
+
     def result(self, op: ir.Operation) -> Lanes:
         total = control.load(*self.accumulator(op))
-        total = total.fold(_combiner(op)) if self.across is None else total
+        total = total.fold(self.combiner(op)) if self.across is None else total
         dtype = attributes.dtype_of(op.result.type)
         return total if total.dtype is dtype else total.convert("truncf", dtype)
 
@@ -179,13 +186,13 @@ class NestEmitter:
             control.store(address, narrow.to_bits(x, dtype), mask)
         elif task.name == "kernel.check":
             failed = apply("xor", x, 1)
-            with control.only_if((failed if mask is None else failed & mask).fold("or")):
+            with control.only_if((failed if mask is None else failed & mask).any()):
                 code = 1 + fx.ERRORS.index(attributes.get(task, "error"))
                 control.store(self.status, constant(code, I64))
         else:
             address, dtype, width = self.accumulator(task)
             so_far = control.load(address, dtype, width)
-            total = apply(_combiner(task), so_far, x if x.dtype is dtype else x.convert("extf", dtype))
+            total = self.combiner(task)(so_far, x if x.dtype is dtype else x.convert("extf", dtype))
             control.store(address, total if mask is None else where(mask, total, so_far))
 
     def perform_all(self, tasks: Sequence[ir.Operation]) -> None:
@@ -209,16 +216,26 @@ class NestEmitter:
     # Loops
 
     def width_along(self, axis: str) -> int:
-        return host.vector_width(self.nest.sizes.upper(self.nest.extents[axis]))
+        if axis not in self.widths:
+            extent, atom = self.nest.extents[axis], expr.as_atom(self.nest.extents[axis])
+            most = self.nest.sizes.upper(extent)
+            is_chunk = atom is not None and most in atom.args  # all but the last are whole
+            lengths = [most or 0] if is_chunk else [b - a for a, b in self.pieces(axis, self.nest.body)]
+            self.widths[axis] = host.vector_width(most, lengths)
+        return self.widths[axis]
+
+    def pieces(self, axis: str, among: Iterable[ir.Operation]) -> list[tuple[Size, Size]]:
+        """The ranges of an axis within which no concat changes arm."""
+        cuts = self.nest.breakpoints(axis, among)
+        fixed = sorted(cut for cut in cuts if isinstance(cut, int))
+        return list(itertools.pairwise([0, *(fixed or cuts[:1]), self.nest.extents[axis]]))
 
     def vector_loop(self, axis: str, tasks: Sequence[ir.Operation], body: Callable[[], None]) -> None:
-        """Runs along an axis, or its current strip, in pieces in which no concat changes arm."""
-        nest, width, extent = self.nest, self.width_along(axis), self.nest.extents[axis]
-        cuts = nest.breakpoints(axis, nest.cone(tasks, stop="kernel.reduce"))
-        fixed = sorted(cut for cut in cuts if isinstance(cut, int))
+        """Runs along an axis, or along its current strip."""
+        nest, width = self.nest, self.width_along(axis)
         repeatable = all(t.name != "kernel.reduce" and not nest.is_in_place(t) for t in tasks)
         in_strips = axis == self.across and not self.is_one_strip
-        for low, high in itertools.pairwise([0, *(fixed or cuts[:1]), extent]):
+        for low, high in self.pieces(axis, nest.cone(tasks, stop="kernel.reduce")):
             ranges = self.scope.ranges.with_indices({})
             ranges.bounds[axis] = (low, high - 1)
             start, stop, length = self.index(low), self.index(high), high - low
@@ -265,7 +282,7 @@ class NestEmitter:
             width = self.width_along(self.across)
         terms = nest.sizes.upper(nest.volume(axes))
         lanes = 1 if self.across else max(width, 1)
-        if dtype is F32 and _combiner(op) == "add" and (terms is None or terms > _EXACT_ENOUGH * lanes):
+        if dtype is F32 and attributes.get(op, "kind") == "sum" and (terms is None or terms > _EXACT_ENOUGH * lanes):
             dtype = F64
         identity = constant(fx.identity(attributes.get(op, "kind"), dtype), dtype, width)
         self.finished.discard(op)
@@ -327,8 +344,9 @@ class NestEmitter:
                 self.run(self.plan)
 
 
-def _combiner(op: ir.Operation) -> str:
-    return fx.POINTWISE[fx.REDUCTIONS[attributes.get(op, "kind")]].name
+def _larger_magnitude(a: Lanes, b: Lanes) -> Lanes:
+    """Without their signs, floats order as their bits do, and NaN comes last. One instruction."""
+    return apply("max", a.bits(), b.bits()).as_float()
 
 
 def _is_innermost(op: ir.Operation, loops: Sequence[Loop]) -> bool:

@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -29,12 +29,12 @@ def _record(name: str, sizes: Mapping[str, int], device: torch.device) -> Path:
     return folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.tuning"
 
 
-def _time(launch: Launch, addresses: Sequence[int]) -> float:
+def _time(launch: Launch, addresses: bytes) -> float:
     """Under a CUDA graph, so that Python's cost hides no difference."""
     graph, start, end = torch.cuda.CUDAGraph(), *(torch.cuda.Event(enable_timing=True) for _ in "se")
     with torch.cuda.graph(graph):
         for _ in range(_REPEATS):
-            launch(*addresses)
+            launch(addresses)
     graph.replay()
     start.record()
     graph.replay()
@@ -44,7 +44,7 @@ def _time(launch: Launch, addresses: Sequence[int]) -> float:
 
 
 def bind(
-    program: Program, name: str, sizes: Mapping[str, int], device: torch.device, addresses: Sequence[int]
+    program: Program, name: str, sizes: Mapping[str, int], device: torch.device, addresses: bytes
 ) -> tuple[Launch, bool]:
     """A launch, and whether it is final. While a CUDA graph is being captured nothing is timed."""
     if not isinstance(program, GpuProgram) or not program.is_tunable:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import struct
 import threading
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
@@ -85,16 +84,17 @@ def launcher(
         if programs
     ]
     calls = [(config, byref(config), function.handle) for config, function in configs]
-    fill, launch_kernel, lock = struct.Struct(f"{buffers}Q").pack_into, _cuda().cuLaunchKernelEx, threading.Lock()
+    pointers = memoryview(words).cast("B")[: 8 * buffers]
+    launch_kernel, lock = _cuda().cuLaunchKernelEx, threading.Lock()
     current_device, current_stream = torch_internals.cuda_state()
 
-    def launch(*addresses: int) -> int:
+    def launch(addresses: bytes) -> int:
         if current_device() != device:
             with torch.cuda.device(device):
-                return launch(*addresses)
+                return launch(addresses)
         stream = current_stream(device)
         with lock:
-            fill(words, 0, *addresses)
+            pointers[:] = addresses
             for config, reference, handle in calls:
                 config.stream = stream
                 if launch_kernel(reference, handle, parameters, None):

@@ -131,8 +131,8 @@ class InterpretedProgram(_TritonProgram):
         functions = internals.load(code.text, {"device": emulation, "range": emulation.range})
         integers = {name: internals.integer(sizes[name], wide=wide) for name in self.interface.symbols}
 
-        def launch(*addresses: int) -> int:
-            pairs = zip(code.signature.items(), addresses, strict=False)
+        def launch(addresses: bytes) -> int:
+            pairs = zip(code.signature.items(), memoryview(addresses).cast("q"), strict=False)
             arguments = {name: internals.pointer(at, type_[1:]) for (name, type_), at in pairs}
             try:
                 for phase in code.phases:
