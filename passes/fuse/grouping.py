@@ -72,6 +72,42 @@ class Group:
         return next((t for t in sinks if aliasing.storage(t.op.result) not in aliasing.written), None)
 
     @cached_property
+    def values(self) -> dict[ir.Value, int]:
+        """Its values and inputs, numbered in an order that depends on nothing outside the group."""
+        numbers: dict[ir.Value, int] = {}
+
+        def visit(value: ir.Value) -> None:
+            for operand in self.operands(value):
+                if operand not in numbers:
+                    visit(operand)
+            numbers.setdefault(value, len(numbers))
+
+        for output in self.outputs.values():
+            visit(output.value)
+        return numbers
+
+    def operands(self, value: ir.Value) -> tuple[ir.Value, ...]:
+        definition = self.forest.definitions[value]
+        return definition.operands if value in self.inside and definition.name != "fx.read" else ()
+
+    def structure(self) -> Hashable:
+        """Equal for groups that would be planned alike, as those of repeated layers are."""
+        parts: list[Hashable] = [self.device]
+        for value in self.values:
+            definition = self.forest.definitions[value]
+            if value not in self.inside:
+                parts.append(self.forest.layout(value))
+            elif definition.name == "fx.read":
+                parts.append(types.tensor_of(definition.operands[0]))
+            else:
+                operands = map(self.values.__getitem__, definition.operands)
+                parts.append((definition.name, definition.type, *definition.attrs.items(), *operands))
+        for output in self.outputs.values():
+            reads = (v for v in self.values if self.forest.definitions[v].operands == (output.target,))
+            parts.append((self.values[output.value], output.type, *map(self.values.get, reads)))
+        return tuple(parts)
+
+    @cached_property
     def cost(self) -> float:
         forest, settings = self.forest, self.forest.settings
         outputs = list(self.outputs.values())
@@ -83,11 +119,14 @@ class Group:
                 root = forest.aliasing.root(target)
                 if any(v != target and forest.aliasing.root(v) == root for v in self.memory):
                     raise Illegal("it would overwrite elements that are still to be read")
+        if (key := self.structure()) in forest.costs:
+            return forest.costs[key]
         device = settings.device_kind(self.device)
         scope = space.Scope(
             forest.definitions, self.inside, forest.layout, settings.ranges, settings.typical, device == "cpu"
         )
-        return cost.kernel(space.plan(scope, outputs), device, settings.typical)
+        forest.costs[key] = cost.kernel(space.plan(scope, outputs), device, settings.typical)
+        return forest.costs[key]
 
 
 class _Grouper:

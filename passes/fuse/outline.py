@@ -18,23 +18,6 @@ def _symbols(definition: Definition) -> frozenset[str]:
     return definition.type.symbols | (expr.symbols_of(map(expr.parse, texts)) - places)
 
 
-def _in_use_order(group: Group) -> list[ir.Value]:
-    """Its values and inputs, in an order that depends on nothing outside the group."""
-    seen: dict[ir.Value, None] = {}
-
-    def visit(value: ir.Value) -> None:
-        definition = group.forest.definitions[value]
-        if value in group.inside and definition.name != "fx.read":
-            for operand in definition.operands:
-                if operand not in seen:
-                    visit(operand)
-        seen[value] = None
-
-    for output in group.outputs.values():
-        visit(output.value)
-    return list(seen)
-
-
 class _Outliner:
     def __init__(self, function: ir.Operation, forest: Forest) -> None:
         self.module, self.forest = function.parent.operation, forest
@@ -50,7 +33,7 @@ class _Outliner:
         return definition.op.operands[0] if definition.name == "fx.read" else None
 
     def call(self, group: Group) -> None:
-        order, settings = _in_use_order(group), self.forest.settings
+        order, settings = group.values, self.forest.settings
         sources = {value: self.source(group, value) for value in order}
         targets = [tree.op.operands[0] for tree in group.outputs if tree.op.name == "fx.write"]
         operands = list(dict.fromkeys([*(s for s in sources.values() if s is not None), *targets]))

@@ -65,6 +65,7 @@ class Forest:
         self.trees: dict[ir.Operation, Tree] = {}
         self.roots: dict[ir.Value, Tree] = {}
         self.readers: dict[ir.Value, list[Tree]] = defaultdict(list)
+        self.costs: dict[Hashable, float] = {}  # of groups, by their structure
         self._cut(self._look_upstream())
         for tree in self.trees.values():
             self._collect(tree)

@@ -1,6 +1,7 @@
 """Timing contenders against each other. They take turns, so that drift hits all alike."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -28,8 +29,9 @@ def race(calls: Mapping[str, Call], rounds: int = 15, turn: float = 0.01) -> dic
         call()
         repeats[name] = math.ceil(turn / _elapsed(call, 2))
     samples: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)  # lest one always follow the same neighbour
     for _ in range(rounds):
-        for name, call in calls.items():
+        for name, call in order.sample(list(calls.items()), len(calls)):
             call()  # refills the caches after the one before
             samples[name].append(_elapsed(call, repeats[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -37,7 +37,7 @@ def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Ex
     """`name(block, status, thread, threads)` does one thread's share of a phase."""
     word = lanes_type(I64, 0)
     function = ops.create_function(name, [pointer_type(), pointer_type(), word, word])
-    function.attributes["no_inline"] = ir.UnitAttr.get()
+    attributes.put(function, "llvm.passthrough", ["noinline"])  # or LLVM compiles it for each caller
     block, status, thread, threads = ops.body(function).arguments
     facts, arguments = attributes.get(source, program.KERNEL), list(ops.body(source).arguments)
     with ir.InsertionPoint(ops.body(function)):

@@ -106,3 +106,9 @@ def intrinsic(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
     }
     return ops.create("llvm.call_intrinsic", [result], operands, attrs).result
+
+
+def prefetch(address: ir.Value, *, write: bool) -> None:
+    """Asks for a cache line, which need not exist."""
+    attrs = {"rw": _i32(write), "hint": _i32(3), "cache": _i32(1)}
+    ops.create("llvm.intr.prefetch", [], [address], attrs)

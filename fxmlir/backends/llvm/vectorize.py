@@ -26,6 +26,7 @@ from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.ranges import Ranges
 
 _STRIP = {"flat": 4096, "tiled": 64, "columns": 1024}
+_AHEAD, _CACHE_LINE = 1024, 64  # bytes
 _EXACT_ENOUGH = 512  # the most float32 terms that one accumulator lane adds up
 
 
@@ -124,6 +125,14 @@ class NestEmitter:
         address = control.element(base, dtype, self.index(at, extra))
         return address, scope.width, mask or constant(1, BOOL, scope.width)
 
+    def prefetch(self, op: ir.Operation, address: ir.Value, dtype: DType, width: int) -> None:
+        """Runs ahead of a stream, past the page ends at which the hardware's prefetcher stops."""
+        streams = self.nest.axes[op].issuperset(self.nest.parallel)
+        if streams and not isinstance(address.type, ir.VectorType):
+            for line in range(0, width * dtype.bytes, _CACHE_LINE):
+                ahead = control.element(address, dtype, (_AHEAD + line) // dtype.bytes)
+                control.prefetch(ahead, write=op.name == "kernel.store")
+
     # Values
 
     def value(self, op: ir.Operation) -> Lanes:
@@ -141,6 +150,7 @@ class NestEmitter:
         dtype = attributes.dtype_of(op.result.type)
         stored, base = narrow.in_memory(dtype), self.buffers[op.operands[0]]
         address, width, mask = self.locate(base, stored, kernel.offset(op), extra, mask)
+        self.prefetch(op, address, stored, width)
         return narrow.from_bits(control.load(address, stored, width, mask), dtype)
 
     def row_slot(self, op: ir.Operation) -> tuple[ir.Value, int, Lanes | None]:
@@ -182,6 +192,7 @@ class NestEmitter:
             dtype, base = attributes.dtype_of(task.operands[1].type), self.buffers[task.operands[0]]
             stored = narrow.in_memory(dtype)
             address, width, mask = self.locate(base, stored, kernel.offset(task), {}, None)
+            self.prefetch(task, address, stored, width)
             x = x.first() if x.width > width else x.spread(width)
             control.store(address, narrow.to_bits(x, dtype), mask)
         elif task.name == "kernel.check":
