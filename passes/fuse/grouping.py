@@ -103,8 +103,9 @@ class Group:
                 operands = map(self.values.__getitem__, definition.operands)
                 parts.append((definition.name, definition.type, *definition.attrs.items(), *operands))
         for output in self.outputs.values():
-            reads = (v for v in self.values if self.forest.definitions[v].operands == (output.target,))
-            parts.append((self.values[output.value], output.type, *map(self.values.get, reads)))
+            reads = (v for v in self.values if self.forest.definitions[v].name == "fx.read")
+            same = (v for v in reads if self.forest.definitions[v].operands[0] in {output.target})
+            parts.append((self.values[output.value], output.type, *map(self.values.get, same)))
         return tuple(parts)
 
     @cached_property
