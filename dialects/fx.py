@@ -89,6 +89,8 @@ POINTWISE = {
     )
 }
 
+SCALAR_COSTS = {row.on_float: row.cost for row in POINTWISE.values()}
+
 # Each kind of reduction, and the primitive that it folds with.
 REDUCTIONS = {"sum": "fx.add", "prod": "fx.mul", "min": "fx.min", "max": "fx.max"}
 # What `fx.check` can report.
@@ -179,12 +181,14 @@ def _cast(result: Tensor, x: Tensor, attrs: Attrs) -> None:
 
 @_op
 def _bitcast(result: Tensor, x: Tensor, attrs: Attrs) -> None:
+    """Reinterprets the bits as a type of the same width."""
     _alike(result, x, dtype=False)
     require(x.dtype.bits == result.dtype.bits, f"cannot reinterpret {x.dtype} as {result.dtype}")
 
 
 @_op
 def _select(result: Tensor, condition: Tensor, a: Tensor, b: Tensor, attrs: Attrs) -> None:
+    """Takes `a` where the condition holds, and `b` elsewhere."""
     _alike(Tensor(result.shape, BOOL), condition)
     _alike(result, a, b)
 
@@ -213,6 +217,7 @@ def _reshape(result: Tensor, x: Tensor, attrs: Attrs) -> None:
 
 @_op
 def _permute(result: Tensor, x: Tensor, attrs: Attrs) -> None:
+    """Dimension `i` is dimension `dims[i]` of the operand."""
     dims = attrs["dims"]
     require(sorted(dims) == list(range(len(x.shape))), f"cannot permute {x} by {list(dims)}")
     _alike(result, Tensor(tuple(x.shape[d] for d in dims), x.dtype))
@@ -245,6 +250,7 @@ def _slice(result: Tensor, x: Tensor, attrs: Attrs) -> None:
 
 @_op
 def _concat(result: Tensor, a: Tensor, b: Tensor, attrs: Attrs) -> None:
+    """Joins two values along `dim`."""
     dim = _dim(a, _dim(b, attrs["dim"]))
     for piece in (a, b):
         _alike(result, _resized(piece, dim, a.shape[dim] + b.shape[dim]))

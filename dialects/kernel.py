@@ -221,6 +221,15 @@ class Nest:
     def volume(self, axes: Iterable[str]) -> Size:
         return expr.product(self.extents[axis] for axis in axes)
 
+    def reach(self, op: ir.Operation) -> Size:
+        """How many times an op runs, counting a last chunk as a whole one."""
+        extents = (self.extents[axis] for axis in (*self.parallel, *self.domain(op)))
+        return expr.product(self.sizes.upper(e) or e if self.is_chunked(e) else e for e in extents)
+
+    def is_chunked(self, extent: Size) -> bool:
+        """Whether an extent depends on a parallel axis, as the length of a chunk does."""
+        return not expr.symbols(extent).isdisjoint(self.parallel)
+
     def cone(self, roots: Sequence[ir.Operation], stop: str = "") -> Iterator[ir.Operation]:
         """The ops that `roots` depend on, looking no further than those named `stop`."""
         seen: set[ir.Operation] = set()

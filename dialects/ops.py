@@ -46,7 +46,9 @@ def define(
         fields["body"] = ext.Region
     namespace = {"__annotations__": fields, "verify_invariants": staticmethod(verify_invariants)}
     options = {"name": name, "traits": list(traits)}
-    types.new_class(f"{name.title()}Op", (dialect.Operation,), options, lambda body: body.update(namespace))
+    types.new_class(
+        f"{name.title()}Op", (dialect.Operation,), options, lambda body: body.update(namespace)
+    )
 
 
 def require(condition: object, problem: str) -> None:

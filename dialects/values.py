@@ -53,7 +53,7 @@ def rounded(value: float, dtype: DType) -> float:
     if dtype is F64 or not math.isfinite(value):
         return value
     try:
-        value = struct.unpack("<f", struct.pack("<f", value))[0]
+        value = float(struct.unpack("<f", struct.pack("<f", value))[0])
         if dtype is F16:
             return float(struct.unpack("<e", struct.pack("<e", value))[0])
     except OverflowError:
@@ -61,7 +61,7 @@ def rounded(value: float, dtype: DType) -> float:
     if dtype is BF16:
         (bits,) = struct.unpack("<I", struct.pack("<f", value))
         bits = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
-        value = struct.unpack("<f", struct.pack("<I", bits))[0]
+        value = float(struct.unpack("<f", struct.pack("<I", bits))[0])
     return value
 
 

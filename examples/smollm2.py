@@ -34,7 +34,9 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = Logits(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)).eval()
     chat = [{"role": "user", "content": QUESTION}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")[
+        "input_ids"
+    ]
 
     start = time.perf_counter()
     length = torch.export.Dim("length", max=2048)
@@ -43,7 +45,7 @@ def main():
     print(fast.meta["fxmlir_report"])
 
     logits, expected = fast(prompt), model(prompt)
-    print(f"largest difference in a logit: {(logits - expected).abs().max():.1e} of {expected.abs().max():.0f}")
+    print(f"largest difference in a logit: {(logits - expected).abs().max():.1e}")
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
     tokens = greedy(fast, prompt)
     assert torch.equal(tokens, greedy(model, prompt))

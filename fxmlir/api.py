@@ -1,6 +1,6 @@
 """`fuse` and `compile`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from fxmlir.report import TransformInfo
 from fxmlir.runtime.module import CompiledModule
 
 
-def fuse(graph_module: GraphModule | ExportedProgram, **options: Any) -> tuple[GraphModule, TransformInfo]:
+def fuse(
+    graph_module: GraphModule | ExportedProgram, **options: Any
+) -> tuple[GraphModule, TransformInfo]:
     """Replaces pointwise ops, reductions and data movement with calls of fused kernels.
 
     It trusts each node's `meta["val"]`, and neither runs the graph nor propagates shapes through
@@ -33,7 +35,7 @@ def fuse(graph_module: GraphModule | ExportedProgram, **options: Any) -> tuple[G
 
 
 def compile(
-    module: torch.nn.Module,
+    module: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -46,14 +48,18 @@ def compile(
     """
     compilation = Compilation(option_parsing.parse(options))
     if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, not a {type(args).__name__}; write (x,) for one input")
+        raise TypeError(
+            f"args must be a tuple, not a {type(args).__name__}; write (x,) for one input"
+        )
     if not callable(module):
         raise TypeError(
             f"compile takes a module or a function, not a {type(module).__name__}. "
             "For an ExportedProgram, call fxmlir.fuse."
         )
     wrapped = module if isinstance(module, torch.nn.Module) else as_module(module)
-    exported = torch.export.export(wrapped, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+    exported = torch.export.export(
+        wrapped, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
+    )
     fused, report = compilation.run(exported.module(), CompiledModule)
     torch_internals.drop_call_hooks(fused)  # its own `forward` checks the inputs
     fused.meta["fxmlir_report"] = report

@@ -1,6 +1,7 @@
-"""Takes a graph, and the graphs nested in it, through import, the passes, the back ends and export."""
+"""Takes a graph, and those nested in it, through import, the passes, the back ends and export."""
 
 import dataclasses
+import operator
 import warnings
 from typing import Any
 
@@ -35,14 +36,16 @@ def _report(imported: Imported) -> Report:
     calls, left = [], []
     for op in ops.children(program.graphs(imported.module.operation)[0]):
         if op.name == "func.call":
-            nodes = attributes.get(op, program.REPLACES)
-            targets = [imported.nodes[name].target for name in nodes]
-            names = tuple(t.__name__ if not isinstance(t, torch_internals.OpOverload) and callable(t) else str(t) for t in targets)
-            calls.append(KernelCall(attributes.get(op, "callee"), nodes, names, attributes.get(op, program.BOUNDARY, ())))
-        elif native.REASON in op.attributes:
-            if types.tensors_in(types.type_of(op.result)) or native.written(op):
-                node, reason = ops.node_name(op.location) or "", attributes.get(op, native.REASON)
-                left.append(NativeOp(node, native.torch_name(op.name), reason, ops.source_line(op.location)))
+            attrs = attributes.get_all(op)
+            targets = {name: imported.nodes[name].target for name in attrs[program.REPLACES]}
+            names = {n: str(t) for n, t in targets.items() if t is not operator.getitem}
+            reasons = attrs.get(program.BOUNDARY, ())
+            calls.append(KernelCall(attrs["callee"], tuple(names), tuple(names.values()), reasons))
+        elif (reason := attributes.get(op, native.REASON)) and (
+            types.tensors_in(types.type_of(op.result)) or native.written(op)
+        ):
+            node, line = ops.node_name(op.location) or "", ops.source_line(op.location)
+            left.append(NativeOp(node, native.torch_name(op.name), reason, line))
     return Report(tuple(calls), tuple(left))
 
 
@@ -54,8 +57,8 @@ class Compilation:
     def run(self, root: GraphModule, cls: type | None = None) -> tuple[GraphModule, Report]:
         if not _has_values(root):
             raise ValueError(
-                'no node of the graph has meta["val"], so its shapes and dtypes are unknown. Make it '
-                "with torch.export.export or make_fx, or run FakeTensorProp on a graph of ATen ops."
+                'no node of the graph has meta["val"], so its shapes and dtypes are unknown. '
+                "Make it with torch.export.export or make_fx, or run FakeTensorProp on it."
             )
         with ir_context(), torch_internals.without_dispatch_modes():
             result = self.transform(root, cls)
@@ -69,7 +72,9 @@ class Compilation:
 
     def transform(self, root: GraphModule, cls: type | None = None) -> tuple[GraphModule, Report]:
         options, dumps = self.options, Dumps(self.options.dump_dir)
-        settings = program.Settings(target=options.target, numerics=options.numerics, bypass_ops=options.bypass_ops)
+        settings = program.Settings(
+            target=options.target, numerics=options.numerics, bypass_ops=options.bypass_ops
+        )
         while True:
             imported = importer.import_graph(root, settings)
             module = imported.module.operation
@@ -98,10 +103,14 @@ class Compilation:
         if not torch.cuda.is_available():
             raise CompileError(
                 'target="cuda" needs a GPU, and torch finds none',
-                note='target="interpret" runs the GPU kernels on the CPU, and arch="sm_90" compiles them without running',
+                note='target="interpret" runs the GPU kernels on the CPU, '
+                'and arch="sm_90" compiles them without running',
             )
         if settings.device == "cpu":
-            raise CompileError('target="cuda", but the graph\'s tensors are on the CPU', note="move the module and its inputs to the GPU first")
+            raise CompileError(
+                'target="cuda", but the graph\'s tensors are on the CPU',
+                note="move the module and its inputs to the GPU first",
+            )
 
     def target_for(self, device: str, settings: program.Settings) -> Target | None:
         """What to compile for now. None leaves it to the first call."""
@@ -121,7 +130,9 @@ class Compilation:
         failed: list[str] = []
         for call in _calls(module):
             name, nodes = attributes.get(call, "callee"), attributes.get(call, program.REPLACES)
-            target = self.target_for(attributes.get(call, program.DEVICE, settings.device), settings)
+            target = self.target_for(
+                attributes.get(call, program.DEVICE, settings.device), settings
+            )
             if name not in broken and target is not None:
                 broken[name] = False
                 try:

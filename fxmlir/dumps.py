@@ -31,7 +31,10 @@ class Dumps:
 
     def after(self, name: str) -> None:
         if self.parent is not None:
-            self.write(f"{self.count:02}-{name}.mlir", ops.to_text(self.module, locations=True).rstrip() + "\n")
+            self.write(
+                f"{self.count:02}-{name}.mlir",
+                ops.to_text(self.module, locations=True).rstrip() + "\n",
+            )
             self.count += 1
 
     def kernel(self, name: str, listings: Mapping[str, str | bytes]) -> None:

@@ -19,7 +19,9 @@ def _op_name(op: Any) -> str:
     if not isinstance(op, str):
         raise ValueError(f'{op!r} is not an op; write torch.ops.aten.silu or "aten.silu"')
     name = op.removeprefix("torch.ops.").replace("::", ".")
-    name = f"aten.{name}" if "." not in name or hasattr(torch.ops.aten, name.split(".")[0]) else name
+    name = (
+        f"aten.{name}" if "." not in name or hasattr(torch.ops.aten, name.split(".")[0]) else name
+    )
     found: Any = torch.ops
     # A library of custom ops may be loaded later, or never, but ATen is always there.
     for part in name.split(".") if name.startswith("aten.") else ():

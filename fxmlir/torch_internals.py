@@ -23,8 +23,8 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 
 _guards: Any = torch._C._dynamo.guards
 # Faster than the public functions by skipping the dispatcher.
-empty_strided_cpu = _guards._empty_strided_cpu
-empty_strided_cuda = _guards._empty_strided_cuda
+empty_strided_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
+empty_strided_cuda: Callable[..., torch.Tensor] = _guards._empty_strided_cuda
 
 
 def schema(op: OpOverload) -> Any:
@@ -47,6 +47,8 @@ def decomposition(op: OpOverload) -> Callable[..., Any] | None:
 
 def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A fast test that tensors are like these in all but data, under the same dispatch modes."""
+    if not tensors:
+        return lambda: not is_intercepted()
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     return cast(Callable[..., bool], guards.check)
@@ -77,7 +79,7 @@ def sympy_of(size: torch.SymInt) -> Any:
 
 def symbol_facts(size: torch.SymInt, symbol: Any) -> tuple[Any, Any, Any]:
     """The lower bound, upper bound and example value of a sympy symbol; each may be unknown."""
-    env = size.node.shape_env
+    env: Any = size.node.shape_env
     bounds = env.var_to_range.get(symbol)
     examples = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
     return getattr(bounds, "lower", None), getattr(bounds, "upper", None), examples.get(symbol)
@@ -119,7 +121,7 @@ def drop_call_hooks(module: torch.nn.Module) -> None:
 
 
 def call_hooks(module: torch.nn.Module) -> list[Any]:
-    """The tables of hooks that `Module.__call__` consults. While all are empty, it just forwards."""
+    """The tables of hooks that `Module.__call__` consults. If all are empty, it just forwards."""
     own = [module._forward_hooks, module._forward_pre_hooks]
     own += [module._backward_hooks, module._backward_pre_hooks]
     return [*own, _module._global_forward_hooks, _module._global_forward_pre_hooks]

@@ -36,7 +36,11 @@ def run(module: ir.Operation) -> None:
 
 def _simplify(op: ir.Operation) -> None:
     for rewrite in _RULES.get(op.name, ()):
-        with ir.InsertionPoint(op), op.location, values.on_device(attributes.get(op, program.DEVICE)):
+        with (
+            ir.InsertionPoint(op),
+            op.location,
+            values.on_device(attributes.get(op, program.DEVICE)),
+        ):
             replacement = rewrite(op)
         if replacement is not None:
             op.result.replace_all_uses_with(replacement)

@@ -32,7 +32,7 @@ def _is_proved(op: ir.Operation, settings: program.Settings) -> bool:
     if not isinstance(type_, types.Tensor):
         return False
     device = type_.device or settings.device
-    facts = {
+    facts: dict[str, list[object]] = {
         "size": [type_.shape],
         "stride": [type_.strides],
         "dtype": [type_.dtype],

@@ -196,7 +196,7 @@ class Space:
     def pull(self, value: ir.Value, index: Index, loose: bool = False) -> Point:
         """The point for a value at an index, after those of all that it needs."""
         definition = self.scope.definitions[value]
-        name, shape = definition.name, definition.type.shape
+        name = definition.name
         if name == "fx.constant":
             index, loose = (), False
         key = (value, index, loose)
@@ -308,7 +308,9 @@ class Space:
     def placements(self, shape: Shape) -> list[Index]:
         """Indices at which a further output might share work with those that are here."""
         wanted = [size for size in shape if size != 1]
-        known = [(p.index, p.definition.type.shape) for p in reversed(self.unique_points()) if p.axes]
+        known = [
+            (p.index, p.definition.type.shape) for p in reversed(self.unique_points()) if p.axes
+        ]
         found: dict[Index, None] = {}
         for index, sizes in dict.fromkeys(known):
             dims = [(i, size) for i, size in zip(index, sizes, strict=True) if size != 1]
@@ -360,7 +362,8 @@ class Space:
     def arrange(self) -> None:
         """Orders the axes, and checks that each reduction has a place in that order."""
         reductions = self.reductions
-        rows = frozenset(self.extents).intersection(*(x.axes for x in (*reductions, *self.stores)))
+        rows = frozenset(self.extents).intersection(*(point.axes for point in reductions))
+        rows = rows.intersection(*(store.axes for store in self.stores))
         order = list(self.extents)
         if len(order) > 1:
             order.sort(key=lambda a: (-sum(a in r.axes for r in reductions), -self.stride(a)))
@@ -384,7 +387,9 @@ class Space:
                 raise Illegal("its reductions run along different axes")
 
 
-def _build(scope: Scope, outputs: Sequence[tuple[Output, int | None]], cuts: dict[str, Size]) -> Space | None:
+def _build(
+    scope: Scope, outputs: Sequence[tuple[Output, int | None]], cuts: dict[str, Size]
+) -> Space | None:
     while True:
         space = Space(scope, cuts)
         try:
@@ -426,7 +431,9 @@ def plan(scope: Scope, outputs: Sequence[Output]) -> list[Space]:
     for output in sorted(outputs, key=lambda o: (o.value in needed, -scope.typical(o.type.numel))):
         cone = _ancestors(scope, [output.value]) | {output.value} if spaces else set()
         for i, space in enumerate(spaces):
-            related = any(value in cone and point.axes for (value, _, _), point in space.points.items())
+            related = any(
+                value in cone and point.axes for (value, _, _), point in space.points.items()
+            )
             if related and (joined := _join(space, output)):
                 spaces[i] = joined
                 break

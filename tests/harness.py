@@ -46,7 +46,9 @@ def _sharing(tensors):
     return {
         (i, j)
         for (i, a), (j, b) in pairs
-        if a.numel() and b.numel() and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        if a.numel()
+        and b.numel()
+        and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
     }
 
 

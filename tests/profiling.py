@@ -7,7 +7,19 @@ import torch
 from fxmlir.passes.decompose.policy import NATIVE_OPS, family
 
 # These move no data. Ops nested in a matmul, an attention or the like belong to that kernel.
-_FREE = ("empty", "new_empty", "resize_", "set_", "_assert", "item", "_local_scalar", "result_type", "_unsafe_view", "lift_fresh", "detach_")
+_FREE = (
+    "empty",
+    "new_empty",
+    "resize_",
+    "set_",
+    "_assert",
+    "item",
+    "_local_scalar",
+    "result_type",
+    "_unsafe_view",
+    "lift_fresh",
+    "detach_",
+)
 _NOT_OURS = NATIVE_OPS.keys() - {"allocation"}
 
 

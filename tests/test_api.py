@@ -60,7 +60,11 @@ def test_bad_arguments_say_what_to_do():
         fxmlir.compile(Mlp(), randn(2, 8))
 
 
-@pytest.mark.parametrize("op", ["aten.silu", "aten::silu", "silu.default", torch.ops.aten.silu, torch.ops.aten.silu.default], ids=repr)
+@pytest.mark.parametrize(
+    "op",
+    ["aten.silu", "aten::silu", "silu.default", torch.ops.aten.silu, torch.ops.aten.silu.default],
+    ids=repr,
+)
 def test_bypass_ops(op):
     module, x = Mlp(), randn(2, 8)
     fast = build(module, (x,), native=["linear", "silu"], bypass_ops=[op])
@@ -126,7 +130,11 @@ def test_compiled_module_stays_an_fx_graph():
     fast = fxmlir.compile(module, (x,), dynamic_shapes=shapes, strict=True)
     other = randn(5, 8)
     retraced = export(fast, (x,), dynamic_shapes=shapes).module()
-    for again in (copy.deepcopy(fast), retraced, torch.compile(fast, backend="eager", fullgraph=True)):
+    for again in (
+        copy.deepcopy(fast),
+        retraced,
+        torch.compile(fast, backend="eager", fullgraph=True),
+    ):
         assert_same(again(other), module(other))
     assert "torch.ops.fxmlir" in retraced.code
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -152,7 +160,13 @@ def test_other_strides_give_the_same_answer(target):
     w = randn(6)
     for example in (randn(5, 6), randn(6).expand(5, 6), randn(5, 12)[:, ::2]):
         fast = build(scale_rows, (example, w), target)
-        for x in (randn(5, 6), randn(6, 5).T, randn(5, 1).expand(5, 6), randn(40)[3:33].view(5, 6), example):
+        for x in (
+            randn(5, 6),
+            randn(6, 5).T,
+            randn(5, 1).expand(5, 6),
+            randn(40)[3:33].view(5, 6),
+            example,
+        ):
             compare(fast, scale_rows, (x, w), target)
 
 
@@ -177,7 +191,10 @@ def freed():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: randn(5, 6).double(), r"argument 0 is float64\[5, 6\], but the kernel was compiled for float32"),
+        (
+            lambda: randn(5, 6).double(),
+            r"argument 0 is float64\[5, 6\], but the kernel was compiled for float32",
+        ),
         (lambda: randn(5, 7), r"argument 0 is float32\[5, 7\]"),
         (lambda: randn(30), r"argument 0 is float32\[30\]"),
         (lambda: randn(5, 6).to_sparse(), "argument 0 is not a plain dense tensor"),
@@ -223,7 +240,9 @@ def test_pool_is_bounded():
 
 
 def test_calls_from_several_threads():
-    fast = build(scale_rows, (randn(64, 4096), randn(4096)), dynamic_shapes=({0: Dim("rows")}, None))
+    fast = build(
+        scale_rows, (randn(64, 4096), randn(4096)), dynamic_shapes=({0: Dim("rows")}, None)
+    )
     agreed = []
 
     def work(rows):
@@ -245,6 +264,8 @@ def test_without_sleef_or_openmp(monkeypatch):
 
     def f(x):
         y = x * 0.371
-        return y.sin() + y.erfc() + y.expm1() + y.atan2(x) + y.fmod(0.7) + y.asinh() + y.abs().log1p()
+        return (
+            y.sin() + y.erfc() + y.expm1() + y.atan2(x) + y.fmod(0.7) + y.asinh() + y.abs().log1p()
+        )
 
     compare(build(f, (randn(300, 301),)), f, (randn(300, 301),))

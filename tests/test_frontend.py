@@ -1,4 +1,4 @@
-"""Import and export, and promise 2: `fuse` trusts the graph's metadata and propagates nothing."""
+"""Import and export, and that `fuse` trusts the graph's metadata and propagates nothing."""
 
 import copy
 import types
@@ -58,11 +58,17 @@ class Everything(torch.nn.Module):
         torch._check(count >= 0)
         spectrum = torch.fft.fft(x + self.constant) * 1j
         sizes = torch.zeros(count), x.shape[0] * 2
-        return {"top": top.values, "rest": [z * options["scale"], spectrum, None, 3, *sizes, y.to(torch.uint16)]}
+        return {
+            "top": top.values,
+            "rest": [z * options["scale"], spectrum, None, 3, *sizes, y.to(torch.uint16)],
+        }
 
 
 def everything():
-    args, kwargs = ((torch.randn(3, 4), torch.rand(3, 4)),), {"options": {"scale": torch.tensor(2.0)}}
+    args, kwargs = (
+        ((torch.randn(3, 4), torch.rand(3, 4)),),
+        {"options": {"scale": torch.tensor(2.0)}},
+    )
     rows = {0: Dim("rows")}
     shapes = {"pair": (rows, rows), "options": {"scale": None}}
     return export(Everything(), args, kwargs, dynamic_shapes=shapes).module(), args, kwargs
@@ -74,7 +80,9 @@ def test_round_trip_changes_nothing():
         imported = importer.import_graph(original, program.Settings())
         text = ops.to_text(imported.module.operation, locations=True)
         assert ops.to_text(ir.Module.parse(text).operation, locations=True) == text
-        back = exporter.with_graph(original, exporter.export_graph(imported, original.graph, None), {})
+        back = exporter.with_graph(
+            original, exporter.export_graph(imported, original.graph, None), {}
+        )
     assert back.code == original.code
     copies = {node.name: node for node in back.graph.nodes}
     assert len(copies) == len(original.graph.nodes)
@@ -125,7 +133,9 @@ def test_packed_qkv_is_fused_without_propagating_shapes():
         each.meta["_private"] = each.name
     graph_module.recompile()
     with pytest.raises(RuntimeError, match="invalid for input of size"):
-        FakeTensorProp(copy.deepcopy(graph_module), FakeTensorMode(allow_non_fake_inputs=True)).propagate(x)
+        FakeTensorProp(
+            copy.deepcopy(graph_module), FakeTensorMode(allow_non_fake_inputs=True)
+        ).propagate(x)
 
     fake_calls.clear()
     fused, info = fxmlir.fuse(graph_module, strict=True)
@@ -145,7 +155,9 @@ def test_packed_qkv_is_fused_without_propagating_shapes():
 
 
 def test_op_whose_types_disagree_stays_native():
-    graph_module = make_fx(lambda x, y: (x.view(4, 2) + y).relu(), tracing_mode="fake")(torch.ones(8), torch.ones(2))
+    graph_module = make_fx(lambda x, y: (x.view(4, 2) + y).relu(), tracing_mode="fake")(
+        torch.ones(8), torch.ones(2)
+    )
     x, y = graph_module.graph.find_nodes(op="placeholder")
     x.meta["val"], y.meta["val"] = (x.meta["val"].new_empty(n) for n in (24, 3))
     fused, info = fxmlir.fuse(graph_module, strict=True)

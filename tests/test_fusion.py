@@ -19,15 +19,38 @@ def seed():
 
 # Functions of two [6, 20] tensors, each of which must become one kernel.
 ONE_KERNEL = {
-    "activations": lambda x, y: F.mish(x) + F.elu(y, 0.5) + F.hardswish(x) + F.softplus(y, 2, 1) + F.glu(torch.cat([x, y], 1)),
-    "more activations": lambda x, y: F.leaky_relu(x, 0.2) + F.hardtanh(y) + F.logsigmoid(x) + F.softshrink(y) + F.prelu(x, y[0]),
+    "activations": lambda x, y: (
+        F.mish(x)
+        + F.elu(y, 0.5)
+        + F.hardswish(x)
+        + F.softplus(y, 2, 1)
+        + F.glu(torch.cat([x, y], 1))
+    ),
+    "more activations": lambda x, y: (
+        F.leaky_relu(x, 0.2) + F.hardtanh(y) + F.logsigmoid(x) + F.softshrink(y) + F.prelu(x, y[0])
+    ),
     "backward of activations": lambda g, x: (
-        aten.silu_backward(g, x) + aten.gelu_backward(g, x) + aten.threshold_backward(g, x, 0) + aten.tanh_backward(g, x) + aten.sigmoid_backward(g, x)
+        aten.silu_backward(g, x)
+        + aten.gelu_backward(g, x)
+        + aten.threshold_backward(g, x, 0)
+        + aten.tanh_backward(g, x)
+        + aten.sigmoid_backward(g, x)
     ),
     "backward of softmax": lambda g, x: aten._softmax_backward_data(g, x.softmax(1), 1, x.dtype),
-    "backward of layer norm": lambda g, x: aten.native_layer_norm_backward(g, x, [20], x[:, :1] * 2, g[:, :1] * 2, x[0], None, [True, False, False])[0],
-    "three operands": lambda x, y: torch.lerp(x, y, 0.3) + torch.addcmul(x, x, y, value=2) + torch.addcdiv(x, y, x) + x.clamp(y - 1, y),
-    "rounding modes": lambda x, y: (x.div(y, rounding_mode="floor"), x.div(0.3, rounding_mode="trunc"), x.round(decimals=1)),
+    "backward of layer norm": lambda g, x: aten.native_layer_norm_backward(
+        g, x, [20], x[:, :1] * 2, g[:, :1] * 2, x[0], None, [True, False, False]
+    )[0],
+    "three operands": lambda x, y: (
+        torch.lerp(x, y, 0.3)
+        + torch.addcmul(x, x, y, value=2)
+        + torch.addcdiv(x, y, x)
+        + x.clamp(y - 1, y)
+    ),
+    "rounding modes": lambda x, y: (
+        x.div(y, rounding_mode="floor"),
+        x.div(0.3, rounding_mode="trunc"),
+        x.round(decimals=1),
+    ),
     "max with indices": lambda x, y: (*(x * y).max(1), (x * y).argmin(1)),
     "moments": lambda x, y: (*torch.var_mean(x + y, 1), (x + y).std(1, keepdim=True)),
     "norms": lambda x, y: x.norm(dim=1) + y.norm(1, dim=1) + F.normalize(x, dim=1).prod(1),
@@ -36,17 +59,33 @@ ONE_KERNEL = {
     "rms norm": lambda x, y: F.rms_norm(x + y, (20,), y[0]),
     "summed outer product": lambda x, y: (x[:, None] * y[None]).sum(-1),
     "reshape across a transpose": lambda x, y: x.T.reshape(8, 15) + y.view(8, 15),
-    "split, flip and roll": lambda x, y: x.chunk(2, 1)[1].flip(0, 1) * y.split([10, 3, 7], 1)[0].roll((1, -3), (0, 1)),
+    "split, flip and roll": lambda x, y: (
+        x.chunk(2, 1)[1].flip(0, 1) * y.split([10, 3, 7], 1)[0].roll((1, -3), (0, 1))
+    ),
     "repeat": lambda x, y: x[:2].repeat(3, 1) + y[:, :5].repeat_interleave(4, 1),
-    "stack and unbind": lambda x, y: torch.stack([a * b for a, b in zip(x.unbind(), y.unbind(), strict=True)], 1),
+    "stack and unbind": lambda x, y: torch.stack(
+        [a * b for a, b in zip(x.unbind(), y.unbind(), strict=True)], 1
+    ),
     "pad": lambda x, y: F.pad(x, (2, -3, 1, 1), value=0.5).exp(),
     "rarer views": lambda x, y: x.narrow(1, 2, 6).movedim(0, 1) * y.tensor_split([6], 1)[0].mT,
-    "scatter of a slice": lambda x, y: x.slice_scatter(y[:, :5], 1, 3, 8).select_scatter(y[0], 0, -1),
-    "generated": lambda x, y: x * torch.ones_like(x).triu(2) + torch.arange(1, 11, 0.5, device=x.device) + y.new_full((6, 1), 3),
-    "gather": lambda x, y: (x * 2).gather(1, y.argmax(1, keepdim=True).expand(6, 20).clone().fill_(3)) + 1,
-    "index": lambda x, y: x[(y[:, :1] > 0).long(), (y[0] > 0).long() - 1] + x.index_select(1, (y[1] > 0).long()),
+    "scatter of a slice": lambda x, y: x.slice_scatter(y[:, :5], 1, 3, 8).select_scatter(
+        y[0], 0, -1
+    ),
+    "generated": lambda x, y: (
+        x * torch.ones_like(x).triu(2)
+        + torch.arange(1, 11, 0.5, device=x.device)
+        + y.new_full((6, 1), 3)
+    ),
+    "gather": lambda x, y: (
+        (x * 2).gather(1, y.argmax(1, keepdim=True).expand(6, 20).clone().fill_(3)) + 1
+    ),
+    "index": lambda x, y: (
+        x[(y[:, :1] > 0).long(), (y[0] > 0).long() - 1] + x.index_select(1, (y[1] > 0).long())
+    ),
     "embedding and norm": lambda x, y: F.layer_norm(F.embedding((y[:, :3] > 0).long(), x), (20,)),
-    "in place on intermediates": lambda x, y: (x * 2).add_(y).relu_().masked_fill_(y > 1, 3).mul_(x),
+    "in place on intermediates": lambda x, y: (
+        (x * 2).add_(y).relu_().masked_fill_(y > 1, 3).mul_(x)
+    ),
     "independent results": lambda x, y: (x.exp(), y[:2].tanh()),
 }
 
@@ -89,7 +128,10 @@ def swap(x, y):
 
 
 @on_every_target
-@pytest.mark.parametrize("function", [write_cache, shift_in_place, read_around_native_write, write_to_returned_view, swap])
+@pytest.mark.parametrize(
+    "function",
+    [write_cache, shift_in_place, read_around_native_write, write_to_returned_view, swap],
+)
 def test_writes_keep_their_order_and_effect(function, target):
     check(function, randn(6, 20), randn(6, 2), target=target, native=["cumsum_"])
 
@@ -138,14 +180,25 @@ def test_random_ops_draw_the_same_numbers():
 def test_layouts_are_eagers(target):
     def f(x, w):
         y = F.relu(x * 2)
-        return y, y.flatten(2).contiguous(), (w.T * 2) @ w, y.to(torch.float16, memory_format=torch.contiguous_format)
+        return (
+            y,
+            y.flatten(2).contiguous(),
+            (w.T * 2) @ w,
+            y.to(torch.float16, memory_format=torch.contiguous_format),
+        )
 
     x = randn(2, 5, 3, 7).contiguous(memory_format=torch.channels_last)
     check(f, x, randn(4, 6), target=target, native=["matmul"])
 
 
 def test_view_that_only_feeds_a_native_op_stays_a_view():
-    fast = check(lambda x, w: (x + 1).view(4, 6).T @ w.T, randn(24), randn(5, 4), native=["matmul"], kernels=1)
+    fast = check(
+        lambda x, w: (x + 1).view(4, 6).T @ w.T,
+        randn(24),
+        randn(5, 4),
+        native=["matmul"],
+        kernels=1,
+    )
     assert report_of(fast).calls[0].ops == ("aten.add.Tensor",)
     assert len(fast.graph.find_nodes(op="call_function", target=aten.view.default)) == 1
 
@@ -223,7 +276,9 @@ def test_derived_sizes_and_integer_inputs(target):
     def f(x, start):
         return x.view(-1, 2, 3).sum(1) + start, x[1:] * x[:-1], F.softplus(x).diff(dim=0)
 
-    fast = build(f, (randn(8, 3), 5), target, dynamic_shapes=({0: 2 * Dim("half", min=2)}, Dim.DYNAMIC))
+    fast = build(
+        f, (randn(8, 3), 5), target, dynamic_shapes=({0: 2 * Dim("half", min=2)}, Dim.DYNAMIC)
+    )
     for rows, start in ((8, 5), (8, 2**35), (14, 0)):
         compare(fast, f, (randn(rows, 3), start), target)
 
@@ -232,7 +287,9 @@ def test_slice_past_the_end_of_a_table_is_an_error_not_a_read():
     def f(x, table):
         return x + table[: x.shape[0]]
 
-    exported = torch.export.export(as_module(f), (randn(4), randn(8)), dynamic_shapes=({0: Dim("n", max=7)}, None))
+    exported = torch.export.export(
+        as_module(f), (randn(4), randn(8)), dynamic_shapes=({0: Dim("n", max=7)}, None)
+    )
     unguarded = exported.module(check_guards=False)
     unguarded.validate_inputs = False
     with pytest.raises(RuntimeError, match="was exported for"):

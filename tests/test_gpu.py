@@ -105,7 +105,9 @@ def test_index_out_of_range_is_a_device_assert():
         "x, i = torch.randn(5, 8, device='cuda'), torch.tensor([1, 5], device='cuda')\n"
         "fxmlir.compile(lambda x, i: x[i] * 2, (x, i), strict=True)(x, i).cpu()"
     )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+    )
     assert "device-side assert" in done.stderr
 
 

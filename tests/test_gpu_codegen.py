@@ -1,8 +1,10 @@
 """Compiles for GPUs that are not there, and reads what comes out."""
 
+import ctypes
 import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,9 @@ import triton
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fxmlir
+from fxmlir import torch_internals
+from fxmlir.backends.interface import words
+from fxmlir.backends.triton import driver
 from fxmlir.tools.bench.patterns import PATTERNS
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
@@ -28,7 +33,9 @@ def compile_pattern(name, arch, folder, **options):
     with torch.device("meta"):
         function, examples = PATTERNS[name](2048, torch.bfloat16)
     # Exported on meta tensors: indexing a fake CUDA tensor needs a driver.
-    fast = fxmlir.compile(function, examples, target="cuda", arch=arch, dump_dir=folder, strict=True, **options)
+    fast = fxmlir.compile(
+        function, examples, target="cuda", arch=arch, dump_dir=folder, strict=True, **options
+    )
     assert len(fast.meta["fxmlir_report"].calls) == 1
     return lambda extension: "".join(p.read_text() for p in folder.glob(f"*/*.{extension}"))
 
@@ -55,7 +62,9 @@ def test_compiles_for_other_chips(name, arch, assembly, tmp_path):
 
 
 def test_fake_cuda_graph_dumps_every_stage(tmp_path):
-    read = compile_fake(lambda x: (x / x.sum(-1, keepdim=True)), [torch.empty(8, 512)], "sm_90", tmp_path)
+    read = compile_fake(
+        lambda x: x / x.sum(-1, keepdim=True), [torch.empty(8, 512)], "sm_90", tmp_path
+    )
     assert "tl.div_rn" in read("py")
     assert "tt.func" in read("ttir")
     assert "define" in read("llir")
@@ -92,3 +101,25 @@ def test_offsets_are_64_bit_only_past_two_to_the_31(rows, wide, tmp_path):
 def test_cuda_target_without_a_gpu_says_so():
     with pytest.raises(fxmlir.CompileError, match="needs a GPU"):
         fxmlir.compile(lambda x: x + 1, (torch.ones(3),), target="cuda")
+
+
+def test_launch_hands_the_driver_what_the_ptx_declares(tmp_path, monkeypatch):
+    """With a stand-in for the driver, which records each launch."""
+    examples, options = [torch.empty(8, 64)], {"dynamic_shapes": ({0: torch.export.Dim.DYNAMIC},)}
+    ptx = compile_fake(lambda x: x.softmax(-1), examples, "sm_90", tmp_path, **options)("ptx")
+    declared = re.findall(r"\.param \.(u\d+) .*kernel_\w+_param_\d+", ptx)
+    assert declared == ["u64", "u64", "u32", "u64", "u64"]
+    assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
+    seen = []
+
+    def record(config, function, parameters, extra):
+        values = [ctypes.c_int64.from_address(address).value for address in parameters]
+        seen.append((list(config._obj.grid), list(config._obj.block), config._obj.stream, values))
+        return 0
+
+    monkeypatch.setattr(driver, "_cuda", lambda: SimpleNamespace(cuLaunchKernelEx=record))
+    monkeypatch.setattr(torch_internals, "cuda_state", lambda: (lambda: 0, lambda device: 77))
+    function = driver.Function(ctypes.c_void_p(1), threads=128, shared_bytes=0)
+    launch = driver.launcher([(function, 5), (function, 0)], 2, [70], device=0, overlap=True)
+    launch(words([1 << 40, 1 << 41]))
+    assert seen == [([5, 1, 1], [128, 1, 1], 77, [1 << 40, 1 << 41, 70, 0, 0])]

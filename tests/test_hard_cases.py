@@ -3,7 +3,7 @@
 import pytest
 import torch
 from hard_cases import CASES
-from harness import check, compare, build, on_every_target
+from harness import build, check, compare, on_every_target
 
 # Random numbers, matmuls, sorts and scatters are PyTorch's. Every other op must be fused.
 NATIVE = ("rand_like", "dropout", "sort", "matmul", "index_add_")

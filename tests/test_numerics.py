@@ -1,4 +1,4 @@
-"""Promise 1: arithmetic and casts are eager's bit for bit, and transcendentals are within bounds."""
+"""Arithmetic and casts are eager's bit for bit, and transcendentals are within bounds."""
 
 import math
 import operator
@@ -19,7 +19,9 @@ def floats(dtype, seed, count=1024):
     """A whole number of eager's vectors, since its scalar tail can round differently."""
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(count, dtype=torch.float64, generator=generator) * 10
-    x[torch.randperm(count, generator=generator)[: 20 * len(EDGES)]] = torch.tensor(EDGES * 20).double()
+    x[torch.randperm(count, generator=generator)[: 20 * len(EDGES)]] = torch.tensor(
+        EDGES * 20
+    ).double()
     return x.to(dtype)
 
 
@@ -33,7 +35,17 @@ def every_value(dtype):
 def test_arithmetic_is_exact(dtype, target):
     def f(a, b):
         chain = (a * b + a) / (b - a) * a
-        return chain, -a, a.abs(), torch.where(a < b, a, b), a >= b, a != b, a.floor(), a.round(), 1 / a
+        return (
+            chain,
+            -a,
+            a.abs(),
+            torch.where(a < b, a, b),
+            a >= b,
+            a != b,
+            a.floor(),
+            a.round(),
+            1 / a,
+        )
 
     check(f, floats(dtype, 0), floats(dtype, 1), target=target, exact=True)
 
@@ -63,7 +75,19 @@ def test_integers_are_exact(dtype, target):
     def f(a, b, d):
         bits = a & b, a | b, a ^ b, ~a, a << b, a >> b
         quotients = a // d, a % d, a.fmod(d), a.div(d, rounding_mode="trunc"), a / d
-        return a + b, a - b, a * b, -a, a.abs(), a < b, a.maximum(b), a**3, a.sum(), *bits, *quotients
+        return (
+            a + b,
+            a - b,
+            a * b,
+            -a,
+            a.abs(),
+            a < b,
+            a.maximum(b),
+            a**3,
+            a.sum(),
+            *bits,
+            *quotients,
+        )
 
     check(f, a, b, divisor, target=target, exact=True)
 
@@ -101,7 +125,9 @@ def test_casts_of_every_narrow_value(source, target):
 @on_every_target
 def test_casts_from_float32_round_to_even(target):
     halfway = torch.arange(1 << 16, dtype=torch.int32)[::7, None] << 16
-    x = (halfway + torch.tensor([0, 1, 0x1000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)).view(torch.float32)
+    x = (
+        halfway + torch.tensor([0, 1, 0x1000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    ).view(torch.float32)
     x[0, :2] = torch.tensor([0x7FFFFFFF, 0x7F800001], dtype=torch.int32).view(torch.float32)
 
     def f(x):
@@ -113,7 +139,11 @@ def test_casts_from_float32_round_to_even(target):
 @on_every_target
 @pytest.mark.parametrize("source", [torch.bool, *INTEGERS, *FLOATS], ids=str)
 def test_casts_in_range(source, target):
-    x = (torch.arange(-200, 200) * 0.63).abs() if source.is_floating_point else torch.arange(-200, 200) * 12345677
+    x = (
+        (torch.arange(-200, 200) * 0.63).abs()
+        if source.is_floating_point
+        else torch.arange(-200, 200) * 12345677
+    )
 
     def f(x):
         return [x.to(dtype, copy=True) for dtype in (torch.bool, *INTEGERS, *FLOATS)]
@@ -141,7 +171,10 @@ def worst_ulps(name, target, step):
         got, exact = fast(x), function(x.double())
         ordinary = exact.float().isfinite()
         torch.testing.assert_close(got[~ordinary], exact.float()[~ordinary], equal_nan=True)
-        spacing = 2.0 ** (torch.frexp(exact).exponent.where(exact != 0, -200).clamp(min=-125) - 24).double()
+        spacing = (
+            2.0
+            ** (torch.frexp(exact).exponent.where(exact != 0, -200).clamp(min=-125) - 24).double()
+        )
         worst = max(worst, ((got - exact).abs() / spacing).where(ordinary, 0).max().item())
     return worst
 
@@ -179,7 +212,9 @@ def test_meta_graph_follows_the_device_of_its_first_call():
     fast = fxmlir.compile(f, (x.to("meta"),), strict=True)
     assert fast(x.to("meta"))[0].is_meta
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
-        torch.testing.assert_close(fast(x.to(device)), f(x.to(device)), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            fast(x.to(device)), f(x.to(device)), rtol=0, atol=0, equal_nan=True
+        )
 
 
 SPECIAL = ["gammaln", "digamma", "erfinv", "ndtri", "erfcx", "i0", "i0e", "i1", "i1e"]
@@ -193,6 +228,12 @@ def test_special_functions_round_like_float64(name, target):
 
     torch.manual_seed(0)
     scales = torch.tensor([1e-30, 1e-6, 0.3, 1, 5, 30])[:, None]
-    x = torch.cat([(torch.randn(6, 99) * scales).flatten(), 1 - torch.rand(30) ** 9, torch.tensor([1, 2, math.inf, math.nan])])
+    x = torch.cat(
+        [
+            (torch.randn(6, 99) * scales).flatten(),
+            1 - torch.rand(30) ** 9,
+            torch.tensor([1, 2, math.inf, math.nan]),
+        ]
+    )
     got = build(f, (x,), target)(x.to(device_of(target))).cpu()
     torch.testing.assert_close(got, f(x.double()).float(), rtol=2**-22, atol=1e-9, equal_nan=True)

@@ -69,6 +69,7 @@ def test_every_entry(dtype, target):
         except Exception as error:
             wrong.append(f"{op.full_name}: {error!r:.300}")
     left = [name for name, fused in outcomes.items() if not fused]
-    print(f"\n{target} {dtype}: {len(outcomes) - len(left)} of {len(outcomes) + len(wrong)} wholly fused; not {left}")
+    print(f"\n{target} {dtype}: {len(outcomes) - len(left)} of {len(outcomes)} wholly fused")
+    print("left:", *left)
     assert not wrong, "\n".join(wrong)
     assert len(left) <= 0.15 * len(outcomes)

@@ -15,12 +15,16 @@ from fxmlir.tools import cli, opt
 SCRIPTS = {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("filecheck/*.mlir")), ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("filecheck/*.mlir")), ids=lambda p: p.stem
+)
 def test_filecheck(path):
     command = path.read_text().splitlines()[0].removeprefix("// RUN: ")
     command = command.replace("%s", '"$1"').replace("FileCheck", "filecheck")
     shell = ["bash", "-o", "pipefail", "-c", command, "run", path]
-    done = subprocess.run(shell, env=os.environ | SCRIPTS, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        shell, env=os.environ | SCRIPTS, capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stderr
 
 
@@ -32,7 +36,9 @@ def block(x, w, cache):
 
 def dump(folder, **options):
     inputs = torch.randn(4, 8), torch.randn(8, 8), torch.zeros(5, 8)
-    fxmlir.compile(block, inputs, dynamic_shapes=({0: Dim.DYNAMIC}, None, None), strict=True, **options)
+    fxmlir.compile(
+        block, inputs, dynamic_shapes=({0: Dim.DYNAMIC}, None, None), strict=True, **options
+    )
     return sorted(folder.glob("graph-000/[0-9]*.mlir"))
 
 
@@ -63,14 +69,29 @@ X = "(tensor<4x3xf32>)"
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (f'"fx.exp"(%x) : {X} -> tensor<4x5xf32>', "'fx.exp' op cannot make float32[4, 5] of float32[4, 3]"),
-        ('"fx.exp"(%h) : (tensor<4xf16>) -> tensor<4xf16>', "'fx.exp' op is not defined on float16"),
-        (f'"fx.broadcast"(%x) : {X} -> tensor<4x5xf32>', "cannot broadcast float32[4, 3] to float32[4, 5]"),
+        (
+            f'"fx.exp"(%x) : {X} -> tensor<4x5xf32>',
+            "'fx.exp' op cannot make float32[4, 5] of float32[4, 3]",
+        ),
+        (
+            '"fx.exp"(%h) : (tensor<4xf16>) -> tensor<4xf16>',
+            "'fx.exp' op is not defined on float16",
+        ),
+        (
+            f'"fx.broadcast"(%x) : {X} -> tensor<4x5xf32>',
+            "cannot broadcast float32[4, 3] to float32[4, 5]",
+        ),
         (f'"fx.reshape"(%x) : {X} -> tensor<13xf32>', "cannot make float32[13] of float32[4, 3]"),
         (f'"fx.permute"(%x) {{dims = [0, 0]}} : {X} -> tensor<4x4xf32>', "cannot permute"),
-        (f'"fx.slice"(%x) {{dim = 1, start = 2, step = 1}} : {X} -> tensor<4x2xf32>', "reaches element 3"),
+        (
+            f'"fx.slice"(%x) {{dim = 1, start = 2, step = 1}} : {X} -> tensor<4x2xf32>',
+            "reaches element 3",
+        ),
         (f'"fx.reduce"(%x) {{dims = [1]}} : {X} -> tensor<4x1xf32>', "needs the attribute 'kind'"),
-        (f'"fx.reduce"(%x) {{dims = [2], kind = "sum"}} : {X} -> tensor<4x1xf32>', "has no dimension 2"),
+        (
+            f'"fx.reduce"(%x) {{dims = [2], kind = "sum"}} : {X} -> tensor<4x1xf32>',
+            "has no dimension 2",
+        ),
         (f'"fx.cast"(%x) : {X} -> tensor<?x3xf32>', "needs an entry in `sizes`"),
         (f'"fx.nonsense"(%x) : {X} -> f32', "unregistered operation 'fx.nonsense'"),
         ('"fx.exp"(%x', "expected ')'"),
@@ -94,7 +115,10 @@ def test_windows_text_reads_the_same(tmp_path, capfd):
     source = Path(__file__).parent / "filecheck/fuse.mlir"
     saved = tmp_path / "saved.mlir"
     saved.write_text(source.read_text(), encoding="utf-8-sig", newline="\r\n")
-    printed = [(opt.main([str(p), "--split-input-file", "--effects"]), capfd.readouterr().out) for p in (source, saved)]
+    printed = [
+        (opt.main([str(p), "--split-input-file", "--effects"]), capfd.readouterr().out)
+        for p in (source, saved)
+    ]
     assert printed[0] == printed[1]
     assert "fx.after" in printed[0][1]
 

@@ -19,7 +19,9 @@ SIZES = [1, 2, 3, 4, 6, 8, 12, 33, 64]
 def reshape(rng, x, _):
     dim = rng.randrange(x.dim())
     factor = rng.choice([n for n in (1, 2, 3, 4) if x.shape[dim] % n == 0])
-    return rng.choice([f"x.unflatten({dim}, (-1, {factor}))", f"x.flatten({dim})", f"x.flatten(0, {dim})"])
+    return rng.choice(
+        [f"x.unflatten({dim}, (-1, {factor}))", f"x.flatten({dim})", f"x.flatten(0, {dim})"]
+    )
 
 
 def window(rng, x, _):
@@ -32,7 +34,9 @@ def reduction(rng, x, _):
     dims = rng.sample(range(x.dim()), rng.randint(1, min(x.dim(), 2)))
     kind = rng.choice(["sum", "amax", "amin"])
     keep = f"x.{kind}({dims}, keepdim=True)"
-    return rng.choice([f"x.{kind}({dims}) % 7", f"(x - {keep}) % 7", f"x.argmax({dims[0]})", f"{keep} % 5"])
+    return rng.choice(
+        [f"x.{kind}({dims}) % 7", f"(x - {keep}) % 7", f"x.argmax({dims[0]})", f"{keep} % 5"]
+    )
 
 
 def template(text):
@@ -46,14 +50,30 @@ def template(text):
 STEPS = [reshape, window, reduction] * 3 + [
     template(text)
     for text in (
-        *("x + y", "x * y % 11", "torch.where(x > y, x, y + {n})", "x * {n} - 1", "x.maximum(y)") * 2,
-        *("x.transpose({a}, {b})", "x.flip({a})", "x.roll({n}, {a})", "x.contiguous()", "x.clone()"),
+        *("x + y", "x * y % 11", "torch.where(x > y, x, y + {n})", "x * {n} - 1", "x.maximum(y)")
+        * 2,
+        *(
+            "x.transpose({a}, {b})",
+            "x.flip({a})",
+            "x.roll({n}, {a})",
+            "x.contiguous()",
+            "x.clone()",
+        ),
         *("torch.cat([x, y], {a})", "torch.cat([x * 2, x], {a})", "torch.stack([x, -x], {a})"),
         *("F.pad(x, ({n}, 1), value=2)", "x.repeat_interleave({n}, {a})", "x.unsqueeze({a})"),
         *("x.unsqueeze({a}) * x.unsqueeze({b}) % 5", "x.tril({n})", "x.cumsum({a}) % 9"),
-        *("x.index_select({a}, y.flatten()[:5].long() % x.shape[{a}])", "x.gather({a}, x.long() % x.shape[{a}])"),
+        *(
+            "x.index_select({a}, y.flatten()[:5].long() % x.shape[{a}])",
+            "x.gather({a}, x.long() % x.shape[{a}])",
+        ),
         *("x.int()", "x.double()", "x.float()", "(x % 8).bfloat16().float()"),
-        *("x.add_({n})", "x.copy_(x.flip({a}) + 1)", "x.sub_(y * 1)", "x.fill_({n})", "x.cumsum_({a}).remainder_(9)"),
+        *(
+            "x.add_({n})",
+            "x.copy_(x.flip({a}) + 1)",
+            "x.sub_(y * 1)",
+            "x.fill_({n})",
+            "x.cumsum_({a}).remainder_(9)",
+        ),
     )
 ]
 
@@ -91,7 +111,9 @@ def run(seed, target):
     shapes = [dict.fromkeys(range(x.dim()), Dim.AUTO) for x in inputs] if seed % 3 == 0 else None
     try:
         examples = duplicate(inputs, device_of(target))
-        fast = fxmlir.compile(names["f"], examples, dynamic_shapes=shapes, target=target, strict=True)
+        fast = fxmlir.compile(
+            names["f"], examples, dynamic_shapes=shapes, target=target, strict=True
+        )
         assert fast.meta["fxmlir_report"].calls
         compare(fast, names["f"], inputs, target, rtol=0, atol=0)
     except Exception as error:
@@ -99,7 +121,10 @@ def run(seed, target):
         raise
 
 
-@pytest.mark.parametrize(("target", "count"), [("cpu", 60), ("interpret", 30), pytest.param("cuda", 30, marks=CUDA.marks)])
+@pytest.mark.parametrize(
+    ("target", "count"),
+    [("cpu", 60), ("interpret", 30), pytest.param("cuda", 30, marks=CUDA.marks)],
+)
 def test_sample(target, count):
     for seed in range(count):
         run(seed, target)

@@ -1,4 +1,4 @@
-"""Every schedule, with tails, against eager. Each test first checks that its schedule was chosen."""
+"""Every schedule, with tails, against eager. Each first checks that its schedule was chosen."""
 
 import re
 
@@ -14,7 +14,9 @@ randn = torch.randn
 def scheduled(folder):
     """The style and the phase of each nest."""
     text = next(folder.glob("*/*-schedule.mlir")).read_text()
-    return [(style, int(n)) for n, style in re.findall(r'phase = (\d+) : i64, style = "(\w+)"', text)]
+    return [
+        (style, int(n)) for n, style in re.findall(r'phase = (\d+) : i64, style = "(\w+)"', text)
+    ]
 
 
 def group_quantise(x):
@@ -33,15 +35,35 @@ SCHEDULES = {
     "flat, broadcast": (lambda x: x * x[:1, :, :1] + x[:, :1], (3, 7, 49), {"flat"}, 1),
     "flat, scalar": (lambda x: x.exp() + 1, (), {"flat"}, 1),
     "flat, strips": (lambda x: x[:, 1:] * x[:, :-1], (2, 9001), {"flat"}, 1),
-    "flat, short last axis": (lambda x: torch.stack((-x[..., 1::2], x[..., ::2]), -1), (5, 70), {"flat"}, 1),
-    "flat, concat on an outer axis": (lambda x: torch.cat([x, x[:1] * 2, x.exp()], 0), (3, 37), {"flat"}, 1),
-    "flat, concat on the last axis": (lambda x: torch.cat([x[:, 5:], -x[:, :5], x], 1), (3, 77), {"flat"}, 1),
+    "flat, short last axis": (
+        lambda x: torch.stack((-x[..., 1::2], x[..., ::2]), -1),
+        (5, 70),
+        {"flat"},
+        1,
+    ),
+    "flat, concat on an outer axis": (
+        lambda x: torch.cat([x, x[:1] * 2, x.exp()], 0),
+        (3, 37),
+        {"flat"},
+        1,
+    ),
+    "flat, concat on the last axis": (
+        lambda x: torch.cat([x[:, 5:], -x[:, :5], x], 1),
+        (3, 77),
+        {"flat"},
+        1,
+    ),
     "tiled": (lambda x: x + x.transpose(1, 2), (2, 77, 77), {"tiled"}, 1),
     "row in registers": (lambda x: x.softmax(-1), (3, 2500), {"rows"}, 1),
     "several short rows": (lambda x: F.layer_norm(x, (37,)), (67, 37), {"rows"}, 1),
     "nested": (group_quantise, (5, 96), {"rows"}, 1),
     "nested and wide": (lambda x: group_quantise(x)[1], (256, 32 * 515), {"rows"}, 1),
-    "two reduced axes": (lambda x: x[:, :, 1:].amax((1, 2)) + x[:, :, 1:].sum((1, 2)), (3, 5, 40), {"rows"}, 1),
+    "two reduced axes": (
+        lambda x: x[:, :, 1:].amax((1, 2)) + x[:, :, 1:].sum((1, 2)),
+        (3, 5, 40),
+        {"rows"},
+        1,
+    ),
     "columns": (lambda x: x - x.mean(0), (37, 1100), {"columns"}, 1),
     "columns, in the middle": (lambda x: x.log_softmax(1), (3, 19, 45), {"columns"}, 1),
     "columns, split": (lambda x: (x * 2, x.amax(0), x.var(0)), (700, 45), {"columns"}, 2),

@@ -21,7 +21,7 @@ def resized(name, inputs):
 
 
 def assert_matches(got, want):
-    """Errors are measured against the output's scale, since a small logit is a sum of large terms."""
+    """Against the output's scale, since a small logit is a sum of large terms."""
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     steps = 2 if want.dtype == torch.bfloat16 else 32  # of the dtype's precision
     assert (got - want).abs().max() <= steps * torch.finfo(want.dtype).eps * want.abs().max()
@@ -50,7 +50,11 @@ def test_static_float32_and_what_is_left_in_the_profile():
 
 
 @pytest.mark.parametrize("target", ["cpu", CUDA])
-@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.bfloat16, False), (torch.float32, True), (torch.bfloat16, True)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "dynamic"),
+    [(torch.bfloat16, False), (torch.float32, True), (torch.bfloat16, True)],
+    ids=str,
+)
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_matches_eager(name, dtype, dynamic, target):
     run(name, dtype, dynamic, target)
@@ -58,7 +62,10 @@ def test_matches_eager(name, dtype, dynamic, target):
 
 @pytest.mark.parametrize(
     "name",
-    [n if n in ("llama_eager", "resnet") else pytest.param(n, marks=pytest.mark.sweep) for n in zoo.MODELS],
+    [
+        n if n in ("llama_eager", "resnet") else pytest.param(n, marks=pytest.mark.sweep)
+        for n in zoo.MODELS
+    ],
 )
 def test_triton_kernels_in_the_interpreter(name):
     run(name, torch.float32, False, "interpret")

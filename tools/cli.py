@@ -20,7 +20,9 @@ def _bench(args: argparse.Namespace) -> None:
 
     needed = ["matplotlib"] * bool(args.out) + ["transformers"] * (args.suite != "kernels")
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-        raise ValueError(f"this needs {' and '.join(missing)}; install fxmlir with its [bench] extra")
+        raise ValueError(
+            f"this needs {' and '.join(missing)}; install fxmlir with its [bench] extra"
+        )
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
     if args.suite == "compile":
@@ -34,7 +36,9 @@ def _bench(args: argparse.Namespace) -> None:
         found = models.run(args.only, args.device)
     else:
         if unknown := set(args.only) - patterns.PATTERNS.keys():
-            raise ValueError(f"no pattern {min(unknown)!r}; there are {', '.join(patterns.PATTERNS)}")
+            raise ValueError(
+                f"no pattern {min(unknown)!r}; there are {', '.join(patterns.PATTERNS)}"
+            )
         rows = args.rows or (*patterns.ROWS, *[patterns.BEYOND_GPU_CACHE] * (args.device == "cuda"))
         dtypes = [getattr(torch, name) for name in args.dtypes] or patterns.DTYPES
         found = kernels.run(args.only or list(patterns.PATTERNS), rows, dtypes, args.device)
@@ -56,11 +60,21 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=_demo)
     bench = commands.add_parser("bench", help="race eager and Inductor")
     bench.set_defaults(run=_bench)
-    bench.add_argument("suite", nargs="?", choices=("kernels", "models", "compile"), default="kernels")
-    bench.add_argument("--only", nargs="+", default=[], metavar="NAME", help="patterns or models to run")
-    bench.add_argument("--rows", nargs="+", type=_positive, metavar="N", help="sizes of the patterns")
-    bench.add_argument("--dtypes", nargs="+", default=[], choices=("float32", "bfloat16", "float16"))
-    bench.add_argument("--out", type=Path, metavar="DIR", help="write a table, JSON and a chart here")
+    bench.add_argument(
+        "suite", nargs="?", choices=("kernels", "models", "compile"), default="kernels"
+    )
+    bench.add_argument(
+        "--only", nargs="+", default=[], metavar="NAME", help="patterns or models to run"
+    )
+    bench.add_argument(
+        "--rows", nargs="+", type=_positive, metavar="N", help="sizes of the patterns"
+    )
+    bench.add_argument(
+        "--dtypes", nargs="+", default=[], choices=("float32", "bfloat16", "float16")
+    )
+    bench.add_argument(
+        "--out", type=Path, metavar="DIR", help="write a table, JSON and a chart here"
+    )
     for command in (demo, bench):
         command.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     return parser

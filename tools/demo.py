@@ -35,12 +35,16 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH, False), nn.Linear(2 * WIDTH, WIDTH, False)
 
     def forward(self, x: Tensor, angles: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(rotate(q, angles), rotate(k, angles), v, is_causal=True)
+        q, k, v = (
+            self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        )
+        mixed = functional.scaled_dot_product_attention(
+            rotate(q, angles), rotate(k, angles), v, is_causal=True
+        )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         gate, up = self.up(self.mlp_norm(x)).chunk(2, dim=-1)
-        x = x + self.down(functional.silu(gate) * up)
-        return x
+        result: Tensor = x + self.down(functional.silu(gate) * up)
+        return result
 
 
 class Llama(nn.Module):
@@ -73,12 +77,16 @@ def run(device: str) -> None:
     logits, seconds, expected = fast(tokens), time.perf_counter() - start, model(tokens)
     torch.testing.assert_close(logits, expected)
     print(fast.meta["fxmlir_report"], end="\n\n")
-    print(f"matches eager: the largest difference in a logit is {(logits - expected).abs().max():.1e}")
+    print(
+        f"matches eager: the largest difference in a logit is {(logits - expected).abs().max():.1e}"
+    )
     print(f"compile time:  {seconds:.1f} s, torch.export included")
 
     def call(module: nn.Module) -> None:
         module(tokens)[0, 0, 0].item()  # waits for a GPU
 
-    times = timing.race({"eager": functools.partial(call, model), "fused": functools.partial(call, fast)})
+    times = timing.race(
+        {"eager": functools.partial(call, model), "fused": functools.partial(call, fast)}
+    )
     eager, fused = times["eager"] * 1e3, times["fused"] * 1e3
     print(f"speed-up:      {eager / fused:.2f}x ({eager:.2f} ms eager, {fused:.2f} ms fused)")

@@ -17,15 +17,31 @@ _SEPARATOR = "// -----"
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fxmlir-opt", description=__doc__, allow_abbrev=False)
-    parser.add_argument("input", nargs="?", default="-", help="a .mlir file; standard input by default")
-    parser.add_argument("-o", dest="output", type=Path, metavar="FILE", help="write here, not to standard output")
+    parser.add_argument(
+        "input", nargs="?", default="-", help="a .mlir file; standard input by default"
+    )
+    parser.add_argument(
+        "-o", dest="output", type=Path, metavar="FILE", help="write here, not to standard output"
+    )
     parser.add_argument("--list-passes", action="store_true", help="list the passes and exit")
-    parser.add_argument("--split-input-file", action="store_true", help=f"treat the parts between `{_SEPARATOR}` lines separately")
-    parser.add_argument("--mlir-print-debuginfo", action="store_true", help="print locations, as dumps do")
-    parser.add_argument("--mlir-print-ir-after-all", action="store_true", help="print the IR to standard error after each pass")
+    parser.add_argument(
+        "--split-input-file",
+        action="store_true",
+        help=f"treat the parts between `{_SEPARATOR}` lines separately",
+    )
+    parser.add_argument(
+        "--mlir-print-debuginfo", action="store_true", help="print locations, as dumps do"
+    )
+    parser.add_argument(
+        "--mlir-print-ir-after-all",
+        action="store_true",
+        help="print the IR to standard error after each pass",
+    )
     group = parser.add_argument_group("passes")
     for name, entry in manager.PASSES.items():
-        group.add_argument(f"--{name}", dest="passes", action="append_const", const=name, help=entry.summary)
+        group.add_argument(
+            f"--{name}", dest="passes", action="append_const", const=name, help=entry.summary
+        )
     return parser
 
 
@@ -36,7 +52,8 @@ def _describe(error: ir.MLIRError, name: str) -> str:
         place = ir.Location.from_attr(diagnostic.location.attr)  # this gives it its own class
         where = ops.source_line(place) or name
         if isinstance(place, ir.FileLineColLoc):
-            where = f"{name if place.filename == '-' else place.filename}:{place.start_line}:{place.start_col}"
+            file = name if place.filename == "-" else place.filename
+            where = f"{file}:{place.start_line}:{place.start_col}"
         lines.append(f"{where}: error: {diagnostic.message}")
     return "\n".join(lines)
 
@@ -61,7 +78,11 @@ def _process(text: str, name: str, args: argparse.Namespace) -> str:
 def _run(args: argparse.Namespace, name: str) -> None:
     data = sys.stdin.buffer.read() if args.input == "-" else Path(args.input).read_bytes()
     text = data.decode("utf-8-sig")
-    parts = re.split(rf"^{_SEPARATOR}(?=\s*$)", text, flags=re.MULTILINE) if args.split_input_file else [text]
+    parts = (
+        re.split(rf"^{_SEPARATOR}(?=\s*$)", text, flags=re.MULTILINE)
+        if args.split_input_file
+        else [text]
+    )
     results, skipped = [], 0
     with ir_context():
         for part in parts:

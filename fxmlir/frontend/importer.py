@@ -103,7 +103,10 @@ def _op_name(node: Node, value: Any) -> str:
     if node.op == "get_attr":
         return native.PARAMETER if isinstance(value, torch.nn.Parameter) else native.ATTRIBUTE
     name = getattr(node.target, "__name__", "call") if node.op == "call_function" else node.op
-    known = node.target is operator.getitem or f"py.{name}" not in (native.GETITEM, native.PARAMETER)
+    known = node.target is operator.getitem or f"py.{name}" not in (
+        native.GETITEM,
+        native.PARAMETER,
+    )
     return f"py.{name}" if known else f"py.{name}_"
 
 

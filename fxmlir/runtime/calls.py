@@ -42,7 +42,7 @@ def _template(
     count, made = len(signature.inputs), range(len(signature.inputs), len(roles))
     tensors, sizes = [f"t{i}" for i in range(count)], [f"n{i}" for i in range(len(signature.sizes))]
     arguments = ", ".join(tensors + sizes)
-    suits = [f"matches({', '.join(tensors)})"] if tensors else ["not intercepted()"]
+    suits = [f"matches({', '.join(tensors)})"]
     suits += [f"{size} == sizes[{i}]" for i, size in enumerate(sizes)]
     suits += ["not grad_enabled()"] * watch_grad
     usable = [f"p{i}" for i in range(count)]  # null once a storage is freed
@@ -55,8 +55,9 @@ def _template(
     ]
     addresses = [f"p{i}" for i in range(count)] + [f"t{i}.data_ptr()" for i in made]
     results = ", ".join(f"t{i}" for i in made if roles[i] == "out") or "None"
+    allocators = ", ".join(f"new{i}" for i in made)
     lines = [
-        f"def make(matches, sizes, spans, launch, miss, repair, {', '.join(f'new{i}' for i in made)}):",
+        f"def make(matches, sizes, spans, launch, miss, repair, {allocators}):",
         f"  def run({arguments}):",
         f"    if not ({' and '.join(suits)}): return miss({arguments})",
         *(f"    p{i} = t{i}.data_ptr()" for i in range(count)),
@@ -72,7 +73,6 @@ def _template(
         "pack": struct.Struct(f"{len(roles)}q").pack,
         "touch": torch.autograd.graph.increment_version,
         "grad_enabled": torch.is_grad_enabled,
-        "intercepted": torch_internals.is_intercepted,
     }
     exec(compile("\n".join(lines), f"<fxmlir.{signature.name}>", "exec"), names)
     return names["make"]  # type: ignore[return-value]
@@ -102,7 +102,11 @@ class CallSite:
         autotune: bool = False,
         device: torch.device | None = None,
     ) -> None:
-        self.signature, self.programs, self.through_dispatcher = signature, programs, through_dispatcher
+        self.signature, self.programs, self.through_dispatcher = (
+            signature,
+            programs,
+            through_dispatcher,
+        )
         self.target, self.autotune, self.device = target, autotune, device
         self.run: Callable[..., Any] = self._miss
         self._known: dict[tuple[Any, ...], tuple[Callable[..., bool], Callable[..., Any]]] = {}
@@ -112,7 +116,9 @@ class CallSite:
         tensors = args[:count]
         for position, tensor in enumerate(tensors):
             if not isinstance(tensor, torch.Tensor):
-                raise self.signature.mismatch(position, f"is a {type(tensor).__name__}, not a tensor")
+                raise self.signature.mismatch(
+                    position, f"is a {type(tensor).__name__}, not a tensor"
+                )
         if self.through_dispatcher is not None and self._needs_dispatcher(tensors):
             return self.through_dispatcher(*args)
         key = (*(tensor.shape for tensor in tensors), *args[count:])
@@ -123,7 +129,9 @@ class CallSite:
         return run(*args)
 
     def _needs_dispatcher(self, tensors: Sequence[torch.Tensor]) -> bool:
-        unusual = any(type(t) not in metadata.PLAIN_TENSORS or t.is_meta or t.is_neg() for t in tensors)
+        unusual = any(
+            type(t) not in metadata.PLAIN_TENSORS or t.is_meta or t.is_neg() for t in tensors
+        )
         tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         return unusual or tracked or torch_internals.is_intercepted() or str(self.device) == "meta"
 
@@ -190,14 +198,17 @@ class CallSite:
         allocators: Sequence[Callable[[], torch.Tensor]],
     ) -> None:
         tensors = args[: len(self.signature.inputs)]
-        matches = torch_internals.matcher(tensors) if tensors else lambda: True
-        if not matches(*tensors) or (not tensors and torch_internals.is_intercepted()):
+        matches = torch_internals.matcher(tensors)
+        if not matches(*tensors):
             return
         watch_grad = self.through_dispatcher is not None and any(t.requires_grad for t in tensors)
-        make = _template(self.signature, program.interface.roles, program.alignment, watch_grad=watch_grad)
+        make = _template(
+            self.signature, program.interface.roles, program.alignment, watch_grad=watch_grad
+        )
         spans = [_extent(tensor) for tensor in tensors]
-        miss = self._miss if tensors or self.through_dispatcher else self._prepare
-        self.run = make(matches, args[len(tensors) :], spans, launch, miss, self._prepare, *allocators)
+        self.run = make(
+            matches, args[len(tensors) :], spans, launch, self._miss, self._prepare, *allocators
+        )
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
         self._known[key] = matches, self.run

@@ -58,7 +58,7 @@ class Kernel:
         return self._programs[target, contiguous]
 
     def site(self, *, direct: bool = False, **options: Any) -> CallSite:
-        """A way to call it. A direct one skips the dispatcher whenever that would change nothing."""
+        """A way to call it. A direct one skips the dispatcher where that changes nothing."""
         through_dispatcher = functools.partial(self.op, **options) if direct else None
         return CallSite(self.signature, self.program, through_dispatcher, **options)
 
@@ -77,7 +77,9 @@ class Kernel:
 
     def _fake(self, *args: Any, device: torch.device | None = None, **_: Any) -> Any:
         sizes, device = self.signature.symbols(args), device or args[0].device
-        return self.signature.pack([metadata.empty(t, sizes, device) for t in self.signature.outputs])
+        return self.signature.pack(
+            [metadata.empty(t, sizes, device) for t in self.signature.outputs]
+        )
 
 
 def register(function: ir.Operation) -> Kernel:

@@ -27,15 +27,18 @@ class Pool:
         self.capacity = capacity
         self._storages: list[torch.UntypedStorage] = []  # the most recently used last
         self._lock = threading.Lock()
-        self._storages.append(torch.UntypedStorage(0))
+        self._storages.append(torch.empty(0, device="cpu").untyped_storage())
         self._idle = self._holders(0)
         self._storages.clear()
 
     def _holders(self, at: int) -> tuple[int, int]:
         """How many tensors, and how many Python names, refer to a storage."""
-        return torch_internals.storage_users(self._storages[at]), sys.getrefcount(self._storages[at])
+        tensors = torch_internals.storage_users(self._storages[at])
+        return tensors, sys.getrefcount(self._storages[at])
 
-    def take(self, size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def take(
+        self, size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+    ) -> torch.Tensor:
         storages = self._storages
         with self._lock:
             for at in range(len(storages) - 1, -1, -1):
@@ -43,8 +46,9 @@ class Pool:
                     storage = storages.pop(at)
                     if storage.resizable() and not storage.is_shared():
                         storages.append(storage)
-                        return torch_internals.empty_strided_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides)  # type: ignore[no-any-return]
-            tensor: torch.Tensor = torch_internals.empty_strided_cpu(shape, strides, dtype)
+                        blank = torch_internals.empty_strided_cpu((0,), (1,), dtype)
+                        return blank.set_(storage, 0, shape, strides)
+            tensor = torch_internals.empty_strided_cpu(shape, strides, dtype)
             if size <= self.capacity:
                 storages.append(tensor.untyped_storage())
             while sum(storage.nbytes() for storage in storages) > self.capacity:
@@ -59,7 +63,9 @@ class Pool:
 pool = Pool(int(os.environ.get("FXMLIR_POOL_MB", 256)) << 20)
 
 
-def allocator(type_: Tensor, sizes: Mapping[str, int], device: torch.device) -> Callable[[], torch.Tensor]:
+def allocator(
+    type_: Tensor, sizes: Mapping[str, int], device: torch.device
+) -> Callable[[], torch.Tensor]:
     shape, strides = concrete(type_.shape, sizes), concrete(type_.strides, sizes)
     dtype = metadata.dtype_to_torch(type_.dtype)
     if device.type == "cpu":

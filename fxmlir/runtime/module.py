@@ -27,7 +27,9 @@ class _Guards:
 
     def check(self, guards: Callable[..., None], *inputs: Any) -> None:
         guards(*inputs)
-        if inputs and all(type(x) in metadata.PLAIN_TENSORS and metadata.is_ordinary(x) for x in inputs):
+        if inputs and all(
+            type(x) in metadata.PLAIN_TENSORS and metadata.is_ordinary(x) for x in inputs
+        ):
             self.passed = torch_internals.matcher(inputs)
 
 
@@ -47,13 +49,19 @@ class _Writer:
 
     def argument(self, value: Any) -> str:
         if isinstance(value, Node):
-            return self.attribute(str(value.target)) if self.is_inlined(value) else self.locals[value]
+            return (
+                self.attribute(str(value.target)) if self.is_inlined(value) else self.locals[value]
+            )
         if isinstance(value, slice):
             return f"slice(*{self.argument((value.start, value.stop, value.step))})"
         if not any(isinstance(leaf, Node | slice) for leaf in torch_internals.tree_leaves(value)):
             return self.constant(list(value) if isinstance(value, list) else value)
         if isinstance(value, dict):
-            return "{" + "".join(f"{self.constant(k)}: {self.argument(v)}, " for k, v in value.items()) + "}"
+            return (
+                "{"
+                + "".join(f"{self.constant(k)}: {self.argument(v)}, " for k, v in value.items())
+                + "}"
+            )
         items = "".join(f"{self.argument(item)}, " for item in value)
         return f"[{items}]" if isinstance(value, list) else f"({items})"
 
@@ -68,7 +76,9 @@ class _Writer:
             self.owners[parent] = f"m{len(self.owners)}"
             self.lines.append(f"{self.owners[parent]} = {found}")
         owner = operator.attrgetter(parent)(self.module) if parent else self.module
-        tables = torch_internals.attribute_tables(owner) if isinstance(owner, torch.nn.Module) else ()
+        tables = (
+            torch_internals.attribute_tables(owner) if isinstance(owner, torch.nn.Module) else ()
+        )
         table = next((table for table, entries in tables if name in entries), None)
         if table is None:
             return f"getattr({self.owners[parent]}, {self.constant(name)})"
@@ -78,10 +88,15 @@ class _Writer:
         args = [self.argument(arg) for arg in node.args]
         if (node.op, node.target) == ("call_module", "_guards_fn"):
             guards, given = self.constant(_Guards()), ", ".join(args)
-            return f"{guards}.passed({given}) or {guards}.check({self.attribute('_guards_fn')}, {given})"
+            check = f"{guards}.check({self.attribute('_guards_fn')}, {given})"
+            return f"{guards}.passed({given}) or {check}"
         kernel = kernels.behind(node.target)
-        if kernel is not None and not any(isinstance(value, Node) for value in node.kwargs.values()):
-            return f"{self.constant(kernel.site(direct=True, **node.kwargs))}.run({', '.join(args)})"
+        if kernel is not None and not any(
+            isinstance(value, Node) for value in node.kwargs.values()
+        ):
+            return (
+                f"{self.constant(kernel.site(direct=True, **node.kwargs))}.run({', '.join(args)})"
+            )
         if node.target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
         if node.op == "call_method":
@@ -107,14 +122,22 @@ class _Writer:
                 done = (n for n in (*node.all_input_nodes, node) if last_user[n] is node)
                 self.lines += [f"del {self.locals[n]}" for n in done if n.op.startswith("call_")]
         inputs = [self.locals[node] for node in graph.find_nodes(op="placeholder")]
-        simple = f"not kwargs and len(args) == {len(inputs)}" if convention.is_positional else "False"
-        self.lines.insert(0, f"[{', '.join(inputs)}] = args if {simple} else {self.constant(convention.flatten)}(args, kwargs)")
-        watched = [f"{self.constant(test)}()" for test in (torch.compiler.is_compiling, torch_internals.is_profiling)]
+        simple = (
+            f"not kwargs and len(args) == {len(inputs)}" if convention.is_positional else "False"
+        )
+        flatten = f"{self.constant(convention.flatten)}(args, kwargs)"
+        self.lines.insert(0, f"[{', '.join(inputs)}] = args if {simple} else {flatten}")
+        watched = [
+            f"{self.constant(test)}()"
+            for test in (torch.compiler.is_compiling, torch_internals.is_profiling)
+        ]
         hooked = list(map(self.constant, torch_internals.call_hooks(self.module)))
         hooked.append(f"'forward' in {self.constant(vars(self.module))}")
 
         def define(name: str, unless: list[str], instead: Callable[..., Any]) -> Any:
-            detour = f"if {' or '.join(unless)}: return {self.constant(instead)}(self, *args, **kwargs)"
+            detour = (
+                f"if {' or '.join(unless)}: return {self.constant(instead)}(self, *args, **kwargs)"
+            )
             source = "\n    ".join([f"def {name}(self, *args, **kwargs):", detour, *self.lines])
             exec(compile(source, f"<fxmlir.{name}>", "exec"), self.names)
             return self.names[name]

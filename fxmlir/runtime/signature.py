@@ -44,7 +44,9 @@ class Signature:
         options = ["*", 'str target="auto"', "bool autotune=False"]
         options += [] if self.inputs else ["Device? device=None"]
         parameters = [*tensors, *(f"SymInt {name}" for name in self.sizes), *options]
-        results = "Tensor" if len(self.outputs) == 1 else f"({', '.join(['Tensor'] * len(self.outputs))})"
+        results = (
+            "Tensor" if len(self.outputs) == 1 else f"({', '.join(['Tensor'] * len(self.outputs))})"
+        )
         return f"{self.name}({', '.join(parameters)}) -> {results}"
 
     def pack(self, results: Sequence[torch.Tensor]) -> Any:
@@ -63,23 +65,34 @@ class Signature:
             dtype = metadata.dtype_from_torch(tensor.dtype)
             if tensor.dim() != len(type_.shape) or dtype is not type_.dtype or not fixed:
                 actual = f"{dtype}{types.format_shape(tensor.shape)}"
-                raise self.mismatch(position, f"is {actual}, but the kernel was compiled for {type_}")
+                raise self.mismatch(
+                    position, f"is {actual}, but the kernel was compiled for {type_}"
+                )
             for size, actual_size in pairs:
                 if (atom := expr.as_atom(size)) and atom.kind == "symbol":
                     found.setdefault(str(atom), actual_size)
         return found
 
-    def check(self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int], device: torch.device) -> None:
-        """Raises unless a kernel that trusts these tensors' shapes and strides stays within them."""
+    def check(
+        self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int], device: torch.device
+    ) -> None:
+        """Raises unless a kernel that trusts their shapes and strides stays within the tensors."""
         for position, (type_, tensor) in enumerate(zip(self.inputs, tensors, strict=True)):
             shape = concrete(type_.shape, sizes)
             if tuple(tensor.shape) != shape:
-                problem = f"has shape {list(tensor.shape)}, but the other arguments imply {list(shape)}"
+                problem = (
+                    f"has shape {list(tensor.shape)}, but the other arguments imply {list(shape)}"
+                )
                 raise self.mismatch(position, f"{problem} for {type_}")
             if tensor.device != device:
-                raise self.mismatch(position, f"is on {tensor.device}, but argument 0 is on {device}")
+                raise self.mismatch(
+                    position, f"is on {tensor.device}, but argument 0 is on {device}"
+                )
             if not metadata.is_ordinary(tensor):
-                raise self.mismatch(position, f"is not a plain dense tensor ({type(tensor).__name__}, {tensor.layout})")
+                raise self.mismatch(
+                    position,
+                    f"is not a plain dense tensor ({type(tensor).__name__}, {tensor.layout})",
+                )
             reach = span(shape, tensor.stride())
             needed = (int(tensor.storage_offset()) + reach) * tensor.element_size()
             if reach and tensor.untyped_storage().nbytes() < needed:
@@ -89,8 +102,8 @@ class Signature:
         for name, facts in interface.symbols.items():
             if not facts.get("min", sizes[name]) <= sizes[name] <= facts.get("max", sizes[name]):
                 raise RuntimeError(
-                    f"fxmlir.{self.name}: the size {name} is {sizes[name]}, but the graph was exported "
-                    f"for {facts.get('min', '')}..{facts.get('max', '')}"
+                    f"fxmlir.{self.name}: the size {name} is {sizes[name]}, but the graph "
+                    f"was exported for {facts.get('min', '')}..{facts.get('max', '')}"
                 )
         for options in interface.requires:
             if all(expr.evaluate(option, sizes) < 0 for option in options):

@@ -155,7 +155,10 @@ def _integer_power(x: Value, exponent: Value | int, bits: int) -> Value:
             result, square = (result * square if exponent >> bit & 1 else result), square * square
         return result
     for bit in range(bits):
-        result, square = where((exponent & (1 << bit)).ne(0), result * square, result), square * square
+        result, square = (
+            where((exponent & (1 << bit)).ne(0), result * square, result),
+            square * square,
+        )
     inverse = where(abs(x).eq(1), where((exponent & 1).ne(0), x, 1), 0)
     return where(exponent < 0, inverse, result)
 

@@ -9,11 +9,30 @@ from fxmlir.dialects import expr
 from fxmlir.dialects.dtypes import F32, F64, DType
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Number, Operand, Value, apply, concat, full, iota, position, where
+from fxmlir.dialects.values import (
+    Number,
+    Operand,
+    Value,
+    apply,
+    concat,
+    full,
+    iota,
+    position,
+    where,
+)
 from fxmlir.passes.decompose.rules import Site, as_type, at_least_1d, rule, wrap_dim
 
 
-@rule("alias", "detach", "detach_", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "alias_copy")
+@rule(
+    "alias",
+    "detach",
+    "detach_",
+    "clone",
+    "contiguous",
+    "lift_fresh",
+    "lift_fresh_copy",
+    "alias_copy",
+)
 @rule("prims.view_of", "prims.clone", "resolve_conj", "resolve_neg")
 def same_value(site: Site, x: Value, *_: Any, **__: Any) -> Value:
     return x
@@ -87,7 +106,7 @@ def slice_(site: Site, x: Value, dim: int, start: Size | None, end: Any, step: S
     dim = wrap_dim(dim, x.rank)
     length = site.shape[dim]
     if isinstance(length, int) and isinstance(size := x.shape[dim], int) and length:
-        bounds = (start, end, step)
+        bounds: tuple[Any, ...] = (start, end, step)
         if all(isinstance(bound, int | None) for bound in bounds):
             require(len(range(size)[slice(*bounds)]) == length, "its type is out of date")
     return x.slice(dim, _slice_start(site, start, x.shape[dim], length), length, step)
@@ -160,7 +179,9 @@ def repeat_interleave(site: Site, x: Value, repeats: Size, dim: int | None, **_:
     x = x.reshape((x.type.numel,)) if dim is None else at_least_1d(x)
     dim = wrap_dim(dim or 0, x.rank)
     size = x.shape[dim]
-    return x.reshape(x.resized(dim, size, 1)).expand(x.resized(dim, size, repeats)).reshape(site.shape)
+    return (
+        x.reshape(x.resized(dim, size, 1)).expand(x.resized(dim, size, repeats)).reshape(site.shape)
+    )
 
 
 def _pad_one(site: Site, x: Value, dim: int, before: Size, after: Size, fill: Number) -> Value:

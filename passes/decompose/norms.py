@@ -31,7 +31,9 @@ def _with_statistics(site: Site, *results: Value) -> Any:
     """The `native_` forms return their statistics too."""
     pairs = zip(results, site.outputs, strict=False)
     finished = tuple(
-        x.round_to(out.dtype).reshape(out.shape) if out.numel != 0 else full(out.shape, 0, out.dtype)
+        x.round_to(out.dtype).reshape(out.shape)
+        if out.numel != 0
+        else full(out.shape, 0, out.dtype)
         for x, out in pairs
     )
     return finished if isinstance(site.result, tuple) else finished[0]

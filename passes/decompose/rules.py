@@ -62,7 +62,9 @@ class Site:
             if isinstance(x, Value):
                 tiers[0 if x.rank else 1].append(x.dtype)
             else:
-                tiers[2].append({bool: BOOL, float: default}.get(type(x), I64))
+                tiers[2].append(
+                    BOOL if isinstance(x, bool) else default if isinstance(x, float) else I64
+                )
         found = [functools.reduce(dtypes.promote, tier) for tier in tiers if tier]
         dtype = max(found, key=lambda candidate: candidate.category)
         return default if to_float and not dtype.is_float else dtype
@@ -155,6 +157,7 @@ def pointwise(*names: str, to_float: bool = False) -> Callable[[F], F]:
         parameters = inspect.signature(function).parameters.values()
         arity = sum(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters)
 
+        @functools.wraps(function)
         def lower(site: Site, *args: Any, **kwargs: Any) -> Value:
             dtype = site.promote(*args[:arity], to_float=to_float)
             shape = shape_of(*args[:arity])

@@ -53,7 +53,9 @@ def lgamma(x: Value) -> Value:
     rising = math.prod((z + k for k in range(1, _SHIFT)), start=z)
     w = where(z < _SHIFT, z + _SHIFT, z)
     terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
-    total = (w - 0.5) * apply("log", w) - w + (math.log(math.tau) / 2 + _series(1 / (w * w), terms) / w)
+    total = (
+        (w - 0.5) * apply("log", w) - w + (math.log(math.tau) / 2 + _series(1 / (w * w), terms) / w)
+    )
     total = where(z.eq(1) | z.eq(2), 0, total - apply("log", where(z < _SHIFT, rising, 1)))
     mirrored = apply("log", math.pi / abs(apply("sin", _angle_from_integer(x)))) - total
     return where(abs(x).eq(math.inf), math.inf, where(reflects, mirrored, total))
@@ -76,7 +78,10 @@ def _power(x: Value, n: int) -> Value:
 def _hurwitz(s: int, z: Value) -> Value:
     """The sum of `(z + k)^-s` over k, by Euler and Maclaurin, for positive z."""
     u = 1 / (z + _SHIFT)
-    terms = [b * math.perm(s + 2 * k - 2, 2 * k - 1) / math.factorial(2 * k) for k, b in enumerate(_BERNOULLI, 1)]
+    terms = [
+        b * math.perm(s + 2 * k - 2, 2 * k - 1) / math.factorial(2 * k)
+        for k, b in enumerate(_BERNOULLI, 1)
+    ]
     tail = _power(u, s - 1) * (0.5 * u + _series(u * u, [Fraction(1, s - 1), *terms]))
     return sum((_power(1 / (z + k), s) for k in range(_SHIFT)), start=tail)
 
@@ -135,9 +140,13 @@ def erfcx(x: Value) -> Value:
 def _scaled_bessel(order: int, x: Value) -> Value:
     """`I(x) * exp(-|x|)`, by its power series below 10 and its asymptotic one above."""
     size, f = abs(x), math.factorial
-    near = _series(x * x * 0.25, [1 / (f(k) * f(k + order)) for k in range(22)]) * apply("exp", -size)
+    near = _series(x * x * 0.25, [1 / (f(k) * f(k + order)) for k in range(22)]) * apply(
+        "exp", -size
+    )
     factors = [Fraction((2 * k - 1) ** 2 - 4 * order**2, 8 * k) for k in range(1, 14)]
-    far = _series(1 / size, [math.prod(factors[:k]) for k in range(14)]) / apply("sqrt", size * math.tau)
+    far = _series(1 / size, [math.prod(factors[:k]) for k in range(14)]) / apply(
+        "sqrt", size * math.tau
+    )
     if order:
         return where(size < 10, near * x * 0.5, apply("copysign", far, x))
     return where(size < 10, near, far)
@@ -149,7 +158,11 @@ for _order in (0, 1):
     def _scaled(x: Value, order: int = _order) -> Value:
         return _scaled_bessel(order, x)
 
-    @_in_float64(("i0", "special_i1")[_order], f"prims.bessel_i{_order}", f"special_modified_bessel_i{_order}")
+    @_in_float64(
+        ("i0", "special_i1")[_order],
+        f"prims.bessel_i{_order}",
+        f"special_modified_bessel_i{_order}",
+    )
     def _unscaled(x: Value, order: int = _order) -> Value:
         return _scaled_bessel(order, x) * apply("exp", abs(x))
 

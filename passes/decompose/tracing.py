@@ -45,7 +45,7 @@ class _Step:
 
 class _Recorder(torch_internals.TorchDispatchMode):
     def __init__(self, names: Mapping[str, Size]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.names = names  # the graph's symbol for each of the trace's
         self.steps: list[_Step] = []
         self.tensors: list[torch.Tensor] = []
@@ -205,6 +205,8 @@ def lower(site: Site, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
         positional, named = with_defaults(step.op, _map(concrete, step.args), named)
         inner = dataclasses.replace(site, result=step.result, traced=True)
         made = _leaves(rule(inner, *positional, **named))
-        require([x.type for x in made] == inner.outputs, f"the rule for {step.op} gives other types")
+        require(
+            [x.type for x in made] == inner.outputs, f"the rule for {step.op} gives other types"
+        )
         slots += made
     return _map(concrete, result)

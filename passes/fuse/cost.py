@@ -32,7 +32,9 @@ def _overlap(a: Point, b: Point, extents: dict[str, int]) -> bool:
     """Whether two loads are shifted by less than a contiguous run, so that one hits the cache."""
     if a.buffer != b.buffer or not isinstance(shift := a.offset - b.offset, int):
         return False
-    return any(expr.stride_of(a.offset, axis) == 1 and abs(shift) < extents[axis] for axis in a.axes)
+    return any(
+        expr.stride_of(a.offset, axis) == 1 and abs(shift) < extents[axis] for axis in a.axes
+    )
 
 
 def _nest(space: Space, device: str, typical: Callable[[Size], int]) -> float:

@@ -63,13 +63,17 @@ class Group:
         return found
 
     def is_wanted_elsewhere(self, tree: Tree) -> bool:
-        return not tree.is_sink and any(t not in self.trees for t in self.forest.readers[tree.value])
+        return not tree.is_sink and any(
+            t not in self.trees for t in self.forest.readers[tree.value]
+        )
 
     def keeper(self, value: ir.Value) -> Tree | None:
         """The sink that stores a value in a tensor that is never written."""
         aliasing = self.forest.aliasing
         sinks = (t for t in self.trees if t.op.name == "fx.materialize" and t.value == value)
-        return next((t for t in sinks if aliasing.storage(t.op.result) not in aliasing.written), None)
+        return next(
+            (t for t in sinks if aliasing.storage(t.op.result) not in aliasing.written), None
+        )
 
     @cached_property
     def values(self) -> dict[ir.Value, int]:
@@ -101,7 +105,9 @@ class Group:
                 parts.append(types.tensor_of(definition.operands[0]))
             else:
                 operands = map(self.values.__getitem__, definition.operands)
-                parts.append((definition.name, definition.type, *definition.attrs.items(), *operands))
+                parts.append(
+                    (definition.name, definition.type, *definition.attrs.items(), *operands)
+                )
         for output in self.outputs.values():
             reads = (v for v in self.values if self.forest.definitions[v].name == "fx.read")
             same = (v for v in reads if self.forest.definitions[v].operands[0] in {output.target})
@@ -124,7 +130,12 @@ class Group:
             return forest.costs[key]
         device = settings.device_kind(self.device)
         scope = space.Scope(
-            forest.definitions, self.inside, forest.layout, settings.ranges, settings.typical, device == "cpu"
+            forest.definitions,
+            self.inside,
+            forest.layout,
+            settings.ranges,
+            settings.typical,
+            device == "cpu",
         )
         forest.costs[key] = cost.kernel(space.plan(scope, outputs), device, settings.typical)
         return forest.costs[key]
@@ -167,7 +178,9 @@ class _Grouper:
         trees = sorted(a.trees + b.trees, key=lambda tree: tree.position)
         merged = Group(self.forest, trees, a.waiting + b.waiting, a.boundaries + b.boundaries)
         if merged.cost > a.cost + b.cost:
-            raise Illegal("one kernel would repeat more work than the launch and bytes that it saves")
+            raise Illegal(
+                "one kernel would repeat more work than the launch and bytes that it saves"
+            )
         self.open = [group for group in self.open if group not in (a, b)] + [merged]
         self.group_of.update(dict.fromkeys(trees, merged))
         return merged
@@ -203,7 +216,9 @@ class _Grouper:
 
     def are_siblings(self, a: Group, b: Group) -> bool:
         """Whether they read the same tensor, or make tensors of like shape."""
-        shapes = [{(len(o.type.shape), o.type.shape[-1:]) for o in g.outputs.values()} for g in (a, b)]
+        shapes = [
+            {(len(o.type.shape), o.type.shape[-1:]) for o in g.outputs.values()} for g in (a, b)
+        ]
         shared = {*a.memory, *a.inputs} & {*b.memory, *b.inputs}
         return bool(shared or shapes[0] & shapes[1])
 

@@ -88,7 +88,9 @@ class _Outliner:
                     else:
                         name, type_ = "fx.write", types.to_ir(None)
                         inputs = [arguments[tree.op.operands[0]]]
-                    results.append(ops.create(name, [type_], [*inputs, copies[output.value]]).result)
+                    results.append(
+                        ops.create(name, [type_], [*inputs, copies[output.value]]).result
+                    )
         ops.finish_function(kernel, results)
         return [result.type for result in results]
 

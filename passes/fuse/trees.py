@@ -154,7 +154,9 @@ class Forest:
             return True
         if upstream.own_work >= _WORTH_HOISTING and any(expanded for _, _, expanded in seen):
             return True
-        cheap = upstream.work <= _CHEAP and sum(upstream.loads.values()) <= self._bytes(definition.type)
+        cheap = upstream.work <= _CHEAP and sum(upstream.loads.values()) <= self._bytes(
+            definition.type
+        )
         return len(seen) > 1 and not cheap
 
     def _pass_on(

@@ -75,7 +75,9 @@ def _schedule(source: ir.Operation, form: str, *, on_cpu: bool) -> None:
     attributes.put(function, kernel.REQUIRES, sorted(requirements, key=str))
 
     buffers = dict(zip([*inputs, *fresh], ops.body(function).arguments, strict=True))
-    scope = space.Scope(definitions, inside, types.tensor_of, settings.ranges, settings.typical, on_cpu)
+    scope = space.Scope(
+        definitions, inside, types.tensor_of, settings.ranges, settings.typical, on_cpu
+    )
     options = lowering.Options(form, fast=facts["numerics"] == "fast")
     with ir.InsertionPoint(ops.body(function)):
         for found in space.plan(scope, outputs):

@@ -36,7 +36,9 @@ def _choose_style(space: Space, form: str) -> tuple[str, list[str]]:
         best = [axis for axis in parallel if long(axis, _SHORT_FOR_VECTORS)][-1:]
         return "flat", [axis for axis in parallel if axis not in best] + best
     for offset, axes in space.accesses():
-        unit = [a for a in parallel[:-1] if expr.stride_of(offset, a) == 1 and long(a, _WORTH_TILING)]
+        unit = [
+            a for a in parallel[:-1] if expr.stride_of(offset, a) == 1 and long(a, _WORTH_TILING)
+        ]
         if unit and parallel[-1] in axes and long(parallel[-1], _WORTH_TILING):
             rest = [axis for axis in parallel[:-1] if axis != unit[0]]
             return "tiled", [*rest, unit[0], parallel[-1]]
@@ -69,7 +71,11 @@ class _Lowering:
         return scalars.addressed("kernel.when", BOOL, [], self.indices, when=conditions)
 
     def load(self, point: Point) -> ir.Value:
-        dtype, at, when = point.definition.type.dtype, self.renamed(point.offset), self.bounds(point)
+        dtype, at, when = (
+            point.definition.type.dtype,
+            self.renamed(point.offset),
+            self.bounds(point),
+        )
         buffer = [self.buffers[point.buffer]]
         stored_as = I8 if dtype is BOOL else dtype
         loaded = scalars.addressed("kernel.load", stored_as, buffer, self.indices, at, when)

@@ -28,6 +28,9 @@ class Copier:
         found = [self.ranges.substitute(c, self.axes) for c in kernel.conditions(op)]
         return kernel.open_conditions(found, self.ranges)
 
+    def offset(self, op: ir.Operation) -> Size:
+        return self.ranges.substitute(kernel.offset(op), self.axes)
+
     def value(self, op: ir.Operation) -> ir.Value:
         return self.nest.evaluate(op, self.copies, self.copy, self.conditions)
 
@@ -40,15 +43,16 @@ class Copier:
             )
             return scalars.reduce(operands[0], attributes.get(op, "kind"), axes, within)
         if name == "kernel.store":
-            at = self.ranges.substitute(kernel.offset(op), self.axes)
-            return scalars.store(op.operands[0], operands[0], at)
+            return scalars.store(op.operands[0], operands[0], self.offset(op))
         if name not in ("kernel.load", "kernel.index", "kernel.when"):
-            made = ops.create(name, [r.type for r in op.results], operands, dict(op.attributes.items()))
+            made = ops.create(
+                name, [r.type for r in op.results], operands, dict(op.attributes.items())
+            )
             return made.result if made.results else None
         dtype, when = scalars.dtype_of(op.result), self.conditions(op)
         if when is None or (name == "kernel.when" and not when):
             return scalars.constant(when is not None and dtype is BOOL, dtype)
-        at = None if name == "kernel.when" else self.ranges.substitute(kernel.offset(op), self.axes)
+        at = None if name == "kernel.when" else self.offset(op)
         leading = [op.operands[0]] if name == "kernel.load" else []
         indices = dict(zip(kernel.index_operands(op), operands, strict=True))
         return scalars.addressed(name, dtype, leading, indices, at, when)
@@ -75,7 +79,9 @@ def _step_together(nest: Nest, outer: str, inner: str) -> bool:
             step = expr.stride_of(e, inner)
             if step is None or expr.stride_of(e, outer) != step * nest.extents[inner]:
                 return False
-    groups = (attributes.get(op, k, ()) for op in nest.named("kernel.reduce") for k in ("axes", "within"))
+    groups = (
+        attributes.get(op, k, ()) for op in nest.named("kernel.reduce") for k in ("axes", "within")
+    )
     return all((outer in axes) == (inner in axes) for axes in groups)
 
 

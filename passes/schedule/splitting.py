@@ -116,7 +116,9 @@ class _Splitter:
             return chunk * expr.product(self.rows.values()) + row
         return row * self.count + chunk
 
-    def reduce_chunk(self, op: ir.Operation, copier: Copier, local: dict[ir.Operation, ir.Value]) -> None:
+    def reduce_chunk(
+        self, op: ir.Operation, copier: Copier, local: dict[ir.Operation, ir.Value]
+    ) -> None:
         axes, centred = list(self.inner), self.centred[op]
         if centred is None:
             x = copier.value(self.nest.sources(op)[0])
@@ -134,7 +136,11 @@ class _Splitter:
             count = scalars.cast(count, I64, scalars.dtype_of(total))
             mean = apply("div", total, count)
             deviation = apply("sub", copier.value(centred.x), mean)
-            partials = [scalars.reduce(apply("mul", deviation, deviation), "sum", axes), mean, count]
+            partials = [
+                scalars.reduce(apply("mul", deviation, deviation), "sum", axes),
+                mean,
+                count,
+            ]
         size = expr.product(self.rows.values()) * self.count
         type_ = types.to_ir(Tensor((size,), scalars.dtype_of(op.result)))
         block = ops.body(self.function)
@@ -143,8 +149,14 @@ class _Splitter:
             scalars.store(buffer, partial, self.slot(_position(self.chunks)))
 
     def combine(self, op: ir.Operation, copier: Copier) -> ir.Value:
-        dtype, at, centred = scalars.dtype_of(op.result), self.slot(expr.symbol("p")), self.centred[op]
-        partial, *rest = (scalars.addressed("kernel.load", dtype, [b], {}, at) for b in self.scratch[op])
+        dtype, at, centred = (
+            scalars.dtype_of(op.result),
+            self.slot(expr.symbol("p")),
+            self.centred[op],
+        )
+        partial, *rest = (
+            scalars.addressed("kernel.load", dtype, [b], {}, at) for b in self.scratch[op]
+        )
         if centred is not None:
             gap = apply("sub", rest[0], copier.value(centred.centre))
             if centred.is_softmax:

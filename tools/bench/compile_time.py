@@ -27,7 +27,10 @@ def _measure(compiler: str, layers: int, device: str) -> dict[str, float]:
             fxmlir.fuse(graph, strict=True)[0](*inputs).cpu()
         else:
             torch_internals.inductor_without_guards(graph, inputs)(*inputs).cpu()
-    seconds, grown = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak
+    seconds, grown = (
+        time.perf_counter() - start,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak,
+    )
     return {"seconds": seconds, "megabytes": grown / 1024}
 
 
@@ -39,7 +42,9 @@ def run(device: str) -> str:
             command = [sys.executable, "-m", __name__, compiler, str(layers), device]
             output = subprocess.check_output(command, env=os.environ | caches, text=True)
         found = json.loads(output.splitlines()[-1])
-        lines.append(f"| {compiler} | {layers} | {found['seconds']:.2f} | {found['megabytes']:.0f} |")
+        lines.append(
+            f"| {compiler} | {layers} | {found['seconds']:.2f} | {found['megabytes']:.0f} |"
+        )
     return "\n".join(lines)
 
 

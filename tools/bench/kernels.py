@@ -79,4 +79,6 @@ def run(
 ) -> list[Result]:
     cases = list(itertools.product(rows, names, dtypes))
     with torch.no_grad():
-        return [measure(name, count, dtype, device) for count, name, dtype in tqdm(cases, disable=None)]
+        return [
+            measure(name, count, dtype, device) for count, name, dtype in tqdm(cases, disable=None)
+        ]

@@ -16,10 +16,12 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT, _CACHE = 128, 256  # tokens
 
 
-def measure(name: str, group: str, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Result:
+def measure(
+    name: str, group: str, module: torch.nn.Module, inputs: Sequence[torch.Tensor]
+) -> Result:
     torch.compiler.reset()
     exported = torch.export.export(module, tuple(inputs)).module()
-    racers = {
+    racers: dict[str, Any] = {
         "eager": module,
         "inductor": torch.compile(exported, dynamic=False),
         "fxmlir": fxmlir.compile(module, inputs, strict=True),
@@ -75,7 +77,11 @@ def run(names: Sequence[str], device: str) -> list[Result]:
                 results += _smollm2(device)
             elif name in zoo.MODELS:
                 module, inputs = zoo.MODELS[name]()
-                results.append(measure(name, "zoo", module.to(device), [x.to(device) for x in inputs]))
+                results.append(
+                    measure(name, "zoo", module.to(device), [x.to(device) for x in inputs])
+                )
             else:
-                raise ValueError(f"no model {name!r}; there are {', '.join(zoo.MODELS)} and smollm2")
+                raise ValueError(
+                    f"no model {name!r}; there are {', '.join(zoo.MODELS)} and smollm2"
+                )
     return results

@@ -55,7 +55,12 @@ def table(results: Sequence[Result]) -> str:
         rows.insert(1, ["-" * (w - 1) + "-:"[i > 1] for i, w in enumerate(widths)])
         blocks.append(
             "\n".join(
-                "| " + " | ".join(c.rjust(w) if i > 1 else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True))) + " |"
+                "| "
+                + " | ".join(
+                    c.rjust(w) if i > 1 else c.ljust(w)
+                    for i, (c, w) in enumerate(zip(row, widths, strict=True))
+                )
+                + " |"
                 for row in rows
             )
         )
@@ -63,8 +68,12 @@ def table(results: Sequence[Result]) -> str:
 
 
 def machine(device: str) -> str:
-    cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    return f"{cpu if device == 'cpu' else torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    if device == "cpu":
+        vectors = torch.backends.cpu.get_cpu_capability()
+        name = f"{platform.machine()}, {vectors}, {torch.get_num_threads()} threads"
+    else:
+        name = torch.cuda.get_device_name(device)
+    return f"{name}, torch {torch.__version__}"
 
 
 def chart(results: Sequence[Result], title: str, path: Path) -> None:
@@ -84,7 +93,9 @@ def chart(results: Sequence[Result], title: str, path: Path) -> None:
         panel.set(title=group, xlabel="speed as a multiple of Inductor's")
     panels[0].set_yticks(range(len(names)), names)
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(dtypes))
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(dtypes)
+    )
     figure.suptitle(title)
     figure.savefig(path, dpi=90)
 

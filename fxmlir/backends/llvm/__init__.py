@@ -20,7 +20,7 @@ from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.instructions import Instructions
 from fxmlir.backends.llvm.lanes import Lanes, constant, lanes_type
 from fxmlir.backends.llvm.vectorize import NestEmitter
-from fxmlir.dialects import attributes, bindings, expr, kernel, ops, program
+from fxmlir.dialects import attributes, bindings, expr, fx, kernel, ops, program
 from fxmlir.dialects.bindings import ir, passmanager
 from fxmlir.dialects.context import ir_context
 from fxmlir.dialects.dtypes import I32, I64
@@ -37,7 +37,9 @@ def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Ex
     """`name(block, status, thread, threads)` does one thread's share of a phase."""
     word = lanes_type(I64, 0)
     function = ops.create_function(name, [pointer_type(), pointer_type(), word, word])
-    attributes.put(function, "llvm.passthrough", ["noinline"])  # or LLVM compiles it for each caller
+    attributes.put(
+        function, "llvm.passthrough", ["noinline"]
+    )  # or LLVM compiles it for each caller
     block, status, thread, threads = ops.body(function).arguments
     facts, arguments = attributes.get(source, program.KERNEL), list(ops.body(source).arguments)
     with ir.InsertionPoint(ops.body(function)):
@@ -84,7 +86,11 @@ def emit(source: ir.Operation, *, threaded: bool) -> Externals:
             control.store(frame, constant(0, I64))
             ops.create("llvm.store", [], [block, control.element(frame, I64, 1)])
             last = len(interface.buffers) + len(interface.symbols)
-            threads = control.load(control.element(block, I64, last), I64) if threaded else constant(1, I64)
+            threads = (
+                control.load(control.element(block, I64, last), I64)
+                if threaded
+                else constant(1, I64)
+            )
         for number, nests in enumerate(kernel.phases(source)):
             name = f"phase{number}"
             _phase(name, source, nests, externals)
@@ -150,11 +156,5 @@ class CpuProgram:
 
 def _work(nest: Nest) -> expr.Size:
     """Roughly how many scalar ops a nest performs."""
-    extents = {a: nest.sizes.upper(e) if "c" in expr.symbols(e) else e for a, e in nest.extents.items()}
-    volumes = (
-        expr.product(extents[axis] or 1 for axis in {*nest.parallel, *nest.domain(op)})
-        * (12 if op.name.startswith("math.") else 4 if op.name in ("kernel.load", "kernel.store") else 1)
-        for op in nest.body
-        if nest.axes[op]
-    )
-    return sum(volumes)
+    costs = {"kernel.load": 4, "kernel.store": 4} | fx.SCALAR_COSTS
+    return sum(nest.reach(op) * costs.get(op.name, 1) for op in nest.body if nest.axes[op])

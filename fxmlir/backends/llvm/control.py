@@ -91,7 +91,11 @@ class Externals(dict[str, None]):
             signature = ir.FunctionType.get([x.type for x in operands], results)
             attrs = {"sym_name": name, "sym_visibility": "private"}
             with ir.InsertionPoint(self.module.body):
-                ops.create("func.func", attrs={**attrs, "function_type": ir.TypeAttr.get(signature)}, regions=1)
+                ops.create(
+                    "func.func",
+                    attrs={**attrs, "function_type": ir.TypeAttr.get(signature)},
+                    regions=1,
+                )
         return call(name, results, *operands)
 
 

@@ -23,7 +23,9 @@ _LIBRARY = {
 class Instructions:
     def __init__(self, nest: Nest, externals: Externals, *, fast: bool) -> None:
         self.externals = externals
-        self.contract = {"fastmath": ir.Attribute.parse("#arith.fastmath<contract>")} if fast else {}
+        self.contract = (
+            {"fastmath": ir.Attribute.parse("#arith.fastmath<contract>")} if fast else {}
+        )
         # Arithmetic hands a NaN operand on, or makes a NaN whose low bits are 0. So only values
         # that come from wider memory, or from unknown code, can be NaNs with low bits set.
         self.odd_nans: set[ir.Operation] = set()
@@ -75,4 +77,6 @@ class Instructions:
             return elementwise(name, dtype, *operands)  # becomes calls to the C library
         symbol, count = found
         result = [lanes_type(dtype, count)]
-        return lanes.by_register(count, lambda *args: self.externals.call(symbol, result, *args).result, *operands)
+        return lanes.by_register(
+            count, lambda *args: self.externals.call(symbol, result, *args).result, *operands
+        )

@@ -38,7 +38,9 @@ def elementwise(name: str, result: DType | None, *operands: Operand, **attrs: An
     """Numbers take the type of the last operand that has one, and so does `result` if None."""
     typed = [x for x in operands if isinstance(x, Lanes)]
     dtype, width = typed[-1].dtype, max(x.width for x in typed)
-    args = [x.spread(width) if isinstance(x, Lanes) else constant(x, dtype, width) for x in operands]
+    args = [
+        x.spread(width) if isinstance(x, Lanes) else constant(x, dtype, width) for x in operands
+    ]
     return make(name, result or dtype, width, *(x.ir for x in args), **attrs)
 
 

@@ -46,7 +46,9 @@ def _round_bits(bits: Lanes, dropped: int) -> Lanes:
 
 
 def _to_float8(x: Lanes, dtype: DType) -> Lanes:
-    digits, bias, too_large = (3, 7, 0x7E if e4m3_saturates() else 0x7F) if dtype is E4M3 else (2, 15, 0x7C)
+    digits, bias, too_large = (
+        (3, 7, 0x7E if e4m3_saturates() else 0x7F) if dtype is E4M3 else (2, 15, 0x7C)
+    )
     size = apply("abs", x)
     normal = _round_bits(size.bits() - ((127 - bias) << 23), 23 - digits) >> 23 - digits
     # Beside this number, float32's own spacing is that of the subnormals.

@@ -11,7 +11,7 @@ from fxmlir.dialects.kernel import Nest
 
 _MAX_ELEMENTS, _MAX_VALUES = 1 << 14, 4  # they live on the stack
 _WORTH_KEEPING = 3  # instructions, against a store and a load
-_COSTS = {row.on_float: row.cost for row in fx.POINTWISE.values()} | {"arith.truncf": 5}
+_COSTS = fx.SCALAR_COSTS | {"arith.truncf": 5}
 
 
 def kept_values(nest: Nest, plan: Sequence[Stage]) -> dict[ir.Operation, Loop]:

@@ -75,7 +75,9 @@ class NestEmitter:
 
     # Indices
 
-    def index(self, e: Size, extra: Mapping[str, Lanes] | None = None, *, lane0: bool = False) -> Lanes:
+    def index(
+        self, e: Size, extra: Mapping[str, Lanes] | None = None, *, lane0: bool = False
+    ) -> Lanes:
         scope = self.scope
 
         def atom(a: Atom) -> Lanes:
@@ -121,7 +123,11 @@ class NestEmitter:
         masks = [m for m in (mask, scope.mask) if m is not None]
         mask = functools.reduce(Lanes.__and__, masks) if masks else None
         if step == 1 and not indirect:
-            return control.element(base, dtype, self.index(at, extra, lane0=True)), scope.width, mask
+            return (
+                control.element(base, dtype, self.index(at, extra, lane0=True)),
+                scope.width,
+                mask,
+            )
         address = control.element(base, dtype, self.index(at, extra))
         return address, scope.width, mask or constant(1, BOOL, scope.width)
 
@@ -174,7 +180,9 @@ class NestEmitter:
 
     def combiner(self, op: ir.Operation) -> Callable[[Lanes, Lanes], Lanes]:
         kind, (source,) = attributes.get(op, "kind"), self.nest.sources(op)
-        if (kind, source.name) == ("max", "math.absf") and attributes.dtype_of(op.result.type) is F32:
+        if (kind, source.name) == ("max", "math.absf") and attributes.dtype_of(
+            op.result.type
+        ) is F32:
             return _larger_magnitude
         return functools.partial(apply, fx.POINTWISE[fx.REDUCTIONS[kind]].name)
 
@@ -228,10 +236,10 @@ class NestEmitter:
 
     def width_along(self, axis: str) -> int:
         if axis not in self.widths:
-            extent, atom = self.nest.extents[axis], expr.as_atom(self.nest.extents[axis])
-            most = self.nest.sizes.upper(extent)
-            is_chunk = atom is not None and most in atom.args  # all but the last are whole
-            lengths = [most or 0] if is_chunk else [b - a for a, b in self.pieces(axis, self.nest.body)]
+            most = self.nest.sizes.upper(self.nest.extents[axis])
+            lengths = [high - low for low, high in self.pieces(axis, self.nest.body)]
+            if most and self.nest.is_chunked(self.nest.extents[axis]):
+                lengths = [most]  # all but the last are whole
             self.widths[axis] = host.vector_width(most, lengths)
         return self.widths[axis]
 
@@ -241,7 +249,9 @@ class NestEmitter:
         fixed = sorted(cut for cut in cuts if isinstance(cut, int))
         return list(itertools.pairwise([0, *(fixed or cuts[:1]), self.nest.extents[axis]]))
 
-    def vector_loop(self, axis: str, tasks: Sequence[ir.Operation], body: Callable[[], None]) -> None:
+    def vector_loop(
+        self, axis: str, tasks: Sequence[ir.Operation], body: Callable[[], None]
+    ) -> None:
         """Runs along an axis, or along its current strip."""
         nest, width = self.nest, self.width_along(axis)
         repeatable = all(t.name != "kernel.reduce" and not nest.is_in_place(t) for t in tasks)
@@ -257,7 +267,9 @@ class NestEmitter:
             edges = (low, high) if in_strips else (length,)
             even = all(expr.exact_quotient(edge, width) is not None for edge in edges)
             # A last vector that overlaps the one before it is faster than a masked one.
-            overlaps = repeatable and nest.style != "columns" and nest.sizes.nonnegative(length - width)
+            overlaps = (
+                repeatable and nest.style != "columns" and nest.sizes.nonnegative(length - width)
+            )
             whole = stop if even or overlaps else start + ((stop - start) & -width)
             if not nest.sizes.nonnegative(width - 1 - length):
                 with control.loop(start, whole, width) as at:
@@ -268,7 +280,9 @@ class NestEmitter:
                 with control.only_if(whole < stop):
                     left = (stop - whole).convert("trunci", I32)
                     mask = make("vector.step", left.dtype, width) < left
-                    with self.nested({axis: whole}, axis=axis, width=width, ranges=ranges, mask=mask):
+                    with self.nested(
+                        {axis: whole}, axis=axis, width=width, ranges=ranges, mask=mask
+                    ):
                         body()
 
     @functools.cached_property
@@ -286,14 +300,26 @@ class NestEmitter:
 
     def start(self, op: ir.Operation, stage: Stage) -> None:
         """Gives a reduction its accumulator: a vector, or a strip of them."""
-        nest, dtype, axes = self.nest, attributes.dtype_of(op.result.type), attributes.get(op, "axes")
+        nest, dtype, axes = (
+            self.nest,
+            attributes.dtype_of(op.result.type),
+            attributes.get(op, "axes"),
+        )
         if self.across is None:
-            width = self.width_along(axes[-1]) if nest.style == "rows" and _is_innermost(op, stage.loops) else 0
+            width = (
+                self.width_along(axes[-1])
+                if nest.style == "rows" and _is_innermost(op, stage.loops)
+                else 0
+            )
         else:
             width = self.width_along(self.across)
         terms = nest.sizes.upper(nest.volume(axes))
         lanes = 1 if self.across else max(width, 1)
-        if dtype is F32 and attributes.get(op, "kind") == "sum" and (terms is None or terms > _EXACT_ENOUGH * lanes):
+        if (
+            dtype is F32
+            and attributes.get(op, "kind") == "sum"
+            and (terms is None or terms > _EXACT_ENOUGH * lanes)
+        ):
             dtype = F64
         identity = constant(fx.identity(attributes.get(op, "kind"), dtype), dtype, width)
         self.finished.discard(op)
@@ -322,7 +348,9 @@ class NestEmitter:
                 self.perform_all(stage.tasks)
             elif stage.tasks and self.across is not None:
                 self.hoist(stage.tasks)
-                self.vector_loop(self.across, stage.tasks, functools.partial(self.perform_all, stage.tasks))
+                self.vector_loop(
+                    self.across, stage.tasks, functools.partial(self.perform_all, stage.tasks)
+                )
 
     def loop(self, loop: Loop) -> None:
         tasks = list(stages.tasks_in(loop.stages))
@@ -336,13 +364,17 @@ class NestEmitter:
 
     def share_of(self, thread: Lanes, threads: Lanes) -> None:
         """Emits the loop over one thread's items."""
-        counts = {axis: self.nest.extents[axis] for axis in self.nest.parallel if axis != self.across}
+        counts = {
+            axis: self.nest.extents[axis] for axis in self.nest.parallel if axis != self.across
+        }
         if self.across is not None:
             # In a tile, neighbouring items use the rest of each transposed cache line.
             tile = dict([counts.popitem()]) if self.nest.style == "tiled" else {}
             counts |= {"strip": expr.ceildiv(self.nest.extents[self.across], self.strip), **tile}
         items = self.index(expr.product(counts.values()))
-        begin, end = (elementwise("arith.divui", None, items * t, threads) for t in (thread, thread + 1))
+        begin, end = (
+            elementwise("arith.divui", None, items * t, threads) for t in (thread, thread + 1)
+        )
         with control.loop(begin, end) as item:
             names = {}
             for position, axis in reversed(list(enumerate(counts))):

@@ -31,7 +31,10 @@ def _record(name: str, sizes: Mapping[str, int], device: torch.device) -> Path:
 
 def _time(launch: Launch, addresses: bytes) -> float:
     """Under a CUDA graph, so that Python's cost hides no difference."""
-    graph, start, end = torch.cuda.CUDAGraph(), *(torch.cuda.Event(enable_timing=True) for _ in "se")
+    graph, start, end = (
+        torch.cuda.CUDAGraph(),
+        *(torch.cuda.Event(enable_timing=True) for _ in "se"),
+    )
     with torch.cuda.graph(graph):
         for _ in range(_REPEATS):
             launch(addresses)

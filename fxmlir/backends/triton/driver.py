@@ -72,11 +72,18 @@ def load(compiled: Any, device: int) -> Function:
 
 
 def launcher(
-    phases: Sequence[tuple[Function, int]], buffers: int, sizes: Sequence[int], device: int, *, overlap: bool
+    phases: Sequence[tuple[Function, int]],
+    buffers: int,
+    sizes: Sequence[int],
+    device: int,
+    *,
+    overlap: bool,
 ) -> Launch:
     """Launches each function with its number of programs, on the current stream."""
     words = (ctypes.c_int64 * (buffers + len(sizes) + _HIDDEN_PARAMETERS))(*[0] * buffers, *sizes)
-    parameters = (c_void_p * len(words))(*(ctypes.addressof(words) + 8 * i for i in range(len(words))))
+    parameters = (c_void_p * len(words))(
+        *(ctypes.addressof(words) + 8 * i for i in range(len(words)))
+    )
     attribute = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
     configs = [
         (_Config((programs, 1, 1), (f.threads, 1, 1), f.shared_bytes, None, attribute, overlap), f)

@@ -1,4 +1,4 @@
-"""The names of `device`, for Triton's interpreter, and the one place that corrects for it.
+"""The names of `device`, for Triton's interpreter, with the corrections to its arithmetic.
 
 The interpreter has no libdevice, misrounds to narrow floats and does not fuse `fma`. Here those
 single operations are computed on the blocks that it holds; the rest of a kernel is its own work.
@@ -101,7 +101,9 @@ class _Libdevice:
             # In float64, so that no result depends on where in a block its element lies.
             blocks = [to_array(x) for x in operands]
             wide = [torch.from_numpy(block.astype(np.float64)) for block in blocks]
-            return _like(function(*wide).numpy().astype(blocks[0].dtype), operands[0].dtype, *operands)
+            return _like(
+                function(*wide).numpy().astype(blocks[0].dtype), operands[0].dtype, *operands
+            )
 
         return call
 

@@ -5,6 +5,7 @@ import linecache
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import triton
@@ -41,13 +42,24 @@ def compile_for(
     attrs = {position: [["tt.divisibility", 16]] for position in positions}
     with _lock:
         source = ASTSource(function, dict(signature), attrs=attrs)
-        return triton.compile(source, target=target, options={"sanitize_overflow": False, **options})
+        return triton.compile(
+            source, target=target, options={"sanitize_overflow": False, **options}
+        )
 
 
 def interpret(function: Callable[..., Any], programs: int, arguments: Mapping[str, Any]) -> None:
     from triton.runtime import interpreter
 
-    with _lock, np.errstate(all="ignore"):
+    builder = interpreter.interpreter_builder
+
+    def binary_op(a: Any, b: Any, op: Any) -> Any:
+        """It labels a comparison with its operands' type, and a broadcast then converts to that."""
+        result = type(builder).binary_op(builder, a, b, op)
+        return (
+            interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        )
+
+    with _lock, np.errstate(all="ignore"), mock.patch.object(builder, "binary_op", binary_op):
         try:
             interpreter.GridExecutor(function, list(arguments), (programs,))(*arguments.values())
         except interpreter.InterpreterError as error:
@@ -56,7 +68,9 @@ def interpret(function: Callable[..., Any], programs: int, arguments: Mapping[st
 
 def pointer(address: int, element: str) -> Any:
     """An argument for the interpreter."""
-    return from_array(np.array([address], np.uint64), tl.str_to_ty(f"*{element}", None), scalar=True)
+    return from_array(
+        np.array([address], np.uint64), tl.str_to_ty(f"*{element}", None), scalar=True
+    )
 
 
 def integer(value: int, *, wide: bool) -> Any:

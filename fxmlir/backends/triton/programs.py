@@ -37,7 +37,7 @@ class _TritonProgram:
         nests = kernel.nests(function)
         self.is_tunable = all(nest.style == "flat" for nest in nests)
         self._volumes = [
-            nest.volume(nest.parallel) * expr.product(nest.ranges.upper(e) or e for e in map(nest.extents.get, nest.domain(task)))
+            nest.reach(task)
             for nest in nests
             for task in nest.named("kernel.store", "kernel.reduce")
         ]
@@ -56,8 +56,17 @@ class _TritonProgram:
             span(*([expr.evaluate(n, sizes) for n in part] for part in (t.shape, t.strides)))
             for t in self.interface.buffers
         )
-        reach = max([*spans, *(expr.evaluate(v, sizes) for v in self._volumes), *map(abs, sizes.values()), 0])
-        return Variant(reach > _NARROW_LIMIT, frozenset(s for s in self._lengths if sizes[s] % 16 == 0))
+        reach = max(
+            [
+                *spans,
+                *(expr.evaluate(v, sizes) for v in self._volumes),
+                *map(abs, sizes.values()),
+                0,
+            ]
+        )
+        return Variant(
+            reach > _NARROW_LIMIT, frozenset(s for s in self._lengths if sizes[s] % 16 == 0)
+        )
 
     @property
     def usual_variant(self) -> Variant:
@@ -80,20 +89,36 @@ class GpuProgram(_TritonProgram):
     def compile(self, variant: Variant) -> tuple[Source, list[Any]]:
         if variant not in self._compiled:
             with self.function() as function:
-                code = source.write(function, wide=variant.wide, overlap=self._overlap, tuning=variant.tuning)
+                code = source.write(
+                    function, wide=variant.wide, overlap=self._overlap, tuning=variant.tuning
+                )
             functions = internals.load(code.text, {"device": device})
-            aligned = [n for n, t in code.signature.items() if t[0] == "*" or n in variant.multiples_of_16]
-            options = {"enable_fp_fusion": self._fast, "debug": code.has_checks}
-            self._compiled[variant] = code, [
-                internals.compile_for(self.arch, functions[p.name], code.signature, aligned, num_warps=p.warps, **options)
-                for p in code.phases
+            aligned = [
+                n for n, t in code.signature.items() if t[0] == "*" or n in variant.multiples_of_16
             ]
+            options = {"enable_fp_fusion": self._fast, "debug": code.has_checks}
+            self._compiled[variant] = (
+                code,
+                [
+                    internals.compile_for(
+                        self.arch,
+                        functions[p.name],
+                        code.signature,
+                        aligned,
+                        num_warps=p.warps,
+                        **options,
+                    )
+                    for p in code.phases
+                ],
+            )
         return self._compiled[variant]
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
         return self.bind_variant(self.variant(sizes), sizes, device)
 
-    def bind_variant(self, variant: Variant, sizes: Mapping[str, int], device: torch.device) -> Launch:
+    def bind_variant(
+        self, variant: Variant, sizes: Mapping[str, int], device: torch.device
+    ) -> Launch:
         code, compiled = self.compile(variant)
         key = (variant, device.index)
         if key not in self._loaded:
@@ -103,7 +128,9 @@ class GpuProgram(_TritonProgram):
             raise CompileError(f"a launch of {max(grids)} programs is more than a grid can hold")
         values = [sizes[name] for name in self.interface.symbols]
         phases = list(zip(self._loaded[key], grids, strict=True))
-        return driver.launcher(phases, len(self.interface.buffers), values, device.index, overlap=self._overlap)
+        return driver.launcher(
+            phases, len(self.interface.buffers), values, device.index, overlap=self._overlap
+        )
 
     def listings(self) -> dict[str, Any]:
         code, compiled = self.compile(self.usual_variant)
@@ -129,7 +156,9 @@ class InterpretedProgram(_TritonProgram):
                 self._sources[wide] = source.write(function, wide=wide, overlap=False)
         code = self._sources[wide]
         functions = internals.load(code.text, {"device": emulation, "range": emulation.range})
-        integers = {name: internals.integer(sizes[name], wide=wide) for name in self.interface.symbols}
+        integers = {
+            name: internals.integer(sizes[name], wide=wide) for name in self.interface.symbols
+        }
 
         def launch(addresses: bytes) -> int:
             pairs = zip(code.signature.items(), memoryview(addresses).cast("q"), strict=False)

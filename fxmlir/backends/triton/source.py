@@ -75,7 +75,9 @@ def write(
         return NestWriter(nest, tile, buffers, wide=wide, fast=fast).write()
 
     for number, nests in enumerate(kernel.phases(function)):
-        name = program.name_of(function).removesuffix("_gpu") + (f"_phase{number}" if number else "")
+        name = program.name_of(function).removesuffix("_gpu") + (
+            f"_phase{number}" if number else ""
+        )
         tiles = [tiling.choose(nest, tuning) for nest in nests]
         start = ["    program = tl.program_id(0)" + ".to(tl.int64)" * wide]
         start += ["    device.follow_previous_kernel()"] * overlap
@@ -85,7 +87,9 @@ def write(
             parts = [f"{name}_part{i}" for i in range(len(nests))]
             for part, nest, tile in zip(parts, nests, tiles, strict=True):
                 define(part, f"program, {arguments}", body(nest, tile))
-            define(name, arguments, start + _dispatch(parts, [t.programs for t in tiles], arguments))
+            define(
+                name, arguments, start + _dispatch(parts, [t.programs for t in tiles], arguments)
+            )
         warps = max(tiles, key=lambda tile: (bool(tile.inner), tile.warps)).warps
         phases.append(Phase(name, sum(tile.programs for tile in tiles), warps))
     has_checks = any(nest.named("kernel.check") for nest in kernel.nests(function))

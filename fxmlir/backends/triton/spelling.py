@@ -7,7 +7,21 @@ from collections.abc import Sequence
 from fxmlir.backends.interface import e4m3_saturates
 from fxmlir.dialects import attributes, fx, kernel
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32, F64, I8, I16, I32, I64, U8, DType
+from fxmlir.dialects.dtypes import (
+    BF16,
+    BOOL,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    DType,
+)
 
 # In source, and in a signature.
 TYPES = {
@@ -26,9 +40,19 @@ TYPES = {
 }
 
 _INFIX = {
-    **{"addf": "+", "subf": "-", "mulf": "*", "addi": "+", "subi": "-", "muli": "*"},
-    **{"divsi": "//", "remsi": "%", "andi": "&", "ori": "|", "xori": "^"},
-    **{"shli": "<<", "shrsi": ">>"},
+    "addf": "+",
+    "subf": "-",
+    "mulf": "*",
+    "addi": "+",
+    "subi": "-",
+    "muli": "*",
+    "divsi": "//",
+    "remsi": "%",
+    "andi": "&",
+    "ori": "|",
+    "xori": "^",
+    "shli": "<<",
+    "shrsi": ">>",
 }
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _LIBDEVICE = {row.on_float: row.name for row in fx.POINTWISE.values()}
@@ -59,9 +83,15 @@ def constant(value: float, dtype: DType, shape: str = "[]") -> str:
     if dtype is F32 and math.isfinite(value):  # the shortest text that gives this float32
         texts = (repr(float(f"{value:.{digits}g}")) for digits in range(1, 18))
         exact = struct.pack("f", value)
-        text = next(t for t in texts if abs(float(t)) <= abs(value) * 1.0000001 and _packed(t) == exact)
+        text = next(
+            t for t in texts if abs(float(t)) <= abs(value) * 1.0000001 and _packed(t) == exact
+        )
         return f"tl.full({shape}, {text}, {name})"
-    text = repr(value if dtype.is_float else int(value)) if math.isfinite(value) else f'float("{value}")'
+    text = (
+        repr(value if dtype.is_float else int(value))
+        if math.isfinite(value)
+        else f'float("{value}")'
+    )
     return f"tl.full({shape}, {text}, {name})"
 
 

@@ -65,8 +65,14 @@ def _vector(nest: Nest) -> int:
     """The elements in 16 bytes of the narrowest type that moves in bulk."""
     accesses = nest.named("kernel.load", "kernel.store")
     most = max((len(nest.axes[op]) for op in accesses), default=0)
-    bulk = (op.results[0] if op.results else op.operands[1] for op in accesses if len(nest.axes[op]) == most)
-    return _VECTOR_BYTES // min((attributes.dtype_of(value.type).bytes for value in bulk), default=4)
+    bulk = (
+        op.results[0] if op.results else op.operands[1]
+        for op in accesses
+        if len(nest.axes[op]) == most
+    )
+    return _VECTOR_BYTES // min(
+        (attributes.dtype_of(value.type).bytes for value in bulk), default=4
+    )
 
 
 def _flattened(nest: Nest, name: str, axes: Sequence[str], block: int) -> Dim:
@@ -87,7 +93,9 @@ def _flat(nest: Nest, tuning: Tuning | None) -> Tile:
 def _inner_dims(nest: Nest, whole: int, looped: int) -> tuple[Dim, ...]:
     """Holds the inner axes whole if they fit in `whole` elements, and else `looped` at a time."""
     ranges, tasks = nest.ranges, nest.named("kernel.store", "kernel.check", "kernel.reduce")
-    blocks = {axis: _power_of_two(ranges.upper(nest.extents[axis]) or 1 << 40) for axis in nest.inner}
+    blocks = {
+        axis: _power_of_two(ranges.upper(nest.extents[axis]) or 1 << 40) for axis in nest.inner
+    }
     sizes = dict(blocks)
     for domain in sorted({nest.domain(op) for op in tasks}):
         room = whole if math.prod(sizes[axis] for axis in domain) <= whole else looped
@@ -103,8 +111,12 @@ def _volume(nest: Nest, inner: Sequence[Dim]) -> int:
 
 
 def _rows(nest: Nest) -> Tile:
-    static = all(isinstance(nest.extents[a], int) or "c" in expr.symbols(nest.extents[a]) for a in nest.inner)
-    inner = _inner_dims(nest, _IN_REGISTERS if static else _LOOPED_BLOCK, _LOOPED_BLOCK * (4 if static else 1))
+    static = all(
+        isinstance(nest.extents[a], int) or nest.is_chunked(nest.extents[a]) for a in nest.inner
+    )
+    inner = _inner_dims(
+        nest, _IN_REGISTERS if static else _LOOPED_BLOCK, _LOOPED_BLOCK * (4 if static else 1)
+    )
     row = _volume(nest, inner)
     warps = _clamp(row // 512, 4, 16)
     return Tile((_flattened(nest, "x", nest.parallel, max(1024 // row, 1)),), inner, warps)

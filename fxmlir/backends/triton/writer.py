@@ -47,7 +47,9 @@ class NestWriter:
         self.axes: dict[str, Size] = {}
         for dim in tile.grid:
             shape = [nest.extents[axis] for axis in dim.axes]
-            self.axes.update(zip(dim.axes, self.ranges.unravel(expr.symbol(dim.name), shape), strict=True))
+            self.axes.update(
+                zip(dim.axes, self.ranges.unravel(expr.symbol(dim.name), shape), strict=True)
+            )
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self.depth + text)
@@ -124,13 +126,21 @@ class NestWriter:
     def tests(self, op: ir.Operation, extra: Mapping[str, str]) -> list[str]:
         conditions = (self.ranges.substitute(c, self.axes) for c in kernel.conditions(op))
         return [
-            self.define("when", spelling.constant(c >= 0, BOOL) if isinstance(c, int) else f"{self.index(c, extra)} >= 0")
+            self.define(
+                "when",
+                spelling.constant(c >= 0, BOOL)
+                if isinstance(c, int)
+                else f"{self.index(c, extra)} >= 0",
+            )
             for c in conditions
         ]
 
     def access(self, op: ir.Operation, extra: Mapping[str, str]) -> tuple[str, str]:
         """The address of a load or a store, and the `mask` argument if it needs one."""
-        dims, at = self.dims_of(self.nest.axes[op]), self.ranges.substitute(kernel.offset(op), self.axes)
+        dims, at = (
+            self.dims_of(self.nest.axes[op]),
+            self.ranges.substitute(kernel.offset(op), self.axes),
+        )
         mask = self.conjunction([t for d in dims for t in self.in_range(d)] + self.tests(op, extra))
         offset = self.index(at, extra)
         complete = expr.symbols(at) >= {dim.name for dim in dims} or (extra and mask is None)
@@ -198,7 +208,9 @@ class NestWriter:
                 # Only an operand that varies along every axis is sure to have the whole shape.
                 whole = all(dim in varying for dim in dims)
                 shape = self.shape([*dims, *varying])
-                self.finish(task, x if whole else self.define("term", f"tl.broadcast_to({x}, {shape})"))
+                self.finish(
+                    task, x if whole else self.define("term", f"tl.broadcast_to({x}, {shape})")
+                )
 
     def finish(self, op: ir.Operation, x: str) -> None:
         kind = attributes.get(op, "kind")
@@ -210,7 +222,9 @@ class NestWriter:
         for stage in plan:
             carried = [op for op in stage.reductions if any(d.looped for d in self.reduced(op))]
             for op in carried:
-                shape = self.shape(self.dims_of(self.nest.axes[op].union(attributes.get(op, "axes"))))
+                shape = self.shape(
+                    self.dims_of(self.nest.axes[op].union(attributes.get(op, "axes")))
+                )
                 self.accumulators[op] = self.fresh("running")
                 self.line(f"{self.accumulators[op]} = {self.identity(op, shape)}")
             for loop in stage.loops:
@@ -240,7 +254,9 @@ class NestWriter:
         for dim in reversed(self.tile.grid):
             here = rest
             if dim is not self.tile.grid[0]:
-                count = self.define("programs", f"({self.index(expr.ceildiv(dim.extent, dim.block))})")
+                count = self.define(
+                    "programs", f"({self.index(expr.ceildiv(dim.extent, dim.block))})"
+                )
                 here, rest = f"{rest} % {count}", self.define("program", f"{rest} // {count}")
             lanes = f" * {dim.block} + {self.lanes(dim)}" if dim.block > 1 else ""
             self.line(f"{dim.name} = {here}{lanes}")
