@@ -60,6 +60,13 @@ def is_intercepted() -> bool:
     return bool(watching) or torch._C._get_tracing_state() is not None
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the dispatcher would hand it to a kernel as it is."""
+    lazy = tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor()
+    exact = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return exact and not lazy and not torch._is_functional_tensor(tensor)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

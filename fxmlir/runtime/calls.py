@@ -129,9 +129,7 @@ class CallSite:
         return run(*args)
 
     def _needs_dispatcher(self, tensors: Sequence[torch.Tensor]) -> bool:
-        unusual = any(
-            type(t) not in metadata.PLAIN_TENSORS or t.is_meta or t.is_neg() for t in tensors
-        )
+        unusual = not all(map(torch_internals.is_plain, tensors))
         tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         return unusual or tracked or torch_internals.is_intercepted() or str(self.device) == "meta"
 

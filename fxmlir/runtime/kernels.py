@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,11 +45,11 @@ class Kernel:
         self.signature = Signature.read(function)
         self.text = ops.to_text(function, locations=True)
         self._programs: dict[tuple[Target, frozenset[int]], Program] = {}
-        self._site = functools.cache(self.site)
+        self._shared_site = functools.cache(self._site)
         name = self.signature.name
         _library.define(self.signature.schema, tags=[torch.Tag.pt2_compliant_tag])
         _library.impl(name, self._run, "CompositeExplicitAutograd")
-        _library.impl(name, self._run_with_autograd, "Autograd")
+        _library.impl(name, self._run_at_autograd, "Autograd")
         torch.library.register_fake(f"fxmlir::{name}", self._fake, lib=_library)
         self.op = getattr(torch.ops.fxmlir, name).default
 
@@ -57,17 +58,23 @@ class Kernel:
             self._programs[target, contiguous] = targets.build(self.text, target, contiguous)
         return self._programs[target, contiguous]
 
-    def site(self, *, direct: bool = False, **options: Any) -> CallSite:
-        """A way to call it. A direct one skips the dispatcher where that changes nothing."""
-        through_dispatcher = functools.partial(self.op, **options) if direct else None
-        return CallSite(self.signature, self.program, through_dispatcher, **options)
+    def direct_site(self, **options: Any) -> CallSite:
+        """A way to call it that skips the dispatcher wherever that changes nothing."""
+        return self._site(self.op, **options)
+
+    def _site(self, detour: Callable[..., Any] | None, **options: Any) -> CallSite:
+        bound = detour and functools.partial(detour, **options)
+        return CallSite(self.signature, self.program, bound, **options)
 
     def _run(self, *args: Any, **options: Any) -> Any:
         if not self.signature.inputs and options["device"].type == "meta":
             return self._fake(*args, **options)
-        return self._site(**options).run(*args)
+        return self._shared_site(None, **options).run(*args)
 
-    def _run_with_autograd(self, *args: Any, **options: Any) -> Any:
+    def _run_at_autograd(self, *args: Any, **options: Any) -> Any:
+        return self._shared_site(self._redispatch, **options).run(*args)
+
+    def _redispatch(self, *args: Any, **options: Any) -> Any:
         tensors = args[: len(self.signature.inputs)]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             results = _NoBackward.apply(self, options, *args)

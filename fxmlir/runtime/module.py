@@ -94,9 +94,7 @@ class _Writer:
         if kernel is not None and not any(
             isinstance(value, Node) for value in node.kwargs.values()
         ):
-            return (
-                f"{self.constant(kernel.site(direct=True, **node.kwargs))}.run({', '.join(args)})"
-            )
+            return f"{self.constant(kernel.direct_site(**node.kwargs))}.run({', '.join(args)})"
         if node.target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
         if node.op == "call_method":

@@ -16,13 +16,27 @@ def in_memory(dtype: DType) -> DType:
     return dtypes.INT_OF_BITS[dtype.bits] if dtype.is_narrow_float else dtype
 
 
+class _Widened(Lanes):
+    """A bfloat16 that remembers its bits, so that a copy need not convert them back."""
+
+    __slots__ = ("narrow",)
+
+    def __init__(self, narrow: Lanes) -> None:
+        super().__init__((narrow.convert("extui", I32) << 16).as_float().ir, F32, narrow.width)
+        self.narrow = narrow
+
+
 def from_bits(x: Lanes, dtype: DType) -> Lanes:
-    return (x.convert("extui", I32) << 16).as_float() if dtype is BF16 else x
+    return _Widened(x) if dtype is BF16 else x
 
 
 def to_bits(x: Lanes, dtype: DType) -> Lanes:
-    if dtype is not BF16 or not x.width:
-        return (x.bits() >> 16).convert("trunci", I16) if dtype is BF16 else x
+    if dtype is not BF16:
+        return x
+    if isinstance(x, _Widened):
+        return x.narrow
+    if not x.width:
+        return (x.bits() >> 16).convert("trunci", I16)
     halves = make("vector.bitcast", I16, 2 * x.width, x.ir)
     return shuffle(halves, halves, range(1, halves.width, 2))
 

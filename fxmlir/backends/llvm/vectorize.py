@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from fxmlir.backends import stages
 from fxmlir.backends.llvm import control, host, narrow, reuse
 from fxmlir.backends.llvm.instructions import Instructions
-from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, make, where
+from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, make, shuffle, where
 from fxmlir.backends.stages import Loop, Stage
 from fxmlir.dialects import attributes, expr, fx, kernel, types
 from fxmlir.dialects.bindings import ir
@@ -26,6 +26,7 @@ from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.ranges import Ranges
 
 _STRIP = {"flat": 4096, "tiled": 64, "columns": 1024}
+_MAX_SPACING = 4  # elements
 _AHEAD, _CACHE_LINE = 1024, 64  # bytes
 _EXACT_ENOUGH = 512  # the most float32 terms that one accumulator lane adds up
 
@@ -155,9 +156,22 @@ class NestEmitter:
             return mask or constant(1, BOOL)
         dtype = attributes.dtype_of(op.result.type)
         stored, base = narrow.in_memory(dtype), self.buffers[op.operands[0]]
+        if mask is None and not extra and (loaded := self.load_spaced(op, base, stored)):
+            return narrow.from_bits(loaded, dtype)
         address, width, mask = self.locate(base, stored, kernel.offset(op), extra, mask)
         self.prefetch(op, address, stored, width)
         return narrow.from_bits(control.load(address, stored, width, mask), dtype)
+
+    def load_spaced(self, op: ir.Operation, base: ir.Value, dtype: DType) -> Lanes | None:
+        """Elements that run backwards or skip a few: loading the run and shuffling beats a gather."""
+        scope, at = self.scope, kernel.offset(op)
+        step = expr.stride_of(at, scope.axis) if scope.axis and scope.mask is None else None
+        if not isinstance(step, int) or step in (0, 1) or abs(step) > _MAX_SPACING:
+            return None
+        places = [step * lane for lane in range(scope.width)]
+        first = control.element(base, dtype, self.index(at + min(places), lane0=True))
+        run = control.load(first, dtype, max(places) - min(places) + 1)
+        return shuffle(run, run, [place - min(places) for place in places])
 
     def row_slot(self, op: ir.Operation) -> tuple[ir.Value, int, Lanes | None]:
         """Where a kept value lies."""

@@ -46,6 +46,12 @@ def reduce_max(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def scalar(x: tl.tensor) -> tl.tensor:
+    """The one element of a block."""
+    return tl.sum(x)
+
+
+@jit
 def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     return tl.fma(a, b, c)
 

@@ -51,6 +51,10 @@ reduce_min = functools.partial(_reduce, np.minimum)
 reduce_max = functools.partial(_reduce, np.maximum)
 
 
+def scalar(x: Any) -> Any:
+    return from_array(to_array(x).reshape(1), x.dtype, scalar=True)
+
+
 def _like(result: Any, dtype: Any, *operands: Any) -> Any:
     return from_array(result, dtype, scalar=not any(x.type.is_block() for x in operands))
 

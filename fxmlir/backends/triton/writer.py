@@ -44,6 +44,8 @@ class NestWriter:
         # A grid dimension that takes one point at a time is a scalar, not part of the blocks.
         self.dims = [dim for dim in tile.grid if dim.block > 1] + list(tile.inner)
         self.ranges = nest.ranges.with_indices({dim.name: dim.extent for dim in tile.grid})
+        ranged = {nest.axes[op].union(attributes.get(op, "axes", ())) for op in nest.body}
+        self.combined = list(map(self.dims_of, ranged))
         self.axes: dict[str, Size] = {}
         for dim in tile.grid:
             shape = [nest.extents[axis] for axis in dim.axes]
@@ -86,13 +88,25 @@ class NestWriter:
     def dims_of(self, axes: frozenset[str]) -> list[Dim]:
         return [dim for dim in self.dims if not axes.isdisjoint(dim.axes)]
 
+    def frame(self, dims: Sequence[Dim]) -> list[Dim]:
+        """The dimensions of a block that varies along `dims`.
+
+        One that no op combines with another, such as that of partial results, has blocks of its
+        own, or Triton would lay it out like the rest and give each thread all of it.
+        """
+        alone = [
+            d for d in self.dims if all(d not in both or both == [d] for both in self.combined)
+        ]
+        together = [dim for dim in self.dims if dim not in alone]
+        return [dim for dim in dims if dim in alone] or together
+
     def shape(self, dims: Sequence[Dim]) -> str:
-        return str([dim.block if dim in dims else 1 for dim in self.dims])
+        return str([dim.block if dim in dims else 1 for dim in self.frame(dims)])
 
     def lanes(self, dim: Dim) -> str:
-        text = f"tl.arange(0, {dim.block})" + ".to(tl.int64)" * self.wide
-        places = ", ".join(":" if other is dim else "None" for other in self.dims)
-        return f"{text}[{places}]" if len(self.dims) > 1 else text
+        text, frame = f"tl.arange(0, {dim.block})" + ".to(tl.int64)" * self.wide, self.frame([dim])
+        places = ", ".join(":" if other is dim else "None" for other in frame)
+        return f"{text}[{places}]" if len(frame) > 1 else text
 
     def index(self, e: Size, extra: Mapping[str, str] | None = None, *, wide: bool = False) -> str:
         def spell(atom: Atom) -> str:
@@ -123,17 +137,22 @@ class NestWriter:
     def conjunction(self, tests: Sequence[str]) -> str | None:
         return self.define("mask", " & ".join(tests)) if tests else None
 
+    def test(self, condition: Size, extra: Mapping[str, str]) -> str:
+        """`condition >= 0`, in the forms from which Triton sees that a vector's lanes all agree."""
+        condition = self.ranges.substitute(condition, self.axes)
+        if isinstance(condition, int):
+            return self.define("when", spelling.constant(condition >= 0, BOOL))
+        indices = {dim.name for dim in (*self.tile.grid, *self.tile.inner)} | extra.keys()
+        terms = [t for t in expr.terms(condition) if indices & expr.symbols(expr.Expr((t,)))]
+        moving = expr.from_terms(terms)
+        if terms and all(coefficient < 0 for _, coefficient in terms):
+            left, relation, right = -moving, "<", condition - moving + 1
+        else:
+            left, relation, right = moving, ">=", moving - condition
+        return self.define("when", f"{self.index(left, extra)} {relation} {self.index(right)}")
+
     def tests(self, op: ir.Operation, extra: Mapping[str, str]) -> list[str]:
-        conditions = (self.ranges.substitute(c, self.axes) for c in kernel.conditions(op))
-        return [
-            self.define(
-                "when",
-                spelling.constant(c >= 0, BOOL)
-                if isinstance(c, int)
-                else f"{self.index(c, extra)} >= 0",
-            )
-            for c in conditions
-        ]
+        return [self.test(condition, extra) for condition in kernel.conditions(op)]
 
     def access(self, op: ir.Operation, extra: Mapping[str, str]) -> tuple[str, str]:
         """The address of a load or a store, and the `mask` argument if it needs one."""
@@ -143,8 +162,11 @@ class NestWriter:
         )
         mask = self.conjunction([t for d in dims for t in self.in_range(d)] + self.tests(op, extra))
         offset = self.index(at, extra)
-        complete = expr.symbols(at) >= {dim.name for dim in dims} or (extra and mask is None)
-        if self.dims and (not complete or (op.name == "kernel.store" and not dims)):
+        # A row of weights is loaded once for each row of the tile. That hits the cache, whereas
+        # sharing one load would go through shared memory.
+        if self.nest.style == "rows" and dims and self.tile.grid[0] in self.frame(dims):
+            dims = list(dict.fromkeys([self.tile.grid[0], *dims]))
+        if not expr.symbols(at) >= {dim.name for dim in dims}:
             offset += f" + tl.full({self.shape(dims)}, 0, tl.int32)"
         address = self.buffers[op.operands[0]] + ("" if offset == "0" else f" + ({offset})")
         return address, f", mask={mask}" if mask else ""
@@ -215,7 +237,9 @@ class NestWriter:
     def finish(self, op: ir.Operation, x: str) -> None:
         kind = attributes.get(op, "kind")
         for dim in reversed(self.reduced(op)):
-            x = self.define(kind, f"device.reduce_{kind}({x}, {self.dims.index(dim)})")
+            x = self.define(kind, f"device.reduce_{kind}({x}, {self.frame([dim]).index(dim)})")
+        if not self.dims_of(self.nest.axes[op]):  # or its operand would take its users' layout
+            x = self.define(kind, f"device.scalar({x})")
         self.values[op] = x
 
     def run(self, plan: Sequence[Stage]) -> None:
