@@ -29,6 +29,11 @@ class Ranges:
             ranges.add_index(name, extent)
         return ranges
 
+    def narrowed(self, index: str, start: Size, stop: Size) -> Ranges:
+        ranges = self.with_indices({})
+        ranges.bounds[index] = (start, stop - 1)
+        return ranges
+
     def add_index(self, name: str, extent: Size) -> None:
         self.bounds[name] = (0, extent - 1)
         self.indices.add(name)

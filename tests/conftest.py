@@ -5,7 +5,6 @@ import torch
 
 from fxmlir import targets
 
-
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers share the cores, and OpenMP threads that spin would starve each other.
     torch.set_num_threads(1)

@@ -150,3 +150,17 @@ def test_bits_do_not_depend_on_the_thread_count():
         torch.set_num_threads(threads)
     for other in results[1:]:
         assert_same(other, results[0], exact=True)
+
+
+@on_every_target
+@pytest.mark.parametrize("width", [32, 128, 192, 200])
+def test_bfloat16_rows_in_whole_vectors(width, target):
+    """On the CPU these take their lanes out of order. Small integers keep every sum exact."""
+
+    def f(x, w):
+        y = x * w + x.sum(-1, keepdim=True) % 3
+        turned = torch.cat([-y[:, width // 2 :], y[:, : width // 2]], 1)
+        return turned + y, y.amax(-1)
+
+    inputs = tuple(torch.randint(-3, 4, shape).bfloat16() for shape in ((5, width), (width,)))
+    compare(build(f, inputs, target), f, inputs, target, rtol=0, atol=0)

@@ -16,7 +16,6 @@ from fxmlir import torch_internals
 from fxmlir.backends.interface import Launch, Program, span, words
 from fxmlir.dialects import fx
 from fxmlir.dialects.types import Tensor
-from fxmlir.frontend import metadata
 from fxmlir.runtime import memory
 from fxmlir.runtime.signature import Signature, concrete
 from fxmlir.targets import Target, gpu_arch

@@ -2,13 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-
-from fxmlir.dialects import expr
-from fxmlir.dialects.expr import Size
 
 
 @functools.cache
@@ -38,17 +34,3 @@ def sleef(function: str, bits: int) -> tuple[str, int] | None:
     stem = f"Sleef_{function}{'f' if bits == 32 else 'd'}{count}"
     names = (stem + accuracy for accuracy in ("_u10", "_u15", ""))
     return next(((name, count) for name in names if address(name)), None)
-
-
-def vector_width(most: int | None, lengths: Sequence[Size]) -> int:
-    """The lanes in one step of a loop over runs of these lengths, none longer than `most`.
-
-    A step spans several registers, so that their chains of instructions hide each other's latency.
-    """
-    register = register_bits() // 32
-    for width in (4 * register, 2 * register, register):
-        if all(expr.exact_quotient(length, width) is not None for length in lengths):
-            return width
-    is_long = all(isinstance(length, int) and length >= 32 * register for length in lengths)
-    width = 4 * register if is_long else 2 * register
-    return width if most is None else min(width, 1 << max(most - 1, 1).bit_length())

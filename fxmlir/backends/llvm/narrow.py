@@ -41,6 +41,23 @@ def to_bits(x: Lanes, dtype: DType) -> Lanes:
     return shuffle(halves, halves, range(1, halves.width, 2))
 
 
+def paired_order(width: int) -> list[int]:
+    """The element in each lane, after `from_pairs`."""
+    return [*range(0, width, 2), *range(1, width, 2)]
+
+
+def from_pairs(x: Lanes) -> Lanes:
+    """Like `from_bits` for bfloat16, in half the instructions, but even elements come first."""
+    pairs = make("vector.bitcast", I32, x.width // 2, x.ir)
+    return shuffle(pairs << 16, pairs & 0xFFFF0000, range(x.width)).as_float()
+
+
+def to_pairs(x: Lanes) -> Lanes:
+    bits, half = x.bits(), x.width // 2
+    even, odd = (shuffle(bits, bits, range(start, start + half)) for start in (0, half))
+    return make("vector.bitcast", I16, x.width, (even >> 16 | odd).ir)
+
+
 def widen(x: Lanes, dtype: DType) -> Lanes:
     if dtype is BF16:
         return x

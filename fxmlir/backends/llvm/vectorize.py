@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fxmlir.backends import stages
-from fxmlir.backends.llvm import control, host, narrow, reuse
+from fxmlir.backends.llvm import control, narrow, reuse, steps
 from fxmlir.backends.llvm.instructions import Instructions
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, make, shuffle, where
 from fxmlir.backends.stages import Loop, Stage
@@ -63,7 +62,8 @@ class NestEmitter:
         self.finished: set[ir.Operation] = set()  # reductions whose results lie in a strip buffer
         self.kept = reuse.kept_values(nest, self.plan)
         self.rows: dict[ir.Operation, tuple[ir.Value, DType]] = {}
-        self.widths: dict[str, int] = {}
+        self.width_along = functools.cache(functools.partial(steps.width, nest))
+        self.is_paired = steps.can_pair(nest, self.plan)
         self.outermost: Loop | None = None
 
     @contextlib.contextmanager
@@ -160,10 +160,15 @@ class NestEmitter:
             return narrow.from_bits(loaded, dtype)
         address, width, mask = self.locate(base, stored, kernel.offset(op), extra, mask)
         self.prefetch(op, address, stored, width)
-        return narrow.from_bits(control.load(address, stored, width, mask), dtype)
+        loaded = control.load(address, stored, width, mask)
+        return (
+            narrow.from_pairs(loaded)
+            if width and self.is_paired
+            else narrow.from_bits(loaded, dtype)
+        )
 
     def load_spaced(self, op: ir.Operation, base: ir.Value, dtype: DType) -> Lanes | None:
-        """Elements that run backwards or skip a few: loading the run and shuffling beats a gather."""
+        """For elements that run backwards or skip a few, a shuffle beats a gather."""
         scope, at = self.scope, kernel.offset(op)
         step = expr.stride_of(at, scope.axis) if scope.axis and scope.mask is None else None
         if not isinstance(step, int) or step in (0, 1) or abs(step) > _MAX_SPACING:
@@ -202,6 +207,9 @@ class NestEmitter:
 
     def result(self, op: ir.Operation) -> Lanes:
         total = control.load(*self.accumulator(op))
+        if total.width and self.is_paired:  # so that pairing changes no order of additions
+            order = narrow.paired_order(total.width)
+            total = shuffle(total, total, sorted(range(total.width), key=order.__getitem__))
         total = total.fold(self.combiner(op)) if self.across is None else total
         dtype = attributes.dtype_of(op.result.type)
         return total if total.dtype is dtype else total.convert("truncf", dtype)
@@ -216,7 +224,8 @@ class NestEmitter:
             address, width, mask = self.locate(base, stored, kernel.offset(task), {}, None)
             self.prefetch(task, address, stored, width)
             x = x.first() if x.width > width else x.spread(width)
-            control.store(address, narrow.to_bits(x, dtype), mask)
+            bits = narrow.to_pairs(x) if width and self.is_paired else narrow.to_bits(x, dtype)
+            control.store(address, bits, mask)
         elif task.name == "kernel.check":
             failed = apply("xor", x, 1)
             with control.only_if((failed if mask is None else failed & mask).any()):
@@ -248,31 +257,16 @@ class NestEmitter:
 
     # Loops
 
-    def width_along(self, axis: str) -> int:
-        if axis not in self.widths:
-            most = self.nest.sizes.upper(self.nest.extents[axis])
-            lengths = [high - low for low, high in self.pieces(axis, self.nest.body)]
-            if most and self.nest.is_chunked(self.nest.extents[axis]):
-                lengths = [most]  # all but the last are whole
-            self.widths[axis] = host.vector_width(most, lengths)
-        return self.widths[axis]
-
-    def pieces(self, axis: str, among: Iterable[ir.Operation]) -> list[tuple[Size, Size]]:
-        """The ranges of an axis within which no concat changes arm."""
-        cuts = self.nest.breakpoints(axis, among)
-        fixed = sorted(cut for cut in cuts if isinstance(cut, int))
-        return list(itertools.pairwise([0, *(fixed or cuts[:1]), self.nest.extents[axis]]))
-
     def vector_loop(
         self, axis: str, tasks: Sequence[ir.Operation], body: Callable[[], None]
     ) -> None:
         """Runs along an axis, or along its current strip."""
         nest, width = self.nest, self.width_along(axis)
+        among = nest.body if self.is_paired else nest.cone(tasks, stop="kernel.reduce")
         repeatable = all(t.name != "kernel.reduce" and not nest.is_in_place(t) for t in tasks)
         in_strips = axis == self.across and not self.is_one_strip
-        for low, high in self.pieces(axis, nest.cone(tasks, stop="kernel.reduce")):
-            ranges = self.scope.ranges.with_indices({})
-            ranges.bounds[axis] = (low, high - 1)
+        for low, high in steps.pieces(nest, axis, among):
+            ranges = self.scope.ranges.narrowed(axis, low, high)
             start, stop, length = self.index(low), self.index(high), high - low
             if in_strips:
                 strip = self.scope.names["strip"]
