@@ -41,8 +41,10 @@ def is_composite(op: OpOverload) -> bool:
     return bool(op._can_decompose())
 
 
-def decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    return decomposition_table.get(op) or (op.decompose if is_composite(op) else None)
+def decompositions(op: OpOverload) -> list[Callable[..., Any]]:
+    """The ways to run it as other ops. Eager's own comes first, since it has eager's roundings."""
+    own = [op.decompose] if is_composite(op) else []
+    return own + ([decomposition_table[op]] if op in decomposition_table else [])
 
 
 def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

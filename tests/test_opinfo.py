@@ -68,6 +68,7 @@ def test_every_entry(dtype, target):
             outcomes[op.full_name] = run_entry(op, dtype, target, most=6)
         except Exception as error:
             wrong.append(f"{op.full_name}: {error!r:.300}")
+            print(wrong[-1], flush=True)
     left = [name for name, fused in outcomes.items() if not fused]
     print(f"\n{target} {dtype}: {len(outcomes) - len(left)} of {len(outcomes)} wholly fused")
     print("left:", *left)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from fxmlir.dialects.dtypes import F64, I32, I64
+from fxmlir.dialects.dtypes import F32, F64, I32, I64
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.values import Value, apply, where
 from fxmlir.passes.decompose.rules import Site, pointwise, rule
@@ -100,6 +100,10 @@ def polygamma(site: Site, n: int, x: Value) -> Value:
     total = _hurwitz(n + 1, where(x <= 0, 1 - x, x)) * math.factorial(n)
     total = where(x.eq(math.inf), math.nan, total) if n > 1 else total  # as eager has it
     angle, sign = _angle_from_integer(x), (-1) ** (n + 1)
+    if n == 1:  # eager reflects with a float32 sine, whose error shows near the poles
+        sine = apply("sin", x.to(F32) * math.pi).to(F64)
+        mirrored = (math.pi / sine) * (math.pi / sine) - _hurwitz(2, 1 - x)
+        return where(x < 0.5, mirrored, total).to(site.dtype)
     mirrored = -total - _series(1 / apply("tan", angle), derivative) * math.pi ** (n + 1)
     return where(x <= 0, where(angle.eq(0), sign * math.inf, mirrored), total * sign).to(site.dtype)
 

@@ -4,6 +4,7 @@ One op is traced at a time, on fake tensors of its operands' types, down to ops 
 Symbolic sizes have no value during the trace, so whatever would add a guard fails instead.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -119,11 +120,14 @@ class _Recorder(torch_internals.TorchDispatchMode):
         return target
 
     def expand(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        decompose = torch_internals.decomposition(func)
-        if decompose is None or torch.Tag.nondeterministic_seeded in func.tags:
+        ways = torch_internals.decompositions(func)
+        if not ways or torch.Tag.nondeterministic_seeded in func.tags:
             raise Unsupported(f"there is no decomposition of {func}")
         with self:
-            return decompose(*args, **kwargs)
+            for decompose in ways[:-1]:
+                with contextlib.suppress(Unsupported, RuntimeError):  # its steps are left dead
+                    return decompose(*args, **kwargs)
+            return ways[-1](*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -181,7 +185,7 @@ def _trace(op: OpOverload, call: _Call) -> tuple[list[_Step], Any] | str:
 
 
 def lower(site: Site, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    require(torch_internals.decomposition(op), f"there is no decomposition of {op}")
+    require(torch_internals.decompositions(op), f"there is no decomposition of {op}")
     slots: list[Value] = []
 
     def abstract(value: Any) -> Any:
