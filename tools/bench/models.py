@@ -36,7 +36,7 @@ def measure(
             torch.cuda.synchronize()
 
     calls = {label: functools.partial(call, racer) for label, racer in racers.items()}
-    return Result(name, group, "float32", timing.race(calls, rounds=25, turn=0.03))
+    return Result(name, group, "float32", timing.race(calls, rounds=15, turn=0.03))
 
 
 class DecodeStep(torch.nn.Module):
