@@ -19,7 +19,7 @@ from fxmlir.dialects.types import Tensor
 from fxmlir.frontend import metadata
 from fxmlir.runtime.signature import concrete
 
-_SMALLEST = 512 << 10  # bytes
+_SMALLEST = 4 << 20  # bytes; below this, malloc reuses memory itself, and sooner
 
 
 class Pool:
