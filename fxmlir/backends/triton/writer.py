@@ -156,10 +156,8 @@ class NestWriter:
 
     def access(self, op: ir.Operation, extra: Mapping[str, str]) -> tuple[str, str]:
         """The address of a load or a store, and the `mask` argument if it needs one."""
-        dims, at = (
-            self.dims_of(self.nest.axes[op]),
-            self.ranges.substitute(kernel.offset(op), self.axes),
-        )
+        dims = self.dims_of(self.nest.axes[op])
+        at = self.ranges.substitute(kernel.offset(op), self.axes)
         mask = self.conjunction([t for d in dims for t in self.in_range(d)] + self.tests(op, extra))
         offset = self.index(at, extra)
         # A row of weights is loaded once for each row of the tile. That hits the cache, whereas
@@ -212,6 +210,8 @@ class NestWriter:
         x = self.value(source)
         if task.name == "kernel.store":
             address, mask = self.access(task, {})
+            if self.nest.is_in_place(task):  # another warp may hold a copy of these elements
+                self.line("tl.debug_barrier()")
             self.line(f"tl.store({address}, {x}{mask})")
         elif task.name == "kernel.check":
             dims = self.dims_of(self.nest.axes[task])
