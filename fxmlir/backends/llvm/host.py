@@ -28,8 +28,6 @@ def address(symbol: str) -> int | None:
 @functools.cache
 def sleef(function: str, bits: int) -> tuple[str, int] | None:
     """The name and the lane count of the SLEEF function that eager itself uses, if it is there."""
-    if function in ("sinh", "cosh", "asinh", "acosh"):  # SLEEF's overflow too soon
-        return None
     count = register_bits() // bits
     stem = f"Sleef_{function}{'f' if bits == 32 else 'd'}{count}"
     names = (stem + accuracy for accuracy in ("_u10", "_u15", ""))

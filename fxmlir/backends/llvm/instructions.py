@@ -9,7 +9,7 @@ from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
 from fxmlir.backends.llvm.transcendentals import INLINE
 from fxmlir.dialects import attributes, fx
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, F16, F32, I16
+from fxmlir.dialects.dtypes import BF16, F16, F32, F64, I16
 from fxmlir.dialects.kernel import Nest
 
 # Those that LLVM has no instruction for, by their names in C.
@@ -18,6 +18,8 @@ _LIBRARY = {
     for row in fx.POINTWISE.values()
     if row.cost >= 16
 }
+# SLEEF's overflow before the result does. For a float32 operand, its float64 ones have room.
+_OVERFLOW_EARLY = ("math.sinh", "math.cosh", "math.asinh", "math.acosh")
 
 
 class Instructions:
@@ -69,10 +71,14 @@ class Instructions:
             attrs |= self.contract
         return elementwise(name, dtype, *operands, **attrs)
 
-    def library(self, name: str, operands: Sequence[Lanes]) -> Lanes:
+    def library(self, name: str, operands: Sequence[Lanes], *, in_range: bool = False) -> Lanes:
         """Calls SLEEF a register at a time, for a scalar too, so that both give the same bits."""
         dtype = operands[0].dtype
-        found = host.sleef(_LIBRARY[name], dtype.bits)
+        if name in _OVERFLOW_EARLY and dtype is F32:
+            wide = self.library(name, [operands[0].convert("extf", F64)], in_range=True)
+            return wide.convert("truncf", F32)
+        usable = in_range or name not in _OVERFLOW_EARLY
+        found = host.sleef(_LIBRARY[name], dtype.bits) if usable else None
         if found is None:
             return elementwise(name, dtype, *operands)  # becomes calls to the C library
         symbol, count = found
