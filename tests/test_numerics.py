@@ -221,7 +221,7 @@ SPECIAL = ["gammaln", "digamma", "erfinv", "ndtri", "erfcx", "i0", "i0e", "i1", 
 
 
 @on_every_target
-@pytest.mark.parametrize("name", [*SPECIAL, 2, 3, 4])
+@pytest.mark.parametrize("name", [*SPECIAL, 2, 3, 6])
 def test_special_functions_round_like_float64(name, target):
     def f(x):
         return x.polygamma(name) if isinstance(name, int) else getattr(torch.special, name)(x)

@@ -38,7 +38,7 @@ def run_entry(op, dtype, target, most):
     for sample in samples[:: max(len(samples) // most, 1)]:
         function, inputs = as_function(op, sample)
         with warnings.catch_warnings(action="ignore"):
-            torch.manual_seed(1)  # rrelu is random
+            torch.manual_seed(42)  # as the random entries do, where export cannot see it
             expected = function(*duplicate(inputs, device_of(target)))
             try:
                 exported = torch.export.export(as_module(function), inputs)
@@ -46,7 +46,7 @@ def run_entry(op, dtype, target, most):
                 fused = False  # torch cannot export it, so there is no graph to fuse
                 continue
             fast, info = fxmlir.fuse(exported, target=target, strict=True)
-            torch.manual_seed(1)
+            torch.manual_seed(42)
             actual = fast(*duplicate(inputs, device_of(target)))
         assert_same(actual, expected)
         fused &= not info.report.native

@@ -1,9 +1,10 @@
 """Rules for the activations that most models use. The others are traced."""
 
 import math
+from collections.abc import Callable
 
-from fxmlir.dialects.values import Value, apply, where
-from fxmlir.passes.decompose.rules import pointwise
+from fxmlir.dialects.values import Value, apply, full, where
+from fxmlir.passes.decompose.rules import Site, computable, pointwise, rule
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -11,6 +12,25 @@ _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 @pointwise("sigmoid", to_float=True)
 def sigmoid(x: Value, /) -> Value:
     return 1 / (1 + apply("exp", -x))
+
+
+@rule("logit")
+def logit(site: Site, x: Value, eps: float | None) -> Value:
+    dtype = site.promote(x, to_float=True)
+
+    def odds(step: Callable[[Value], Value]) -> Value:
+        p = computable(x, dtype)
+        if eps is not None and eps >= 0:
+            low = step(full((), eps, p.dtype))
+            high = step(1 - low)
+            p = where(p < low, low, where(p > high, high, p))
+        return step(p / step(1 - p))
+
+    # On the CPU, eager rounds each step to the tensor's type.
+    ratio = site.per_device(
+        lambda: odds(lambda v: v.round_to(dtype).widen()), lambda: odds(lambda v: v)
+    )
+    return apply("log", ratio).round_to(dtype)
 
 
 @pointwise("silu")

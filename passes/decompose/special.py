@@ -88,7 +88,7 @@ def _hurwitz(s: int, z: Value) -> Value:
 
 @rule("polygamma")
 def polygamma(site: Site, n: int, x: Value) -> Value:
-    require(0 <= n <= 4, "has an order above 4")
+    require(0 <= n <= 6, "has an order above 6")
     x = _widened(site, x)
     if n == 0:
         return digamma(x).to(site.dtype)
