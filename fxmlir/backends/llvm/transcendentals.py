@@ -37,12 +37,12 @@ def _at_most(x: Lanes, limit: float) -> Lanes:
     return where(x > limit, limit, x)  # one instruction, and a NaN passes
 
 
-def _reduce_exp(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """`(e^r - 1) / r`, `r`, and `n + _ROUNDER`, where `x = n*ln(2) + r`."""
+def _reduce_exp(x: Lanes) -> tuple[Lanes, Lanes]:
+    """`r` and `n + _ROUNDER`, where `x = n*ln(2) + r`."""
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return _horner(r, (1.0, *_EXP)), r, shifted
+    return r, shifted
 
 
 def _power_of_two(n: Lanes) -> Lanes:
@@ -58,8 +58,8 @@ def exp(x: Lanes) -> Lanes:
     # Where the result is 0, nothing is left to underflow: that costs a hundred cycles, and masked
     # softmax rows are full of such places.
     vanishes = x < -104.0
-    slope, r, shifted = _reduce_exp(_at_most(x, 89.0))
-    fraction = where(vanishes, 0.0, fma(slope, r, 1.0))
+    r, shifted = _reduce_exp(_at_most(x, 89.0))
+    fraction = where(vanishes, 0.0, _horner(r, (1.0, 1.0, *_EXP)))
     if host.register_bits() == 512:
         return by_register(16, _scale_with_avx512, fraction, shifted - _ROUNDER)
     n = where(vanishes, 0, shifted.bits())
@@ -69,9 +69,9 @@ def exp(x: Lanes) -> Lanes:
 
 def tanh(x: Lanes) -> Lanes:
     """`t / (t + 2)` with `t = e^(2|x|) - 1`, which keeps its digits near 0."""
-    slope, r, shifted = _reduce_exp(_at_most(apply("abs", x), 10.0) * 2.0)
+    r, shifted = _reduce_exp(_at_most(apply("abs", x), 10.0) * 2.0)
     scale = _power_of_two(shifted.bits())
-    t = fma(slope * r, scale, scale - 1.0)
+    t = fma(fma(_horner(r, _EXP), r * r, r), scale, scale - 1.0)
     return apply("copysign", t / (t + 2.0), x)
 
 
