@@ -10,6 +10,11 @@ from profiling import fusible_ops
 import fxmlir
 from fxmlir.tools.bench import zoo
 
+SAMPLED = [
+    pytest.param(name, marks=() if name in ("gemma2", "phi3", "gpt2") else pytest.mark.sweep)
+    for name in zoo.MODELS
+]
+
 
 def resized(name, inputs):
     """The example inputs, then one row, then a larger batch of other lengths."""
@@ -39,6 +44,7 @@ def run(name, dtype, dynamic, target):
     return module, fast, inputs
 
 
+@pytest.mark.sweep
 def test_static_float32_and_what_is_left_in_the_profile():
     before, after = Counter(), Counter()
     for name in zoo.MODELS:
@@ -55,17 +61,12 @@ def test_static_float32_and_what_is_left_in_the_profile():
     [(torch.bfloat16, False), (torch.float32, True), (torch.bfloat16, True)],
     ids=str,
 )
-@pytest.mark.parametrize("name", zoo.MODELS)
+@pytest.mark.parametrize("name", SAMPLED)
 def test_matches_eager(name, dtype, dynamic, target):
     run(name, dtype, dynamic, target)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        n if n in ("llama_eager", "resnet") else pytest.param(n, marks=pytest.mark.sweep)
-        for n in zoo.MODELS
-    ],
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", zoo.MODELS)
 def test_triton_kernels_in_the_interpreter(name):
     run(name, torch.float32, False, "interpret")
