@@ -44,7 +44,6 @@ def run(name, dtype, dynamic, target):
     return module, fast, inputs
 
 
-@pytest.mark.sweep
 def test_static_float32_and_what_is_left_in_the_profile():
     before, after = Counter(), Counter()
     for name in zoo.MODELS:
