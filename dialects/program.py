@@ -33,6 +33,7 @@ class Settings:
     target: str = "auto"
     numerics: str = "eager"
     bypass_ops: tuple[str, ...] = ()
+    implicit_fallbacks: bool = True
     failed_nodes: tuple[str, ...] = ()  # nodes whose kernel did not compile
     symbols: Symbols = field(default_factory=dict)
 

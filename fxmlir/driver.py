@@ -72,9 +72,7 @@ class Compilation:
 
     def transform(self, root: GraphModule, cls: type | None = None) -> tuple[GraphModule, Report]:
         options, dumps = self.options, Dumps(self.options.dump_dir)
-        settings = program.Settings(
-            target=options.target, numerics=options.numerics, bypass_ops=options.bypass_ops
-        )
+        settings = options.settings
         while True:
             imported = importer.import_graph(root, settings)
             module = imported.module.operation

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 import torch
 
+from fxmlir.dialects.program import Settings
 from fxmlir.torch_internals import OpOverload, OpOverloadPacket
 
 
@@ -35,11 +36,22 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     arch: Annotated[str, pydantic.Field(pattern=r"^(sm_\d{2,3}|gfx[0-9a-f]{3,4})$")] | None = None
     numerics: Literal["eager", "fast"] = "eager"
     bypass_ops: tuple[Annotated[str, pydantic.BeforeValidator(_op_name)], ...] = ()
+    implicit_fallbacks: bool = True
     strict: bool = False
     autotune: bool = False
     dump_dir: Path | None = pydantic.Field(
         default_factory=lambda: os.environ.get("FXMLIR_DUMP_DIR") or None, validate_default=True
     )
+
+    @property
+    def settings(self) -> Settings:
+        """The options that passes read."""
+        return Settings(
+            target=self.target,
+            numerics=self.numerics,
+            bypass_ops=self.bypass_ops,
+            implicit_fallbacks=self.implicit_fallbacks,
+        )
 
 
 def parse(given: Mapping[str, Any]) -> Options:

@@ -17,6 +17,10 @@ class Pass:
 
 PASSES = {
     "effects": Pass("make mutation and aliasing explicit in SSA", "effects"),
+    "fold-repeated-kv": Pass("fold repeated KV heads into attention", "rewrite.repeated_kv"),
+    "fuse-addmm": Pass("turn a matrix product and an add into addmm", "rewrite.addmm"),
+    "reinplace": Pass("scatter into an input instead of into a copy of it", "rewrite.reinplace"),
+    "fold-constants": Pass("mark what depends only on weights", "rewrite.constants"),
     "decompose": Pass("rewrite ATen ops into fx primitives", "decompose"),
     "canonicalize": Pass("apply exact simplifications and drop dead code", "canonicalize"),
     "cse": Pass("merge equal pure ops (upstream)"),
