@@ -8,6 +8,7 @@ What an op does besides computing its result is in attributes too, so no pass ne
 from typing import Any
 
 from fxmlir.dialects import attributes
+from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
 
 WRITES = "fx.writes"  # the operands whose storage it may change
@@ -17,6 +18,8 @@ RANDOM, ORDERED, UNKNOWN = "random", "ordered", "unknown"
 REASON = "fx.reason"  # why it was not decomposed
 IDENTITY = "fx.identity"  # its result needs storage of its own
 PRIVATE = "fx.private"  # a write whose old storage nothing looks at again
+NEW = "fx.new"  # a rewrite made it: its role, or "" if it stands for the node at its location
+CONSTANT = "fx.weights_only"  # its result can be computed before the first call
 
 GETITEM = "py.getitem"
 PARAMETER, ATTRIBUTE = "py.parameter", "py.attribute"
@@ -38,6 +41,18 @@ def torch_name(name: str) -> str:
 
 def arguments(op: ir.Operation) -> dict[str, Any]:
     return {key: value for key, value in attributes.get_all(op).items() if "." not in key}
+
+
+def leaves(argument: Any) -> list[Any]:
+    """What an argument holds, at any depth of tuples."""
+    is_leaf = not isinstance(argument, tuple)
+    return [argument] if is_leaf else [leaf for item in argument for leaf in leaves(item)]
+
+
+def leading(op: ir.Operation, named: dict[str, Any]) -> tuple[OperandRef, ...]:
+    """The arguments that go unnamed, given the others."""
+    taken = sum(isinstance(leaf, OperandRef) for leaf in leaves(tuple(named.values())))
+    return tuple(map(OperandRef, range(len(op.operands) - taken)))
 
 
 def written(op: ir.Operation) -> list[ir.Value]:

@@ -5,17 +5,39 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fxmlir.api import compile, fuse
+    from fxmlir.archive import load, save
     from fxmlir.dialects.errors import CompileError
+    from fxmlir.passes.decompose.custom import register_decomposition
+    from fxmlir.pipeline import Pipeline
+    from fxmlir.pipeline.config import TransformConfig
+    from fxmlir.pipeline.registry import register_transform
     from fxmlir.report import TransformInfo
 
-__all__ = ["CompileError", "TransformInfo", "compile", "fuse"]
+__all__ = [
+    "CompileError",
+    "Pipeline",
+    "TransformConfig",
+    "TransformInfo",
+    "compile",
+    "fuse",
+    "load",
+    "register_decomposition",
+    "register_transform",
+    "save",
+]
 
 # Imported on first use, so that `import fxmlir` loads neither torch nor MLIR.
 _HOMES = {
+    "CompileError": "dialects.errors",
+    "Pipeline": "pipeline",
+    "TransformConfig": "pipeline.config",
+    "TransformInfo": "report",
     "compile": "api",
     "fuse": "api",
-    "CompileError": "dialects.errors",
-    "TransformInfo": "report",
+    "load": "archive",
+    "register_decomposition": "passes.decompose.custom",
+    "register_transform": "pipeline.registry",
+    "save": "archive",
 }
 
 

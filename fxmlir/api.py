@@ -8,10 +8,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fxmlir import options as option_parsing
-from fxmlir import torch_internals
+from fxmlir import pipeline
 from fxmlir.driver import Compilation
-from fxmlir.report import TransformInfo
-from fxmlir.runtime.module import CompiledModule
+from fxmlir.report import Report, TransformInfo
+from fxmlir.runtime.module import lean
 
 
 def fuse(
@@ -40,13 +40,16 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    transforms: Mapping[str, Mapping[str, Any]] | None = None,
     **options: Any,
 ) -> GraphModule:
-    """Exports a module, or a function, on example inputs and fuses it.
+    """Exports a module, or a function, on example inputs and runs the default pipeline on it.
 
     The result is called like `module`, shares its parameters, and launches its kernels directly.
+    `transforms` changes keys of that pipeline's transforms, or adds others to it.
     """
-    compilation = Compilation(option_parsing.parse(options))
+    option_parsing.parse(options)
+    steps = pipeline.for_options(options, transforms)
     if not isinstance(args, tuple | list):
         raise TypeError(
             f"args must be a tuple, not a {type(args).__name__}; write (x,) for one input"
@@ -60,10 +63,10 @@ def compile(
     exported = torch.export.export(
         wrapped, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
     )
-    fused, report = compilation.run(exported.module(), CompiledModule)
-    torch_internals.drop_call_hooks(fused)  # its own `forward` checks the inputs
-    fused.meta["fxmlir_report"] = report
-    return fused
+    fused, infos = steps.run(exported)
+    fast = lean(fused)
+    fast.meta["fxmlir_report"] = sum((info.report for info in infos.values()), Report())
+    return fast
 
 
 def as_module(function: Any) -> torch.nn.Module:

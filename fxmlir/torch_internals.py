@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
@@ -20,6 +21,9 @@ tree_map, tree_leaves, tree_flatten = _pytree.tree_map, _pytree.tree_leaves, _py
 without_dispatch_modes = _disable_current_modes
 is_profiling = torch._C._autograd._profiler_enabled
 below_autograd = torch._C._AutoDispatchBelowAutograd
+python_dispatcher = enable_python_dispatcher  # which C++ kernels need for symbolic sizes
+is_transforming = torch._C._are_functorch_transforms_active
+GUARDS = "_guards_fn"  # the submodule with which an exported graph checks its inputs
 
 _guards: Any = torch._C._dynamo.guards
 # Faster than the public functions by skipping the dispatcher.
@@ -29,6 +33,13 @@ empty_strided_cuda: Callable[..., torch.Tensor] = _guards._empty_strided_cuda
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+def default_overload(op: Any) -> Any:
+    """The overload that a packet, or a function under `torch.library.custom_op`, stands for."""
+    if isinstance(op, OpOverloadPacket):
+        return getattr(op, "default", op)
+    return getattr(op, "_opoverload", op)
 
 
 def direct(op: Any) -> Any:
@@ -58,7 +69,7 @@ def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 def is_intercepted() -> bool:
     """Whether a mode or a functorch transform is watching ops."""
-    watching = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    watching = torch._C._len_torch_dispatch_stack() or is_transforming()
     return bool(watching) or torch._C._get_tracing_state() is not None
 
 
@@ -92,6 +103,16 @@ def symbol_facts(size: torch.SymInt, symbol: Any) -> tuple[Any, Any, Any]:
     bounds = env.var_to_range.get(symbol)
     examples = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
     return getattr(bounds, "lower", None), getattr(bounds, "upper", None), examples.get(symbol)
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """What a size was when its graph was traced."""
+    return cast(int, size.node.hint) if isinstance(size, torch.SymInt) else size
+
+
+def dynamic_int(value: int) -> Any:
+    """An integer input that a `ShapesCollection` can tell from an equal one."""
+    return torch.export.dynamic_shapes._IntWrapper(value)
 
 
 def symbolic_mode(names: Sequence[str]) -> tuple[FakeTensorMode, dict[str, torch.SymInt]]:
@@ -140,21 +161,61 @@ class CallingConvention:
     """How an exported graph's flat inputs and outputs correspond to the original call's."""
 
     def __init__(self, graph: torch.fx.Graph) -> None:
-        info = graph._codegen.pytree_info  # type: ignore[attr-defined]
-        self._in, self._out = info.in_spec, info.out_spec
-        self.is_positional = self._in == tree_flatten(((0,) * self._in.num_leaves, {}))[1]
+        info = getattr(graph._codegen, "pytree_info", None)
+        count = info.in_spec.num_leaves if info else len(graph.find_nodes(op="placeholder"))
+        positional = tree_flatten(((0,) * count, {}))[1]
+        self._in: Any = info.in_spec if info else positional
+        self._out: Any = info.out_spec if info else None
+        self.is_positional = self._in == positional
+
+    def unflatten(self, flat: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = _pytree.tree_unflatten(flat, self._in)
+        return args, kwargs
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return [leaf for _, leaf in _unlift._check_inputs_match(args, kwargs, self._in)]
 
     def result_source(self, flat: Sequence[str], constant: Callable[[Any], str]) -> str:
         """Source that gives the original result, from source for each of the flat ones."""
-        if self._out.is_leaf():
+        if self._out is not None and self._out.is_leaf():
             return flat[0]
         items = f"({''.join(f'{item}, ' for item in flat)})"
-        if self._out == tree_flatten((0,) * self._out.num_leaves)[1]:
+        if self._out is None or self._out == tree_flatten((0,) * self._out.num_leaves)[1]:
             return items
         return f"{constant(_pytree.tree_unflatten)}({items}, {constant(self._out)})"
+
+
+def nn_function(name: str) -> Any:
+    """What `torch.nn.functional` calls for an op."""
+    return getattr(torch._C._nn, name)
+
+
+def through_aot_autograd(
+    graph: torch.fx.GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Gives `compiler` the forward graph and, at the first backward pass, the backward one."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    backend = aot_autograd(
+        fw_compiler=compiler,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+    return backend(graph, inputs)
+
+
+def takes_a_list(function: Any) -> Any:
+    """Has AOTAutograd pass a list of inputs, which the function may empty to free them."""
+    function._boxed_call = True
+    return function
+
+
+def load_exported(stream: Any) -> torch.export.ExportedProgram:
+    """`torch.export.load`, which would log the cause of a failure and raise another."""
+    from torch.export.pt2_archive._package import load_pt2
+
+    return load_pt2(stream).exported_programs["model"]
 
 
 def inductor_without_guards(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:

@@ -37,6 +37,7 @@ _NORMS_WITH_STATE = frozenset(
         *("cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"),
     }
 )
+_WAIT = "_c10d_functional.wait_tensor"
 _ARITHMETIC = (operator.add.__module__, math.__name__)
 
 
@@ -91,6 +92,8 @@ def _of_op(
         aliases = inputs[:1]
     elif name == "detach_":  # it changes no element
         writes = []
+    elif name == _WAIT:  # it returns its argument, whose elements are there only afterwards
+        writes, aliases, effect = inputs, inputs, native.ORDERED
     elif torch.Tag.nondeterministic_seeded in op.tags:
         effect = native.RANDOM
     elif op.namespace not in ("aten", "prims") or not returns:
@@ -141,7 +144,7 @@ def _of_callable(
     on_scalars = all(isinstance(n.meta.get("val"), scalars) for n in inputs)
     if target is operator.getitem:
         return [], inputs[:1], None
-    if (node.op, target) == ("call_module", "_guards_fn"):
+    if (node.op, target) == ("call_module", torch_internals.GUARDS):
         return [], [], native.ORDERED
     if on_scalars and isinstance(node.meta.get("val"), scalars):
         known = getattr(target, "__module__", "") in _ARITHMETIC
@@ -152,6 +155,17 @@ def _of_callable(
     if graphs and not any(map(_mutates, graphs.values())):
         return [], tensors, native.ORDERED
     return tensors, tensors, native.UNKNOWN
+
+
+def is_removable(node: Node) -> bool:
+    """Whether it can go if its result is unused. A custom op is taken at its schema's word."""
+    if not isinstance(node.target, OpOverload):
+        on_sizes = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat)
+        pure = node.target is operator.getitem or (on_sizes and node.op == "call_function")
+        return pure or node.op == "get_attr"
+    writes, _, returns = _annotations(node.target)
+    stateful = name_of(node.target) in _NORMS_WITH_STATE or "c10d" in node.target.namespace
+    return returns and not (writes or stateful or node.is_impure())
 
 
 def describe(

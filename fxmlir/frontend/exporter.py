@@ -11,10 +11,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxmlir import torch_internals
 from fxmlir.dialects import attributes, expr, native, ops, program, types
+from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import CompileError
 from fxmlir.frontend import metadata
-from fxmlir.frontend.importer import Imported
+from fxmlir.frontend.importer import Imported, decode_constant
 
 # Gives the op to call for a `func.call`, and its keyword arguments.
 Resolve = Callable[[ir.Operation], tuple[Any, dict[str, Any]]]
@@ -24,8 +25,12 @@ def _val(argument: Any) -> Any:
     return argument.meta["val"] if isinstance(argument, Node) else argument
 
 
+def _provenance(node: Node) -> dict[str, Any]:
+    return {key: node.meta[key] for key in ("stack_trace", "nn_module_stack") if key in node.meta}
+
+
 class _Exporter:
-    def __init__(self, imported: Imported, original: Graph, resolve: Resolve) -> None:
+    def __init__(self, imported: Imported, original: Graph, resolve: Resolve | None) -> None:
         self.imported, self.original, self.resolve = imported, original, resolve
         self.device = program.Settings.read(imported.module.operation).device
         self.graph = Graph()
@@ -75,6 +80,32 @@ class _Exporter:
         arguments = (self.values[value] for value in operands)
         return self.graph.node_copy(original, lambda _: next(arguments))
 
+    def build(self, op: ir.Operation, original: Node) -> Node:
+        """The node for an op that a rewrite made on behalf of `original`."""
+
+        def decode(value: Any) -> Any:
+            if isinstance(value, OperandRef):
+                return self.values[op.operands[value.position]]
+            return list(map(decode, value)) if isinstance(value, tuple) else decode_constant(value)
+
+        target, named = operator.attrgetter(op.name)(torch.ops), native.arguments(op)
+        args = list(native.leading(op, named))
+        for parameter in torch_internals.schema(target).arguments[len(args) :]:
+            if parameter.kwarg_only or parameter.name not in named:
+                break
+            args.append(named.pop(parameter.name))
+        kwargs = {key: decode(value) for key, value in named.items()}
+        role = attributes.get(op, native.NEW)
+        name = f"{original.name}_{role}" if role else original.name
+        node = self.graph.create_node(
+            "call_function", target, tuple(map(decode, args)), kwargs, name
+        )
+        if role:
+            node.meta = _provenance(original) | {"val": self.new_value(types.tensor_of(op.result))}
+        else:
+            node.meta = dict(original.meta)
+        return node
+
     def new_value(self, type_: types.Tensor) -> torch.Tensor:
         """`meta["val"]` for a tensor that the original graph never held."""
         with self.fake_mode or contextlib.nullcontext():
@@ -91,6 +122,7 @@ class _Exporter:
         return self.compute(torch.ops.prim.device.default, tensors[0], val=device)
 
     def call(self, op: ir.Operation) -> None:
+        assert self.resolve is not None
         target, kwargs = self.resolve(op)
         self.calls += 1
         name = f"fused_{self.calls}"
@@ -109,8 +141,7 @@ class _Exporter:
             "call_function", target, args, kwargs, names[0] if single else name
         )
         last = self.imported.nodes.get(ops.node_name(op.location) or "")
-        inherited = last.meta if last else {}
-        node.meta = {k: inherited[k] for k in ("stack_trace", "nn_module_stack") if k in inherited}
+        node.meta = _provenance(last) if last else {}
         node.meta["val"] = tuple(meta["val"] for meta in metas) or None
         for i, result in enumerate(results):
             if not single:
@@ -132,8 +163,12 @@ class _Exporter:
             name = op.name
             if native.is_native(name):
                 original = self.imported.nodes[ops.node_name(op.location) or ""]
-                self.values[op.result] = self.copy(original, list(op.operands))
-                self.define_symbols(original, self.values[op.result])
+                is_new = native.NEW in op.attributes
+                node = (
+                    self.build(op, original) if is_new else self.copy(original, list(op.operands))
+                )
+                self.values[op.result] = node
+                self.define_symbols(original, node)
             elif name == "func.call":
                 self.call(op)
             elif name == "fx.after":
@@ -153,7 +188,8 @@ class _Exporter:
         return self.graph
 
 
-def export_graph(imported: Imported, original: Graph, resolve: Resolve) -> Graph:
+def export_graph(imported: Imported, original: Graph, resolve: Resolve | None = None) -> Graph:
+    """`resolve` is needed if the graph calls kernels."""
     return _Exporter(imported, original, resolve).run()
 
 

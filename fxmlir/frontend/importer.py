@@ -15,6 +15,7 @@ from fxmlir import torch_internals
 from fxmlir.dialects import context, expr, native, ops, program, types
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import DType
 from fxmlir.dialects.expr import Size
 from fxmlir.frontend import effects, metadata
 from fxmlir.torch_internals import OpOverload
@@ -95,6 +96,18 @@ def encode_argument(value: Any, positions: Iterator[int]) -> Any:
             return {"torch": str(value).removeprefix("torch.")}
     torch.fx.map_arg(value, lambda _: next(positions))
     return {"opaque": type(value).__name__}
+
+
+def decode_constant(value: Any) -> Any:
+    """The inverse of `encode_argument`, for what is neither a node nor a list."""
+    match value:
+        case DType():
+            return metadata.dtype_to_torch(value)
+        case {"device": name}:
+            return torch.device(name)
+        case {"torch": name}:
+            return getattr(torch, name)
+    return value
 
 
 def _op_name(node: Node, value: Any) -> str:

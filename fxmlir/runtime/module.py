@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.graph import PythonCode
 
 from fxmlir import torch_internals
-from fxmlir.frontend import metadata
+from fxmlir.frontend import exporter, metadata
 from fxmlir.runtime import kernels
 
 
@@ -38,6 +38,7 @@ class _Writer:
 
     def __init__(self, module: GraphModule) -> None:
         self.module = module
+        self.convention = torch_internals.CallingConvention(module.graph)
         self.names: dict[str, Any] = {}
         self.locals = {node: f"v{i}" for i, node in enumerate(module.graph.nodes)}
         self.owners: dict[str, str] = {"": "self"}
@@ -86,9 +87,9 @@ class _Writer:
 
     def call(self, node: Node) -> str:
         args = [self.argument(arg) for arg in node.args]
-        if (node.op, node.target) == ("call_module", "_guards_fn"):
+        if (node.op, node.target) == ("call_module", torch_internals.GUARDS):
             guards, given = self.constant(_Guards()), ", ".join(args)
-            check = f"{guards}.check({self.attribute('_guards_fn')}, {given})"
+            check = f"{guards}.check({self.attribute(torch_internals.GUARDS)}, {given})"
             return f"{guards}.passed({given}) or {check}"
         kernel = kernels.behind(node.target)
         if kernel is not None and not any(
@@ -106,47 +107,74 @@ class _Writer:
         args += [f"**{self.argument(dict(node.kwargs))}"] if node.kwargs else []
         return f"{callee}({', '.join(args)})"
 
-    def write(self, plain: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        """`forward`, and a `__call__` that has the same body, to save three frames."""
+    def body(self, *, frees_inputs: bool) -> list[str]:
+        """Writes the lines. Returns the names under which they expect the inputs."""
         graph = self.module.graph
-        convention = torch_internals.CallingConvention(graph)
         last_user = {used: node for node in graph.nodes for used in (*node.all_input_nodes, node)}
+        freed = ("call_", "placeholder") if frees_inputs else ("call_",)
         for node in graph.nodes:
             if node.op == "output":
                 result = [self.argument(item) for item in cast(list[Any], node.args[0])]
-                self.lines.append(f"return {convention.result_source(result, self.constant)}")
+                self.lines.append(f"return {self.convention.result_source(result, self.constant)}")
             elif node.op.startswith("call_"):
                 self.lines.append(f"{self.locals[node]} = {self.call(node)}")
                 done = (n for n in (*node.all_input_nodes, node) if last_user[n] is node)
-                self.lines += [f"del {self.locals[n]}" for n in done if n.op.startswith("call_")]
-        inputs = [self.locals[node] for node in graph.find_nodes(op="placeholder")]
-        simple = (
-            f"not kwargs and len(args) == {len(inputs)}" if convention.is_positional else "False"
+                self.lines += [f"del {self.locals[n]}" for n in done if n.op.startswith(freed)]
+        return [self.locals[node] for node in graph.find_nodes(op="placeholder")]
+
+    def define(self, header: str, unless: list[str], instead: str) -> Any:
+        """A function of the lines, which does something else while torch is watching."""
+        tests = (torch.compiler.is_compiling, torch_internals.is_profiling)
+        watched = [f"{self.constant(test)}()" for test in tests]
+        detour = f"if {' or '.join(watched + unless)}: return {instead}"
+        name, source = (
+            header.partition("(")[0],
+            "\n    ".join([f"def {header}:", detour, *self.lines]),
         )
-        flatten = f"{self.constant(convention.flatten)}(args, kwargs)"
+        exec(compile(source, f"<fxmlir.{name}>", "exec"), self.names)
+        return self.names[name]
+
+    def methods(self, plain: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """`forward`, and a `__call__` that has the same body, to save three frames."""
+        inputs = self.body(frees_inputs=False)
+        positional = self.convention.is_positional
+        simple = f"not kwargs and len(args) == {len(inputs)}" if positional else "False"
+        flatten = f"{self.constant(self.convention.flatten)}(args, kwargs)"
         self.lines.insert(0, f"[{', '.join(inputs)}] = args if {simple} else {flatten}")
-        watched = [
-            f"{self.constant(test)}()"
-            for test in (torch.compiler.is_compiling, torch_internals.is_profiling)
-        ]
         hooked = list(map(self.constant, torch_internals.call_hooks(self.module)))
         hooked.append(f"'forward' in {self.constant(vars(self.module))}")
+        given = "(self, *args, **kwargs)"
+        forward = self.define(f"forward{given}", [], self.constant(plain) + given)
+        call = self.define(
+            f"__call__{given}", hooked, self.constant(torch.nn.Module.__call__) + given
+        )
+        return functools.wraps(plain)(forward), call
 
-        def define(name: str, unless: list[str], instead: Callable[..., Any]) -> Any:
-            detour = (
-                f"if {' or '.join(unless)}: return {self.constant(instead)}(self, *args, **kwargs)"
-            )
-            source = "\n    ".join([f"def {name}(self, *args, **kwargs):", detour, *self.lines])
-            exec(compile(source, f"<fxmlir.{name}>", "exec"), self.names)
-            return self.names[name]
-
-        forward = functools.wraps(plain)(define("forward", watched, plain))
-        return forward, define("__call__", watched + hooked, torch.nn.Module.__call__)
+    def function(self) -> Callable[[list[Any]], Any]:
+        """A function that empties a list of the inputs, and frees each after its last use."""
+        inputs = self.body(frees_inputs=True)
+        self.lines.insert(0, f"[{', '.join(inputs)}] = args; args.clear()")
+        self.names["self"] = self.module
+        function: Callable[[list[Any]], Any] = self.define("run(args)", [], "self.forward(*args)")
+        return function
 
 
 class CompiledModule(GraphModule):
     def recompile(self) -> PythonCode:
         code = super().recompile()
         cls: Any = type(self)  # FX gives each instance a class of its own
-        cls.forward, cls.__call__ = _Writer(self).write(cls.forward)
+        cls.forward, cls.__call__ = _Writer(self).methods(cls.forward)
         return code
+
+
+def lean(module: GraphModule) -> GraphModule:
+    """An exported module as a `CompiledModule`, without the hooks that export gave it."""
+    result = exporter.with_graph(module, module.graph, {}, CompiledModule)
+    torch_internals.drop_call_hooks(result)  # its own `forward` checks the inputs
+    return result
+
+
+def boxed(module: GraphModule) -> Callable[[list[Any]], Any]:
+    """A graph of AOTAutograd's, as it likes to call one."""
+    function: Callable[[list[Any]], Any] = torch_internals.takes_a_list(_Writer(module).function())
+    return function

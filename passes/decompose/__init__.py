@@ -28,6 +28,7 @@ from fxmlir.passes.decompose import (
     special,  # noqa: F401
     tracing,
 )
+from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 from fxmlir.passes.decompose.rules import Site, find_op, find_rule, with_defaults
 
 
@@ -44,6 +45,8 @@ def run(module: ir.Operation) -> None:
         for op in reversed(decomposer.replaced):
             op.erase()
         erase_dead(function)
+        for op in () if settings.implicit_fallbacks else ops.children(function):
+            policy.refuse_fallback(op, settings)
 
 
 class _Decomposer:
@@ -56,7 +59,7 @@ class _Decomposer:
     def visit(self, op: ir.Operation) -> None:
         if op.name == native.GETITEM:
             self.take_item(op)
-        elif native.is_view(op) and not policy.is_bypassed(op, self.settings):
+        elif native.is_view(op) and not policy.is_bypassed(op.name, self.settings):
             with contextlib.suppress(Unsupported):  # then its users read it from memory
                 self.known[op.result] = self.lower(op)
         else:
@@ -157,15 +160,14 @@ class _Decomposer:
     def lower(self, op: ir.Operation) -> Any:
         policy.admit(op, self.settings)
         device, result_type = self.device_of(op), types.type_of(op.result)
-        target = find_op(op.name, functional=bool(native.written(op)))
+        target = find_op(native.torch_name(op.name), functional=bool(native.written(op)))
         named = native.arguments(op)
-        leading = len(op.operands) - len(_references(tuple(named.values())))
-        args = self.argument(op, tuple(map(OperandRef, range(leading))))
+        args = self.argument(op, native.leading(op, named))
         kwargs = {key: self.argument(op, value) for key, value in named.items()}
         site = Site(result_type, device, self.settings.ranges)
         try:
             args, kwargs = with_defaults(target, args, kwargs)
-            if (rule := find_rule(target)) is not None:
+            if str(target) not in DECOMPOSITIONS and (rule := find_rule(target)) is not None:
                 result = rule(site, *args, **kwargs)
             else:
                 result = tracing.lower(site, target, args, kwargs)
@@ -173,15 +175,10 @@ class _Decomposer:
             raise
         except Exception as error:  # types that disagree can trip a rule in any way
             raise Unsupported(f"cannot be decomposed: {error!r}") from error
-        if native.written(op):
+        in_floats = isinstance(result, Value) and result.dtype.is_float and site.dtype.is_float
+        if native.written(op) or (in_floats and str(target) in DECOMPOSITIONS):
             result = result.round_to(site.dtype)
         return _conform(result, result_type)
-
-
-def _references(value: Any) -> list[OperandRef]:
-    if isinstance(value, tuple):
-        return [found for item in value for found in _references(item)]
-    return [value] if isinstance(value, OperandRef) else []
 
 
 def _conform(result: Any, declared: types.Type) -> Any:

@@ -3,11 +3,16 @@
 from fnmatch import fnmatchcase
 from functools import cache
 
-from fxmlir.dialects import attributes, native, ops, program
+from fxmlir import torch_internals
+from fxmlir.dialects import attributes, native, ops, program, types
 from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.errors import CompileError, Unsupported
 from fxmlir.dialects.ops import require
+from fxmlir.passes.decompose.custom import DECOMPOSITIONS
+from fxmlir.passes.decompose.rules import find_op, find_rule
 
-# ATen ops whose own kernels are better than any fusion of their decompositions.
+# The ops that are never decomposed. A bare name is an ATen op, whose own kernel is better than any
+# fusion of its decomposition. The others order or contain ops, and must keep their place.
 NATIVE_OPS = {
     "matrix product": (
         *("mm", "bmm", "mv", "dot", "vdot", "addmm", "addmv", "addbmm", "baddbmm", "matmul"),
@@ -20,29 +25,46 @@ NATIVE_OPS = {
     "sort": ("*sort*", "topk", "kthvalue", "*median", "mode", "*quantile", "bucketize", "isin"),
     "scan": ("*cum*",),
     "allocation": ("empty*", "new_empty*"),
+    "collective": ("*c10d*.*",),
+    "control flow": ("py.cond", "py.while_loop", "py.wrap_*", "py.invoke_*", "py.call_module"),
+    "ordering": ("py.control_deps", "py.with_effects", "prims.*_token*"),
 }
+_PADS = {"reflect": "reflection_pad", "replicate": "replication_pad"}
 
 
 @cache
-def family(packet: str) -> str | None:
-    families = NATIVE_OPS.items()
-    return next((f for f, names in families if any(fnmatchcase(packet, n) for n in names)), None)
+def family(name: str) -> str | None:
+    """Where an op of this name stands in `NATIVE_OPS`."""
+    short = ".".join(native.torch_name(name).split(".")[:2]).removeprefix("aten.")
+    for kind, patterns in NATIVE_OPS.items():
+        if any(("." in p) == ("." in short) and fnmatchcase(short, p) for p in patterns):
+            return kind
+    return None
 
 
-def is_bypassed(op: ir.Operation, settings: program.Settings) -> bool:
-    name = native.torch_name(op.name)
+def _family_of(op: ir.Operation) -> str | None:
+    pad = _PADS.get(attributes.get(op, "mode")) if op.name == "aten.pad.default" else None
+    return family(f"aten.{pad}" if pad else op.name)
+
+
+def is_bypassed(name: str, settings: program.Settings) -> bool:
+    name = native.torch_name(name)
     return name in settings.bypass_ops or name.rpartition(".")[0] in settings.bypass_ops
 
 
 def admit(op: ir.Operation, settings: program.Settings) -> None:
     """Raises the reason for an op to stay native, if its name and effects give one."""
-    require(not is_bypassed(op, settings), "is in bypass_ops")
+    name = op.name
+    require(not is_bypassed(name, settings), "is in bypass_ops")
     failed = settings.failed_nodes and ops.node_name(op.location) in settings.failed_nodes
     require(not failed, "its kernel failed to compile")
-    require(not op.name.startswith("py."), "is not a tensor operator")
-    require(not op.name.startswith("custom."), "is a custom op")
-    kind = family(op.name.split(".")[1])
-    require(kind is None, f"{kind}: PyTorch has a better kernel")
+    if native.torch_name(name) in DECOMPOSITIONS:
+        return
+    if kind := _family_of(op):
+        why = "PyTorch has a better kernel" if name.startswith("aten.") else "keeps its place"
+        raise Unsupported(f"{kind}: {why}")
+    require(not name.startswith("py."), "is not a tensor operator")
+    require(not name.startswith("custom."), "is a custom op with no registered decomposition")
     effect = attributes.get(op, native.EFFECT)
     require(effect != native.RANDOM, "draws random numbers")
     require(effect is None, "has a side effect, or a size that depends on data")
@@ -50,6 +72,37 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
         in_place = attributes.get(op, native.WRITES) == attributes.get(op, native.ALIASES) == (0,)
         in_place = in_place and op.result.type == op.operands[0].type
         require(in_place, "writes to something other than the elements of its first argument")
+
+
+def is_likely_fused(op: ir.Operation, settings: program.Settings) -> bool:
+    """What `decompose` will make of an op, as far as that shows without trying."""
+    name = native.torch_name(op.name)
+    if not native.is_native(op.name) or native.is_view(op):
+        return False
+    if not types.tensors_in(types.type_of(op.result)):
+        return False
+    try:
+        admit(op, settings)
+        target = find_op(name, functional=bool(native.written(op)))
+    except Unsupported:
+        return False
+    return bool(
+        name in DECOMPOSITIONS or find_rule(target) or torch_internals.decompositions(target)
+    )
+
+
+def refuse_fallback(op: ir.Operation, settings: program.Settings) -> None:
+    """Raises if an op is left to compute tensors natively, and nobody asked for that."""
+    reason = attributes.get(op, native.REASON)
+    if not reason or not (types.tensors_in(types.type_of(op.result)) or native.written(op)):
+        return
+    name = native.torch_name(op.name)
+    if not (_family_of(op) or is_bypassed(name, settings) or name.startswith("fxmlir.")):
+        raise CompileError(
+            f"{name} (node {ops.node_name(op.location)}) would run unfused: {reason}",
+            where=ops.source_line(op.location),
+            note="implicit_fallbacks=False forbids that; list the op in bypass_ops to allow it",
+        )
 
 
 def device_kind(device: str | None, settings: program.Settings) -> str:

@@ -7,22 +7,24 @@ Symbolic sizes have no value during the trace, so whatever would add a guard fai
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fxmlir import torch_internals
-from fxmlir.dialects import expr, types
-from fxmlir.dialects.dtypes import Category, DType
+from fxmlir.dialects import expr, native, types
+from fxmlir.dialects.dtypes import Category
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.expr import Expr, Size
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.types import Tensor
 from fxmlir.dialects.values import Value
 from fxmlir.frontend import metadata
-from fxmlir.frontend.importer import encode_argument
+from fxmlir.frontend.importer import decode_constant, encode_argument
+from fxmlir.passes.decompose import policy
+from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 from fxmlir.passes.decompose.rules import Site, find_op, find_rule, with_defaults
 from fxmlir.torch_internals import OpOverload, tree_leaves
 
@@ -42,6 +44,11 @@ class _Step:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: types.Type
+
+
+def _ways(op: OpOverload) -> list[Callable[..., Any]]:
+    registered = DECOMPOSITIONS.get(str(op))
+    return [registered] if registered else torch_internals.decompositions(op)
 
 
 class _Recorder(torch_internals.TorchDispatchMode):
@@ -120,7 +127,9 @@ class _Recorder(torch_internals.TorchDispatchMode):
         return target
 
     def expand(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        ways = torch_internals.decompositions(func)
+        ways = _ways(func)
+        if str(func) not in DECOMPOSITIONS and (kind := policy.family(str(func))):
+            raise Unsupported(f"its decomposition needs {func}, a native op ({kind})")
         if not ways or torch.Tag.nondeterministic_seeded in func.tags:
             raise Unsupported(f"there is no decomposition of {func}")
         with self:
@@ -137,20 +146,17 @@ class _Call:
     args: tuple[Any, ...] = dataclasses.field(compare=False)
     kwargs: dict[str, Any] = dataclasses.field(compare=False)
     text: str
+    registered: tuple[Callable[..., Any], ...]  # a new decomposition makes it another call
 
 
 def _map(function: Any, value: Any) -> Any:
     return tuple(_map(function, v) for v in value) if isinstance(value, tuple) else function(value)
 
 
-def _leaves(value: Any) -> list[Any]:
-    return [leaf for v in value for leaf in _leaves(v)] if isinstance(value, tuple) else [value]
-
-
 @functools.lru_cache(maxsize=1 << 10)
 def _trace(op: OpOverload, call: _Call) -> tuple[list[_Step], Any] | str:
     """The steps and the slots of the result, or the reason that there are none."""
-    leaves = _leaves((*call.args, *call.kwargs.values()))
+    leaves = native.leaves((*call.args, *call.kwargs.values()))
     sizes = [n for x in leaves for n in (x.shape if isinstance(x, Tensor) else [x])]
     names = sorted(expr.symbols_of(n for n in sizes if isinstance(n, Expr)))
     mode, symints = torch_internals.symbolic_mode(names)
@@ -164,13 +170,9 @@ def _trace(op: OpOverload, call: _Call) -> tuple[list[_Step], Any] | str:
                 return recorder.track(metadata.empty(value, symints, "cpu"))
             case Expr():
                 return metadata.size_to_torch(value, symints)
-            case DType():
-                return metadata.dtype_to_torch(value)
-            case {"torch": name}:
-                return getattr(torch, name)
             case {"device": _}:
                 return torch.device("cpu")
-        return value
+        return decode_constant(value)
 
     try:
         with torch_internals.without_dispatch_modes(), torch.autocast("cpu", enabled=False), mode:
@@ -185,7 +187,7 @@ def _trace(op: OpOverload, call: _Call) -> tuple[list[_Step], Any] | str:
 
 
 def lower(site: Site, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    require(torch_internals.decompositions(op), f"there is no decomposition of {op}")
+    require(_ways(op), f"there is no decomposition of {op}")
     slots: list[Value] = []
 
     def abstract(value: Any) -> Any:
@@ -198,7 +200,7 @@ def lower(site: Site, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
         return slots[value.number] if isinstance(value, _Slot) else value
 
     typed = _map(abstract, tuple(args)), {k: _map(abstract, v) for k, v in kwargs.items()}
-    recipe = _trace(op, _Call(*typed, repr(typed)))
+    recipe = _trace(op, _Call(*typed, repr(typed), tuple(DECOMPOSITIONS.values())))
     if isinstance(recipe, str):
         raise Unsupported(recipe)
     steps, result = recipe
@@ -208,7 +210,7 @@ def lower(site: Site, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
         named = {key: _map(concrete, value) for key, value in step.kwargs.items()}
         positional, named = with_defaults(step.op, _map(concrete, step.args), named)
         inner = dataclasses.replace(site, result=step.result, traced=True)
-        made = _leaves(rule(inner, *positional, **named))
+        made = native.leaves(rule(inner, *positional, **named))
         require(
             [x.type for x in made] == inner.outputs, f"the rule for {step.op} gives other types"
         )

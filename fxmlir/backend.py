@@ -1,0 +1,32 @@
+"""`torch.compile(backend="fxmlir")`: the default pipeline on each graph that AOTAutograd makes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxmlir import options as option_parsing
+from fxmlir import pipeline, torch_internals
+from fxmlir.frontend import upsampling
+from fxmlir.runtime.module import boxed
+
+
+def backend(
+    graph_module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    if mode is not None:
+        raise ValueError(f"mode={mode!r} is Inductor's; fxmlir takes options={{...}}")
+    options = dict(options or {})
+    changes = {"reinplace_scatters": {"enabled": True}, **(options.pop("transforms", None) or {})}
+    option_parsing.parse(options)
+    transforms = pipeline.for_options(options, changes)
+
+    def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return boxed(transforms.run(graph)[0])
+
+    upsampling.keep_native(graph_module)
+    return torch_internals.through_aot_autograd(graph_module, example_inputs, compile_graph)

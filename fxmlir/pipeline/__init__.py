@@ -1,0 +1,169 @@
+"""Runs transforms by stage. It cleans up and propagates shapes only where one of them asks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.nn import Module
+
+from fxmlir.pipeline import config as configuration
+from fxmlir.pipeline import graphs, transforms  # noqa: F401
+from fxmlir.pipeline.config import STAGES, PipelineFile, TransformConfig
+from fxmlir.pipeline.registry import TRANSFORMS, Transform
+from fxmlir.report import Report, TransformInfo
+
+_log = logging.getLogger("fxmlir")
+
+
+def _read(path: Path) -> Any:
+    with path.open("rb") as stream:
+        try:
+            return YAML(typ="safe", pure=True).load(stream)
+        except (YAMLError, ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid YAML: {error}") from None
+
+
+@functools.cache
+def _defaults() -> Mapping[str, Mapping[str, Any]]:
+    return dict(_read(Path(__file__).with_name("default.yaml"))["transforms"])
+
+
+@dataclass(frozen=True)
+class _State:
+    """A module, and what is known of its graphs."""
+
+    module: Module
+    is_clean: bool = False
+    has_valid_shapes: bool = False
+
+    def brought_up_to(self, *, clean: bool, shapes: bool) -> _State:
+        state = self
+        if (clean or shapes) and not state.is_clean:
+            state = _State(graphs.each(state.module, graphs.clean), True, state.has_valid_shapes)
+        if shapes and not state.has_valid_shapes:
+            state = _State(graphs.each(state.module, graphs.propagate_shapes), True, True)
+        return state
+
+
+@dataclass(frozen=True)
+class _Step:
+    name: str
+    transform: Transform
+    config: TransformConfig
+
+    def apply(self, module: Module) -> tuple[Module, list[TransformInfo]]:
+        infos: list[TransformInfo] = []
+
+        def call(part: Module) -> Module:
+            match self.transform.function(part, self.config):
+                case (Module() as result, TransformInfo() as info):
+                    infos.append(info)
+                    return result
+            raise TypeError(f"the transform {self.name!r} must return (module, TransformInfo)")
+
+        if self.transform.is_ours:
+            return graphs.each(module, call, nested=not self.transform.enters_bodies), infos
+        module = graphs.duplicate(module)
+        module = graphs.each(module, call) if self.config.run_per_gm else call(module)
+        for part in module.modules():
+            if isinstance(part, GraphModule):
+                part.recompile()
+        return module, infos
+
+    def run(self, state: _State) -> tuple[_State, TransformInfo]:
+        config = self.config
+        state = state.brought_up_to(
+            clean=config.requires_clean_graph, shapes=config.requires_shape_prop
+        )
+        module, infos = self.apply(state.module)
+        ran = [info for info in infos if not info.skipped]
+        state = _State(
+            module,
+            state.is_clean and all(info.is_clean for info in ran),
+            state.has_valid_shapes and all(info.has_valid_shapes for info in ran),
+        ).brought_up_to(clean=config.run_graph_cleanup, shapes=config.run_shape_prop)
+        report = sum((info.report for info in ran), Report())
+        matches = sum(info.num_matches for info in ran)
+        return state, TransformInfo(not ran, matches, report=report)
+
+
+class Pipeline:
+    """Transforms in the order of their stages, and within a stage in the order given."""
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        """`config` is `{"transforms": {name: keys}}`. Without it, this is the default pipeline."""
+        given = {"transforms": _defaults()} if config is None else config
+        steps = []
+        for name, keys in configuration.validate(
+            PipelineFile, given, "pipeline"
+        ).transforms.items():
+            if name not in TRANSFORMS:
+                raise ValueError(configuration.unknown("transform", name, TRANSFORMS))
+            stage = {"stage": _defaults()[name]["stage"]} if name in _defaults() else {}
+            transform = TRANSFORMS[name]
+            checked = configuration.validate(transform.config, stage | (keys or {}), name)
+            steps.append(_Step(name, transform, checked))
+        self._steps = sorted(steps, key=lambda step: STAGES.index(step.config.stage))
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> Pipeline:
+        content = _read(Path(path))
+        try:
+            return cls({} if content is None else content)
+        except ValueError as error:
+            raise ValueError(f"{path}: {str(error).removeprefix('pipeline: ')}") from None
+
+    def run(self, graph_module: Module | ExportedProgram) -> tuple[Any, dict[str, TransformInfo]]:
+        """Leaves its argument unchanged, and shares its parameters with the result."""
+        if isinstance(graph_module, ExportedProgram):
+            state = _State(graph_module.module(), has_valid_shapes=True)
+        elif not isinstance(graph_module, Module):
+            raise TypeError(f"a pipeline runs on a module, not a {type(graph_module).__name__}")
+        else:
+            state = _State(graph_module)
+        infos = {}
+        for step in self._steps:
+            started, info = time.perf_counter(), TransformInfo(skipped=True)
+            level, outcome = logging.INFO, "disabled"
+            if step.config.enabled:
+                try:
+                    state, info = step.run(state)
+                    outcome = "skipped" if info.skipped else f"{info.num_matches} matches"
+                except Exception as error:
+                    if not step.config.skip_on_error:
+                        error.add_note(f"in the transform {step.name!r} ({step.config.stage})")
+                        raise
+                    level, outcome = logging.WARNING, f"failed, so skipped: {error!r}"
+            flags = {"is_clean": state.is_clean, "has_valid_shapes": state.has_valid_shapes}
+            infos[step.name] = dataclasses.replace(info, **flags)  # type: ignore[arg-type]
+            facts = step.config.stage, step.name, outcome, time.perf_counter() - started
+            _log.log(
+                level,
+                "[%s] %s: %s, %.2f s, is_clean=%s, has_valid_shapes=%s",
+                *facts,
+                *flags.values(),
+            )
+        return state.module, infos
+
+
+def for_options(options: Mapping[str, Any], changes: Mapping[str, Any] | None) -> Pipeline:
+    """The default pipeline as `compile` runs it: with these options, and these keys on top."""
+    # Our passes drop dead code themselves, and know more of effects than a cleanup does.
+    shared = {"requires_clean_graph": False, "run_graph_cleanup": False, **options}
+    merged: dict[str, Any] = {name: {**keys, **shared} for name, keys in _defaults().items()}
+    given = configuration.validate(PipelineFile, {"transforms": changes or {}}, "transforms")
+    for name, keys in given.transforms.items():
+        merged[name] = {**merged.get(name, {}), **(keys or {})}
+    return Pipeline({"transforms": merged})

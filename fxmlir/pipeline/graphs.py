@@ -1,0 +1,115 @@
+"""Copying the graphs in a module, cleaning them, and propagating shapes through them.
+
+None of these changes its argument, and all share its parameters.
+"""
+
+import copy
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+from torch.nn import Module
+
+from fxmlir import torch_internals
+from fxmlir.frontend import effects, exporter
+
+
+def _with_children(module: Module, children: Mapping[str, Module]) -> Any:
+    result = exporter.shallow_copy(module)
+    torch_internals.children(result).update(children)
+    if isinstance(module, GraphModule):
+        result.graph = copy.deepcopy(module.graph)
+    return result
+
+
+def duplicate(module: Module, made: dict[Module, Module] | None = None) -> Any:
+    """A module whose graphs and attributes, at any depth, can be changed freely."""
+    made = {} if made is None else made
+    if module not in made:
+        children = torch_internals.children(module).items()
+        copies = {name: duplicate(child, made) for name, child in children if child is not None}
+        made[module] = _with_children(module, copies)
+    return made[module]
+
+
+def each(module: Module, function: Callable[[GraphModule], Module], *, nested: bool = True) -> Any:
+    """Replaces each graph module with what a function makes of it, outer ones first."""
+    if isinstance(module, GraphModule):
+        module = function(module)
+        if not nested:
+            return module
+    changed = {
+        name: result
+        for name, child in torch_internals.children(module).items()
+        if child is not None and (result := each(child, function, nested=nested)) is not child
+    }
+    return _with_children(module, changed) if changed else module
+
+
+def _dead(root: GraphModule) -> list[Node]:
+    dead: dict[Node, None] = {}
+    for node in reversed(root.graph.nodes):
+        if all(user in dead for user in node.users) and effects.is_removable(node):
+            dead[node] = None
+    return list(dead)
+
+
+def clean(root: GraphModule) -> GraphModule:
+    """Checks that a graph is well formed, and drops the nodes that nothing needs."""
+    root.graph.lint()
+    if not _dead(root):
+        return root
+    result: GraphModule = _with_children(root, {})
+    for node in _dead(result):
+        result.graph.erase_node(node)
+    result.recompile()
+    return result
+
+
+class _Propagator(FakeTensorProp):
+    def __init__(self, root: GraphModule) -> None:
+        values = torch_internals.tree_leaves([node.meta.get("val") for node in root.graph.nodes])
+        modes = (v.fake_mode for v in values if isinstance(v, torch_internals.FakeTensor))
+        self.mode = next(modes, None) or torch_internals.FakeTensorMode()
+        super().__init__(root, self.mode)
+        self.extra_traceback = False
+
+    def fake(self, value: Any, device: torch.device | None = None) -> Any:
+        if not isinstance(value, torch.Tensor) or getattr(value, "fake_mode", None) is self.mode:
+            return value
+        return torch.empty_strided(
+            value.shape, value.stride(), dtype=value.dtype, device=device or value.device
+        )
+
+    def placeholder(self, *_: Any) -> Any:
+        if "val" not in self.node.meta:
+            raise ValueError('the input has no meta["val"]')
+        return self.fake(self.node.meta["val"])
+
+    def get_attr(self, *_: Any) -> Any:
+        value = operator.attrgetter(str(self.node.target))(self.module)
+        # A weight that is not loaded yet is taken to be where the graph expects it.
+        waiting = isinstance(value, torch.Tensor) and value.is_meta
+        return self.fake(
+            value, getattr(self.node.meta.get("val"), "device", None) if waiting else None
+        )
+
+    def run_node(self, n: Node) -> Any:
+        self.node = n
+        if (n.op, n.target) == ("call_module", torch_internals.GUARDS):
+            return None
+        try:
+            return super().run_node(n)
+        except Exception as error:
+            raise ValueError(f"shape propagation failed at node {n.name!r}: {error}") from error
+
+
+def propagate_shapes(root: GraphModule) -> GraphModule:
+    """Recomputes each `meta["val"]` from those of the inputs, in their own symbols."""
+    result: GraphModule = _with_children(root, {})
+    with torch.no_grad(), torch_internals.python_dispatcher():
+        _Propagator(result).propagate_dont_convert_inputs()
+    return result

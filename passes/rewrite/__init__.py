@@ -1,0 +1,1 @@
+"""Rewrites among native ops. Each runs after `effects`, and before fusion hides their operands."""

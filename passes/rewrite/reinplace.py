@@ -1,0 +1,57 @@
+"""copy_(x, index_copy(x, ...)) -> index_copy_(x, ...), where `x` is an input.
+
+Functionalization turns each update of a KV cache into two copies of the whole cache. Undoing that
+moves the write earlier, so it is right only if no other input overlaps `x`, as under AOTAutograd.
+"""
+
+from collections import defaultdict
+
+from fxmlir.dialects import native, ops, program, types
+from fxmlir.dialects.bindings import ir
+from fxmlir.passes.aliasing import Aliasing
+from fxmlir.passes.rewrite import building
+
+_SCATTERS = ("index_copy", "index_put", "index_add", "scatter", "scatter_add", "masked_scatter")
+
+
+def run(module: ir.Operation) -> None:
+    for function in program.graphs(module):
+        aliasing, body = Aliasing(function), ops.children(function)
+        users: dict[ir.Value, list[ir.Operation]] = defaultdict(list)  # by storage, in order
+        for op in body:
+            for value in op.operands if op.name != "fx.after" else ():
+                users[aliasing.root(value)].append(op)
+        inputs = set(ops.body(function).arguments)
+        found = []
+        for copy in (op for op in body if op.name == "aten.copy_.default"):
+            target, value = copy.operands
+            scatter = ops.producer(value)
+            if scatter is None or building.packet(scatter) not in _SCATTERS:
+                continue
+            *earlier, last_but_one, last = [None, *users[aliasing.root(target)]]
+            alone = (last_but_one, last) == (scatter, copy) and scatter not in earlier
+            escapes = any(
+                user.name == "func.return" or (user != copy and native.written(user))
+                for user in users[value]
+            )
+            whole = scatter.operands[0] in inputs and _unversioned(target) == scatter.operands[0]
+            if alone and whole and not escapes and value.type == target.type:
+                found.append((scatter, copy))
+        for scatter, copy in found:
+            _rewrite(scatter, copy)
+
+
+def _unversioned(value: ir.Value) -> ir.Value:
+    after = ops.producer(value, "fx.after")
+    return value if after is None else after.operands[0]
+
+
+def _rewrite(scatter: ir.Operation, copy: ir.Operation) -> None:
+    _, packet, overload = scatter.name.split(".")
+    attrs = native.arguments(scatter) | {native.WRITES: [0], native.ALIASES: [0]}
+    copy.result.replace_all_uses_with(scatter.result)
+    copy.erase()
+    with building.in_place_of(scatter):
+        type_ = types.type_of(scatter.result)
+        made = building.make(f"{packet}_.{overload}", "", type_, list(scatter.operands), **attrs)
+    building.replace(scatter, made)
