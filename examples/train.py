@@ -1,4 +1,4 @@
-"""Training through `torch.compile`, with fused forward and backward. Nothing of ours is imported."""
+"""Training through `torch.compile`, with fused forward and backward. It needs no import."""
 
 import torch
 from torch import nn

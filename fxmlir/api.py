@@ -1,6 +1,8 @@
 """`fuse` and `compile`."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -72,4 +74,11 @@ def compile(
 def as_module(function: Any) -> torch.nn.Module:
     module = torch.nn.Module()
     module.forward = function
+    if isinstance(function, FunctionType):  # export records the lines only of a `forward`
+        code = function.__code__.replace(co_name="forward")
+        twin = FunctionType(
+            code, function.__globals__, None, function.__defaults__, function.__closure__
+        )
+        twin.__kwdefaults__ = function.__kwdefaults__
+        module.forward = functools.update_wrapper(twin, function)
     return module

@@ -61,13 +61,15 @@ def _export(module: GraphModule) -> ExportedProgram:
     device = next((weight.device for weight in module.state_dict().values()), None)
     inputs = module.graph.find_nodes(op="placeholder")
     flat = [_example(node.meta.get("val"), shapes, device) for node in inputs]
-    args, kwargs = torch_internals.CallingConvention(module.graph).unflatten(flat)
-    exported = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+    convention = torch_internals.CallingConvention(module.graph)
+    exported = torch.export.export(module, *convention.unflatten(flat), dynamic_shapes=shapes)
     # Only their structure is needed, so their memory stays out of the file.
-    exported.example_inputs = torch_internals.tree_map(
-        lambda x: x.new_zeros(()).expand(x.shape) if isinstance(x, torch.Tensor) else x,
-        exported.example_inputs,
-    )
+    kept = [torch_internals.example_size(node.meta.get("val")) for node in inputs]
+    kept = [
+        x.new_zeros(()).expand(x.shape) if isinstance(x, torch.Tensor) else number
+        for x, number in zip(flat, kept, strict=True)
+    ]
+    exported.example_inputs = convention.unflatten(kept)
     return exported
 
 
@@ -107,7 +109,7 @@ def _read_manifest(path: Path) -> _Manifest:
         with zipfile.ZipFile(path) as archive:
             names = [name for name in archive.namelist() if name.endswith(f"/extra/{_MANIFEST}")]
             if not names:
-                raise ValueError(f"{path} was not written by fxmlir.save: it has no {_MANIFEST}")
+                raise ValueError(f"{path} is truncated, or was not written by fxmlir.save")
             text = archive.read(names[0])
             if (version := _Version.model_validate_json(text).format) > FORMAT:
                 raise ValueError(

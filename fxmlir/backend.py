@@ -26,7 +26,8 @@ def backend(
     transforms = pipeline.for_options(options, changes)
 
     def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        upsampling.after_tracing(graph)
         return boxed(transforms.run(graph)[0])
 
-    upsampling.keep_native(graph_module)
+    upsampling.before_tracing(graph_module)
     return torch_internals.through_aot_autograd(graph_module, example_inputs, compile_graph)

@@ -9,6 +9,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.export import _unlift
@@ -105,9 +106,9 @@ def symbol_facts(size: torch.SymInt, symbol: Any) -> tuple[Any, Any, Any]:
     return getattr(bounds, "lower", None), getattr(bounds, "upper", None), examples.get(symbol)
 
 
-def example_size(size: int | torch.SymInt) -> int:
-    """What a size was when its graph was traced."""
-    return cast(int, size.node.hint) if isinstance(size, torch.SymInt) else size
+def example_size(size: Any) -> Any:
+    """What a symbolic size was when its graph was traced. Anything else is itself."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def dynamic_int(value: int) -> Any:

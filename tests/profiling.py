@@ -26,7 +26,7 @@ _NOT_OURS = NATIVE_OPS.keys() - {"allocation"}
 def _works(event):
     """Whether an event is an ATen op that, itself or through others, computes or copies."""
     name = event.name.removeprefix("aten::")
-    if name == event.name or family(name) in _NOT_OURS or name.startswith(_FREE):
+    if name == event.name or family(f"aten.{name}") in _NOT_OURS or name.startswith(_FREE):
         return False
     packet = getattr(torch.ops.aten, name)
     overloads = [getattr(packet, overload) for overload in packet.overloads()]

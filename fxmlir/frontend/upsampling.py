@@ -6,16 +6,43 @@ slow scatter. Here the graph's calls get an autograd function instead, so no oth
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn import functional
 
 from fxmlir import torch_internals
 
 _MODES = ("bilinear", "bicubic")
+
+
+@torch.library.custom_op("fxmlir_tracing::upsample_backward", mutates_args=())
+def _backward(
+    name: str,
+    grad: torch.Tensor,
+    size: list[int],
+    shape: list[int],
+    align_corners: bool,
+    scales_h: float | None,
+    scales_w: float | None,
+) -> torch.Tensor:
+    """Stands in for ATen's op during the trace, since that cannot take symbolic sizes."""
+    result: torch.Tensor = _aten_backward(name)(
+        grad, size, shape, align_corners, scales_h, scales_w
+    )
+    return result
+
+
+@_backward.register_fake
+def _(name: str, grad: torch.Tensor, size: Any, shape: list[int], *rest: Any) -> torch.Tensor:
+    layout = torch_internals.suggest_memory_format(grad)
+    return torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=layout)
+
+
+def _aten_backward(name: Any) -> Any:
+    return getattr(torch.ops.aten, f"{name}_backward").default
 
 
 class _Upsample(torch.autograd.Function):
@@ -28,8 +55,7 @@ class _Upsample(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         name, size, shape, rest = ctx.call
-        result = getattr(torch.ops.aten, f"{name}_backward").default(grad, size, shape, *rest)
-        return result, None, None, *[None] * len(rest)
+        return _backward(name, grad, size, shape, *rest), None, None, None, None, None
 
 
 def _pair(value: Any) -> list[Any]:
@@ -81,10 +107,20 @@ def _replacements() -> dict[Any, Callable[..., Any]]:
     return found
 
 
-def keep_native(root: GraphModule) -> None:
+def _calls(root: GraphModule, targets: Container[Any]) -> Iterator[Node]:
+    """Nodes for the caller to change, at any depth."""
     for module in (module for module in root.modules() if isinstance(module, GraphModule)):
         calls = (node for node in module.graph.nodes if node.op == "call_function")
-        if found := [node for node in calls if node.target in _replacements()]:
-            for node in found:
-                node.target = _replacements()[node.target]
+        if found := [node for node in calls if node.target in targets]:
+            yield from found
             module.recompile()
+
+
+def before_tracing(root: GraphModule) -> None:
+    for node in _calls(root, _replacements()):
+        node.target = _replacements()[node.target]
+
+
+def after_tracing(root: GraphModule) -> None:
+    for node in _calls(root, [torch.ops.fxmlir_tracing.upsample_backward.default]):
+        node.target, node.args = _aten_backward(node.args[0]), node.args[1:]

@@ -28,8 +28,8 @@ def run(module: ir.Operation) -> None:
             scatter = ops.producer(value)
             if scatter is None or building.packet(scatter) not in _SCATTERS:
                 continue
-            *earlier, last_but_one, last = [None, *users[aliasing.root(target)]]
-            alone = (last_but_one, last) == (scatter, copy) and scatter not in earlier
+            uses = users[aliasing.root(target)]
+            alone = uses[-2:] == [scatter, copy] and scatter not in uses[:-2]
             escapes = any(
                 user.name == "func.return" or (user != copy and native.written(user))
                 for user in users[value]

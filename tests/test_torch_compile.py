@@ -1,0 +1,160 @@
+"""The `torch.compile` back end."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same
+from torch._dynamo.backends.common import aot_autograd
+
+from fxmlir import pipeline
+from fxmlir.tools.bench import zoo
+
+randn = torch.randn
+
+
+@pytest.fixture(autouse=True)
+def graphs(monkeypatch):
+    """What the pipeline said of each graph that it was given."""
+    seen, run = [], pipeline.Pipeline.run
+
+    def record(self, graph):
+        result, infos = run(self, graph)
+        seen.append(infos)
+        return result, infos
+
+    monkeypatch.setattr(pipeline.Pipeline, "run", record)
+    torch.compiler.reset()
+    return seen
+
+
+def compiled(function, dynamic=None, fullgraph=True, **options):
+    options = {"strict": True, **options}
+    return torch.compile(
+        function, backend="fxmlir", dynamic=dynamic, fullgraph=fullgraph, options=options
+    )
+
+
+def reports(graphs):
+    return [infos["mlir_elementwise_fusion"].report for infos in graphs]
+
+
+def native(report):
+    return {entry.op.split(".")[1] for entry in report.native}
+
+
+def test_options(graphs):
+    x = randn(8)
+    assert_same(compiled(lambda x: x.sin().exp() + 1, bypass_ops=["sin"])(x), x.sin().exp() + 1)
+    assert [(native(r), len(r.calls)) for r in reports(graphs)] == [({"sin"}, 1)]
+    with pytest.raises(Exception, match="Did you mean 'numerics'"):
+        compiled(lambda x: x + 1, numeric="fast")(x)
+
+
+def test_dynamic_shapes_and_numbers(graphs):
+    def f(x, shift, scale):
+        return (x * scale + shift).softmax(-1)[1:], x.shape[0] * 2
+
+    fast = compiled(f, dynamic=True)
+    for rows, columns, shift in ((3, 5, 7), (9, 40, 2), (4, 17, 30)):
+        x = randn(rows, columns)
+        assert_same(fast(x, shift, 0.5), f(x, shift, 0.5))
+    assert [(native(r), len(r.calls)) for r in reports(graphs)] == [(set(), 1)]
+    assert_same(fast(x, shift, 0.25), f(x, shift, 0.25))
+
+
+def test_graph_breaks_and_mutation(graphs):
+    def f(x, total):
+        total.add_(x.sin())
+        return x.cos() * 2 if total.sum() > 0 else x.exp() - total
+
+    fast = compiled(f, fullgraph=False)
+    for start in (9.0, -9.0):
+        x, ours, theirs = randn(4), torch.full((4,), start), torch.full((4,), start)
+        assert_same((fast(x, ours), ours), (f(x, theirs), theirs))
+    assert [(native(r), len(r.calls)) for r in reports(graphs)] == [(set(), 1)] * 3
+
+
+def gradients(model, parameters, *inputs):
+    result = model(*inputs).float()
+    weights = torch.linspace(-1, 1, result.numel()).view_as(result)
+    return result, *torch.autograd.grad((result * weights).sum(), parameters, allow_unused=True)
+
+
+def assert_same_gradients(module, fast, inputs, steps=64, dtype=torch.float32):
+    parameters = list(module.requires_grad_().parameters())
+    ours, theirs = gradients(fast, parameters, *inputs), gradients(module, parameters, *inputs)
+    # A key's bias has no true gradient, only rounding errors, so each is held to the largest.
+    scales = theirs[0].abs().max(), max(g.abs().max() for g in theirs[1:] if g is not None)
+    for at, (got, want) in enumerate(zip(ours, theirs, strict=True)):
+        if want is not None:
+            assert got.dtype == want.dtype
+            scale = max(want.abs().max(), scales[at > 0] / 100)
+            assert (got - want).abs().max() <= steps * torch.finfo(dtype).eps * scale, at
+
+
+def test_autocast(graphs):
+    module = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU(), torch.nn.LayerNorm(16))
+    x = randn(4, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert compiled(module)(x).dtype == module(x).dtype
+        assert_same_gradients(module, compiled(module), (x,), 2, torch.bfloat16)
+    assert all(report.calls and native(report) <= {"addmm", "mm"} for report in reports(graphs))
+
+
+@pytest.mark.parametrize("name", ["llama_eager", "gpt2", "vit"])
+def test_gradients(name, graphs):
+    module, inputs = zoo.MODELS[name]()
+    assert_same_gradients(module, compiled(module), inputs)
+    allowed = ("mm", "attention", "convolution", "cumsum", "embedding_dense_backward")
+    for report in (forward_and_backward := reports(graphs)):
+        assert len(report.calls) >= 6
+        assert all(any(part in op for part in allowed) for op in native(report)), report
+    assert len(forward_and_backward) == 2
+
+
+class Decoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = torch.nn.Conv2d(3, 4, 3), torch.nn.Conv2d(4, 2, 3)
+
+    def forward(self, x):
+        x = F.silu(self.first(F.pad(x, (1, 1, 1, 1), mode="reflect")))
+        x = F.interpolate(x, scale_factor=1.5, mode="bilinear").tanh()
+        x = torch.ops.aten.upsample_bilinear2d.vec(x, [11, 13], True, None) * 2
+        return self.last(F.pad(x, (1, 1, 1, 1), mode="reflect")).sigmoid()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_spatial_ops_stay_native_both_ways(dynamic, graphs):
+    module = Decoder()
+    fast = compiled(module, dynamic, implicit_fallbacks=False)
+    for size in (6, 9)[: 1 + dynamic]:
+        assert_same_gradients(module, fast, (randn(2, 3, size, size + 1),))
+    forward, backward = reports(graphs)
+    spatial = {"reflection_pad2d", "upsample_bilinear2d", "convolution"}
+    assert (native(forward), native(backward)) == (spatial, {f"{op}_backward" for op in spatial})
+    assert forward.calls and backward.calls
+
+
+def test_other_back_ends_still_get_upsampling_decomposed():
+    module, x, seen = Decoder(), randn(2, 3, 6, 6), []
+    compiled(module)(x)
+    other = aot_autograd(fw_compiler=lambda graph, _: seen.append(graph.code) or graph)
+    torch.compile(copy.deepcopy(module), backend=other)(x)
+    assert "aten._unsafe_index" in seen[0] and "aten.upsample_bilinear2d" not in seen[0]
+
+
+@pytest.mark.parametrize("name", ["llama_eager", "llama_sdpa"])
+def test_generate_with_a_static_cache(name, graphs):
+    module, (tokens, _) = zoo.MODELS[name]()
+    model = module.model
+    settings = {"max_new_tokens": 6, "cache_implementation": "static", "disable_compile": True}
+    expected = model.generate(tokens[:1], **settings)
+    model.forward = compiled(model.forward)
+    assert torch.equal(model.generate(tokens[:1], **settings), expected)
+    decode = graphs[-1]
+    assert len(graphs) <= 2
+    assert decode["reinplace_scatters"].num_matches == 4
+    assert decode["fold_repeated_kv"].num_matches == (4 if name == "llama_eager" else 2)
