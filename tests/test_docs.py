@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import fxmlir
 from fxmlir.options import Options
 from fxmlir.tools import op_table
 
@@ -20,8 +21,19 @@ def test_every_option_is_documented():
     assert set(Options.model_fields) <= set(documented)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_examples_run(page):
+def test_every_public_name_is_documented():
+    first_table = (ROOT / "docs/api.md").read_text().split("\n\n")[1]
+    assert all(f"`{name}`" in first_table for name in fxmlir.__all__)
+
+
+def test_default_pipeline_is_current():
+    shipped = (ROOT / "fxmlir/pipeline/default.yaml").read_text()
+    assert f"```yaml\n{shipped}```" in (ROOT / "docs/pipeline.md").read_text()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/pipeline.md"])
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})

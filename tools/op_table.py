@@ -20,8 +20,9 @@ float8_e5m2. An op is fused if it has a rule below, or if PyTorch can decompose 
 fused too. The report gives the reason for each op that is not.
 """
 _NATIVE = """\
-Also left: random ops, scatters, custom ops, `out=` forms, ops whose result's size depends on data,
-ops across devices, batch norm in training, and the `special` rules on float64.
+Also left, and refused under `implicit_fallbacks=False`: random ops, scatters, custom ops without a
+decomposition, `out=` forms, ops whose result's size depends on data, ops across devices, batch norm
+in training, and the `special` rules on float64.
 """
 
 

@@ -36,7 +36,7 @@ class _NoBackward(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> Any:
         raise RuntimeError(
             "a module from fxmlir.fuse or fxmlir.compile is for inference, and its kernels have no "
-            "backward. Differentiate the original module instead."
+            'backward. To train, use torch.compile(module, backend="fxmlir").'
         )
 
 
