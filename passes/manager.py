@@ -19,6 +19,7 @@ PASSES = {
     "effects": Pass("make mutation and aliasing explicit in SSA", "effects"),
     "fold-repeated-kv": Pass("fold repeated KV heads into attention", "rewrite.repeated_kv"),
     "fuse-addmm": Pass("turn a matrix product and an add into addmm", "rewrite.addmm"),
+    "share-masks": Pass("convert a mask once for all attention ops", "rewrite.masks"),
     "reinplace": Pass("scatter into an input instead of into a copy of it", "rewrite.reinplace"),
     "fold-constants": Pass("mark what depends only on weights", "rewrite.constants"),
     "decompose": Pass("rewrite ATen ops into fx primitives", "decompose"),
