@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 tree_map, tree_leaves, tree_flatten = _pytree.tree_map, _pytree.tree_leaves, _pytree.tree_flatten
 without_dispatch_modes = _disable_current_modes
-is_profiling = torch._C._autograd._profiler_enabled
+_is_profiling = torch._C._autograd._profiler_enabled
 below_autograd = torch._C._AutoDispatchBelowAutograd
 python_dispatcher = enable_python_dispatcher  # which C++ kernels need for symbolic sizes
 is_transforming = torch._C._are_functorch_transforms_active
@@ -30,6 +30,13 @@ _guards: Any = torch._C._dynamo.guards
 # Faster than the public functions by skipping the dispatcher.
 empty_strided_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
 empty_strided_cuda: Callable[..., torch.Tensor] = _guards._empty_strided_cuda
+# Of a tensor, sizes, strides and an offset: a view that autograd does not know of.
+reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
+
+
+def is_watched() -> bool:
+    """Whether the profiler or forward-mode autograd needs to see every op."""
+    return bool(_is_profiling() or torch.autograd.forward_ad._current_level >= 0)
 
 
 def schema(op: OpOverload) -> Any:

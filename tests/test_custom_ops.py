@@ -167,7 +167,8 @@ def test_ordering_and_assertion_ops_survive_in_order():
     names = [getattr(node.target, "__name__", "") for node in fused.graph.nodes]
     assert [name for name in names if name in kept] == kept
     assert info.num_matches >= 3
-    torch.testing.assert_close(fused(*inputs), f(*inputs))
+    with torch.inference_mode():
+        torch.testing.assert_close(fused(*inputs), f(*inputs))
 
 
 def test_ops_without_a_kernel_come_back_unchanged():

@@ -29,7 +29,7 @@ FORMS = pytest.mark.parametrize("form", [exported, lowered])
 
 
 def matches(name, form, function, inputs, shapes=None, also=(), tolerance=CLOSE, **options):
-    steps = pipeline.for_options({"strict": True, **options}, {name: {"run_shape_prop": False}})
+    steps = pipeline.for_options({"strict": True, **options}, None)
     graph = form(function, tuple(inputs), shapes)
     fused, infos = steps.run(graph)
     for arguments in (inputs, *also):
@@ -200,6 +200,20 @@ def test_fused_attention_is_given_the_heads_as_they_are(form):
 
     inputs = *heads(2), randn(2, 1, 5, 7) > -1
     assert matches("fold_repeated_kv", form, f, inputs, tolerance={"exact": True}) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layers", [1, 3])
+def test_a_mask_is_converted_once(layers, dtype):
+    def shared(q, mask):
+        mask = mask.expand(2, 1, -1, -1)
+        for _ in range(layers):
+            q = F.scaled_dot_product_attention(q, q, q, attn_mask=mask)
+        return q
+
+    inputs = randn(2, 3, 5, 8).to(dtype), torch.ones(5, 5).tril(-1).bool()  # one row is all closed
+    count = matches("share_attention_masks", exported, shared, inputs, tolerance={"exact": True})
+    assert count == (layers if layers > 1 else 0)
 
 
 def test_rewritten_graphs_have_true_types():

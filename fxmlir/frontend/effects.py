@@ -56,6 +56,15 @@ def operands(node: Node) -> list[Node]:
     return _nodes((node.args, node.kwargs))
 
 
+def named_arguments(node: Node) -> dict[str, Any]:
+    if isinstance(node.target, OpOverload):
+        names = [argument.name for argument in torch_internals.schema(node.target).arguments]
+    else:
+        names = []
+    names += [f"arg{i}" for i in range(len(names), len(node.args))]
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
 @functools.cache
 def _annotations(op: OpOverload) -> tuple[list[str], list[str], bool]:
     """The names of the arguments that it writes and that it aliases, and whether it returns."""
@@ -155,6 +164,15 @@ def _of_callable(
     if graphs and not any(map(_mutates, graphs.values())):
         return [], tensors, native.ORDERED
     return tensors, tensors, native.UNKNOWN
+
+
+def only_reads(user: Node, node: Node) -> bool:
+    """Whether an op neither writes to an operand nor gives a view of it."""
+    if not isinstance(user.target, OpOverload):
+        return False
+    untyped = dict.fromkeys([user, *user.all_input_nodes])
+    writes, aliases, _ = _of_op(user, user.target, named_arguments(user), untyped)
+    return node not in (*writes, *aliases)
 
 
 def is_removable(node: Node) -> bool:

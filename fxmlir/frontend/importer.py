@@ -68,15 +68,6 @@ def _main_device(root: GraphModule) -> str:
     return max(devices, key=lambda device: (device != "cpu", devices[device]), default="cpu")
 
 
-def _named_arguments(node: Node) -> dict[str, Any]:
-    if isinstance(node.target, OpOverload):
-        names = [argument.name for argument in torch_internals.schema(node.target).arguments]
-    else:
-        names = []
-    names += [f"arg{i}" for i in range(len(names), len(node.args))]
-    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-
-
 def encode_argument(value: Any, positions: Iterator[int]) -> Any:
     """An argument as `attributes.encode` takes it. Each node in it takes the next position."""
     match value:
@@ -156,7 +147,7 @@ class _Importer:
         return len(self.sources) > known
 
     def call(self, node: Node) -> None:
-        result, named = self.type_of(node), _named_arguments(node)
+        result, named = self.type_of(node), effects.named_arguments(node)
         operands = [self.values[n] for n in effects.operands(node)]
         positions = iter(range(len(operands)))
         attrs = {key: encode_argument(value, positions) for key, value in named.items()}

@@ -3,7 +3,6 @@
 None of these changes its argument, and all share its parameters.
 """
 
-import copy
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,7 +20,11 @@ def _with_children(module: Module, children: Mapping[str, Module]) -> Any:
     result = exporter.shallow_copy(module)
     torch_internals.children(result).update(children)
     if isinstance(module, GraphModule):
-        result.graph = copy.deepcopy(module.graph)
+        graph, copies = torch.fx.Graph(), dict[Node, Node]()
+        for node in module.graph.nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        torch_internals.share_codegen(module.graph, graph)
+        result.graph = graph
     return result
 
 

@@ -108,6 +108,7 @@ def _register(name: str, function: Callable[..., Result], *args: Any, nests: boo
 
 
 _register("fold_repeated_kv", _rewrite, "fold-repeated-kv", ("matmul", "bmm", "attention"))
+_register("share_attention_masks", _rewrite, "share-masks", ("dot_product_attention",))
 _register("fuse_addmm", _rewrite, "fuse-addmm", ("mm", "matmul", "linear"))
 _register("reinplace_scatters", _rewrite, "reinplace", ("copy_",))
 _register("fold_constants", _fold_constants)

@@ -1,8 +1,8 @@
 """The module that `compile` returns: an FX graph like any other, with a leaner `forward`.
 
-The lean `forward` launches kernels directly, looks parameters up without `__getattr__`, and runs
-the exported graph's input guards only on inputs unlike the last. It is rebuilt from the graph by
-each `recompile`. While torch is tracing or profiling, the plain one runs instead.
+The lean `forward` launches kernels directly, takes `shortcuts`, looks parameters up without
+`__getattr__`, and runs the exported graph's input guards only on inputs unlike the last. Each
+`recompile` rebuilds it from the graph. While torch is tracing or profiling, the plain one runs.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torch.fx.graph import PythonCode
 
 from fxmlir import torch_internals
 from fxmlir.frontend import exporter, metadata
-from fxmlir.runtime import kernels
+from fxmlir.runtime import kernels, shortcuts
 
 
 class _Guards:
@@ -36,13 +36,18 @@ class _Guards:
 class _Writer:
     """Writes the lean `forward`. All that comes from the graph enters as a named constant."""
 
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, held: list[Node] | None = None) -> None:
+        """`held` are the nodes that have local names. Attributes are looked up where used."""
         self.module = module
-        self.convention = torch_internals.CallingConvention(module.graph)
+        held = held or [node for node in module.graph.nodes if node.op != "get_attr"]
         self.names: dict[str, Any] = {}
-        self.locals = {node: f"v{i}" for i, node in enumerate(module.graph.nodes)}
+        self.locals = {node: f"v{i}" for i, node in enumerate(held)}
         self.owners: dict[str, str] = {"": "self"}
         self.lines: list[str] = []
+
+    @functools.cached_property
+    def convention(self) -> torch_internals.CallingConvention:
+        return torch_internals.CallingConvention(self.module.graph)
 
     def constant(self, value: Any) -> str:
         self.names[name := f"c{len(self.names)}"] = value
@@ -50,9 +55,7 @@ class _Writer:
 
     def argument(self, value: Any) -> str:
         if isinstance(value, Node):
-            return (
-                self.attribute(str(value.target)) if self.is_inlined(value) else self.locals[value]
-            )
+            return self.locals.get(value) or self.attribute(str(value.target))
         if isinstance(value, slice):
             return f"slice(*{self.argument((value.start, value.stop, value.step))})"
         if not any(isinstance(leaf, Node | slice) for leaf in torch_internals.tree_leaves(value)):
@@ -65,10 +68,6 @@ class _Writer:
             )
         items = "".join(f"{self.argument(item)}, " for item in value)
         return f"[{items}]" if isinstance(value, list) else f"({items})"
-
-    @staticmethod
-    def is_inlined(node: Node) -> bool:
-        return node.op == "get_attr"
 
     def attribute(self, path: str) -> str:
         parent, _, name = path.rpartition(".")
@@ -96,6 +95,10 @@ class _Writer:
             isinstance(value, Node) for value in node.kwargs.values()
         ):
             return f"{self.constant(kernel.direct_site(**node.kwargs))}.run({', '.join(args)})"
+        if shortcuts.is_linear(node):
+            tensors = (text for text, arg in zip(args, node.args, strict=True) if arg is not None)
+            site = shortcuts.Linear(torch.nn.functional.linear)
+            return f"{self.constant(site)}.run({', '.join(tensors)})"
         if node.target is operator.getitem:
             return f"{args[0]}[{args[1]}]"
         if node.op == "call_method":
@@ -107,24 +110,49 @@ class _Writer:
         args += [f"**{self.argument(dict(node.kwargs))}"] if node.kwargs else []
         return f"{callee}({', '.join(args)})"
 
+    def views(self, chain: list[Node], operands: list[Node]) -> str:
+        """A call that stands for a chain of views."""
+        given = [self.argument(operand) for operand in operands]
+        inner = _Writer(self.module, [*operands, *chain])
+        steps = "".join(f"{inner.locals[node]} = {inner.call(node)}; " for node in chain)
+        parameters = ", ".join(inner.locals[operand] for operand in operands)
+        source = f"def views({parameters}): {steps}return {inner.locals[chain[-1]]}"
+        exec(compile(source, "<fxmlir.views>", "exec"), inner.names)
+        return f"{self.constant(shortcuts.Views(inner.names['views']))}.run({', '.join(given)})"
+
     def body(self, *, frees_inputs: bool) -> list[str]:
         """Writes the lines. Returns the names under which they expect the inputs."""
         graph = self.module.graph
-        last_user = {used: node for node in graph.nodes for used in (*node.all_input_nodes, node)}
+        chains = shortcuts.view_chains(graph)
+        within = {node for chain in chains.values() for node in chain[:-1]}
+        operands = {
+            node: list(
+                {
+                    n: None
+                    for step in chains.get(node, [node])
+                    for n in step.all_input_nodes
+                    if n not in within
+                }
+            )
+            for node in graph.nodes
+            if node not in within
+        }
+        last_user = {used: node for node in operands for used in (*operands[node], node)}
         freed = ("call_", "placeholder") if frees_inputs else ("call_",)
-        for node in graph.nodes:
+        for node, used in operands.items():
             if node.op == "output":
                 result = [self.argument(item) for item in cast(list[Any], node.args[0])]
                 self.lines.append(f"return {self.convention.result_source(result, self.constant)}")
             elif node.op.startswith("call_"):
-                self.lines.append(f"{self.locals[node]} = {self.call(node)}")
-                done = (n for n in (*node.all_input_nodes, node) if last_user[n] is node)
+                call = self.views(chains[node], used) if node in chains else self.call(node)
+                self.lines.append(f"{self.locals[node]} = {call}")
+                done = (n for n in (*used, node) if last_user[n] is node)
                 self.lines += [f"del {self.locals[n]}" for n in done if n.op.startswith(freed)]
         return [self.locals[node] for node in graph.find_nodes(op="placeholder")]
 
     def define(self, header: str, unless: list[str], instead: str) -> Any:
         """A function of the lines, which does something else while torch is watching."""
-        tests = (torch.compiler.is_compiling, torch_internals.is_profiling)
+        tests = (torch.compiler.is_compiling, torch_internals.is_watched)
         watched = [f"{self.constant(test)}()" for test in tests]
         detour = f"if {' or '.join(watched + unless)}: return {instead}"
         name, source = (

@@ -11,6 +11,7 @@ from fxmlir.dialects.expr import Expr, Size
 from fxmlir.dialects.types import SymInt, Tensor
 from fxmlir.passes.aliasing import Aliasing
 
+ATTENTION = "aten.scaled_dot_product_attention.default"
 # Ops that keep the row-major order of the elements, provided that they keep their number.
 RESHAPES = frozenset(
     {

@@ -17,10 +17,9 @@ from fxmlir.dialects.types import Shape, Tensor
 from fxmlir.passes.canonicalize import erase_dead
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.rewrite import building
-from fxmlir.passes.rewrite.building import Writes, packet
+from fxmlir.passes.rewrite.building import ATTENTION, Writes, packet
 
 _PRODUCTS = ("aten.matmul.default", "aten.bmm.default")
-_ATTENTION = "aten.scaled_dot_product_attention.default"
 _CPU_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _ELEMENTWISE = ("mul", "div", "to", "_to_copy")
 
@@ -51,7 +50,7 @@ def run(module: ir.Operation) -> None:
         writes = Writes(function)
         body = [op for op in ops.children(function) if not policy.is_bypassed(op.name, settings)]
         products = [(op, _in_product(op, writes)) for op in body if op.name in _PRODUCTS]
-        fused = [op for op in body if op.name in (_ATTENTION, _CPU_ATTENTION)]
+        fused = [op for op in body if op.name in (ATTENTION, _CPU_ATTENTION)]
         for op, pair in [(op, _in_attention(op, writes, settings)) for op in fused]:
             if pair:
                 _fold_into_attention(op, pair)
@@ -173,5 +172,5 @@ def _fold_into_attention(op: ir.Operation, pair: list[_Repeat]) -> None:
     for position, repeat in enumerate(pair, 1):
         op.operands[position] = repeat.heads
     attributes.put(op, native.NEW, "")
-    if op.name == _ATTENTION:
+    if op.name == ATTENTION:
         attributes.put(op, "enable_gqa", True)

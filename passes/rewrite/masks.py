@@ -1,0 +1,46 @@
+"""Converts a boolean mask once for all the attention ops that share it.
+
+On the CPU, each would begin by making of it the same tensor of 0 and -inf.
+"""
+
+import math
+from collections import defaultdict
+
+from fxmlir.dialects import attributes, native, ops, program, types
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import BOOL, DType
+from fxmlir.dialects.types import Tensor
+from fxmlir.passes.decompose import policy
+from fxmlir.passes.rewrite import building
+
+_MASK = 3  # its position among the operands
+
+
+def run(module: ir.Operation) -> None:
+    settings = program.Settings.read(module)
+    if policy.is_bypassed(building.ATTENTION, settings):
+        return
+    for function in program.graphs(module):
+        sharers: dict[tuple[ir.Value, DType], list[ir.Operation]] = defaultdict(list)
+        for op in ops.children(function):
+            found = building.tensors(*op.operands) if op.name == building.ATTENTION else None
+            masked = found and len(found) > _MASK and found[_MASK].dtype is BOOL
+            if found and masked and (found[0].device or settings.device) == "cpu":
+                sharers[op.operands[_MASK], found[0].dtype].append(op)
+        for (mask, dtype), users in sharers.items():
+            if len(users) > 1:
+                _convert(mask, dtype, users)
+
+
+def _convert(mask: ir.Value, dtype: DType, users: list[ir.Operation]) -> None:
+    old = types.tensor_of(mask)
+    new = Tensor(old.shape, dtype, device=old.device)
+    layout = {"dtype": dtype, "memory_format": {"torch": "contiguous_format"}}
+    with building.in_place_of(users[0]):
+        closed = building.make(
+            "full_like.default", "closed", new, [mask], fill_value=-math.inf, **layout
+        )
+        bias = building.make("masked_fill.Scalar", "bias", new, [closed, mask], value=0.0)
+    for user in users:
+        user.operands[_MASK] = bias
+        attributes.put(user, native.NEW, "")
