@@ -167,7 +167,7 @@ def test_ordering_and_assertion_ops_survive_in_order():
     names = [getattr(node.target, "__name__", "") for node in fused.graph.nodes]
     assert [name for name in names if name in kept] == kept
     assert info.num_matches >= 3
-    with torch.inference_mode():
+    if torch.__version__ >= "2.14":  # an older torch can trace `control_deps`, but not run it
         torch.testing.assert_close(fused(*inputs), f(*inputs))
 
 

@@ -114,6 +114,14 @@ def test_gradients(name, graphs):
     assert len(forward_and_backward) == 2
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_gradients_of_the_whole_zoo(name, graphs):
+    module, inputs = zoo.MODELS[name]()
+    assert_same_gradients(module, compiled(module, fullgraph=False), inputs)
+    assert sum(len(report.calls) for report in reports(graphs)) >= 10
+
+
 class Decoder(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -10,10 +10,9 @@ from profiling import fusible_ops
 import fxmlir
 from fxmlir.tools.bench import zoo
 
-SAMPLED = [
-    pytest.param(name, marks=() if name in ("gemma2", "phi3", "gpt2") else pytest.mark.sweep)
-    for name in zoo.MODELS
-]
+
+def sampled(*in_ci):
+    return [pytest.param(n, marks=() if n in in_ci else pytest.mark.sweep) for n in zoo.MODELS]
 
 
 def resized(name, inputs):
@@ -60,12 +59,20 @@ def test_static_float32_and_what_is_left_in_the_profile():
     [(torch.bfloat16, False), (torch.float32, True), (torch.bfloat16, True)],
     ids=str,
 )
-@pytest.mark.parametrize("name", SAMPLED)
+@pytest.mark.parametrize("name", sampled("gemma2", "gpt2"))
 def test_matches_eager(name, dtype, dynamic, target):
     run(name, dtype, dynamic, target)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", zoo.MODELS)
+@pytest.mark.parametrize("name", sampled("llama_sdpa"))
+def test_saved_and_loaded(name, tmp_path):
+    _, fast, inputs = run(name, torch.float32, True, "cpu")
+    fxmlir.save(fast, tmp_path / "model.pt2")
+    loaded = fxmlir.load(tmp_path / "model.pt2")
+    for args in resized(name, inputs):
+        assert torch.equal(loaded(*args), fast(*args))
+
+
+@pytest.mark.parametrize("name", sampled("phi3"))
 def test_triton_kernels_in_the_interpreter(name):
     run(name, torch.float32, False, "interpret")
