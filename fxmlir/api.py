@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from fxmlir import options as option_parsing
 from fxmlir import pipeline
-from fxmlir.driver import Compilation
+from fxmlir.pipeline import transforms as own_transforms
 from fxmlir.report import Report, TransformInfo
 from fxmlir.runtime.module import lean
 
@@ -24,7 +24,7 @@ def fuse(
     It trusts each node's `meta["val"]`, and neither runs the graph nor propagates shapes through
     it. The result shares the parameters of `graph_module`, which is left unchanged.
     """
-    compilation = Compilation(option_parsing.parse(options))
+    parsed = option_parsing.parse(options)
     if isinstance(graph_module, ExportedProgram):
         graph_module = graph_module.module()
     if not isinstance(graph_module, GraphModule):
@@ -32,8 +32,7 @@ def fuse(
             f"fuse takes a torch.fx.GraphModule or an ExportedProgram, not a "
             f"{type(graph_module).__name__}. For a module, call fxmlir.compile(module, args)."
         )
-    fused, report = compilation.run(graph_module)
-    return fused, TransformInfo(num_matches=len(report.calls), report=report)
+    return own_transforms.fuse(graph_module, parsed)
 
 
 def compile(
@@ -65,9 +64,8 @@ def compile(
     exported = torch.export.export(
         wrapped, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
     )
-    fused, infos = steps.run(exported)
-    fast = lean(fused)
-    fast.meta["fxmlir_report"] = sum((info.report for info in infos.values()), Report())
+    fast = lean(steps.run(exported)[0])
+    fast.meta.setdefault("fxmlir_report", Report())
     return fast
 
 

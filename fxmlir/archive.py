@@ -83,6 +83,8 @@ def save(module: GraphModule, path: str | os.PathLike[str]) -> None:
     path = Path(path).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: there is no folder {path.parent}")
+    if path.is_dir():
+        raise IsADirectoryError(f"cannot save to {path}: it is a folder")
     exported = _export(module)
     graphs = (
         part.graph for part in exported.graph_module.modules() if isinstance(part, GraphModule)

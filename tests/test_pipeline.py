@@ -245,6 +245,17 @@ def test_run_per_gm():
     assert "fxmlir" not in host["first"].code
 
 
+def test_a_transform_of_the_export_stage_can_make_the_graph():
+    @fxmlir.register_transform("export")
+    def export_it(module, config):
+        return export(module, (torch.randn(3, 4),)).module(), KEPT
+
+    _, infos = run(Net(), export={"stage": "export", "run_per_gm": False}, **{FUSION: None})
+    assert infos[FUSION].num_matches == 1
+    with pytest.raises(TypeError, match="needs a graph, and a Net holds none"):
+        Pipeline().run(Net())
+
+
 def test_a_wrong_return_value_is_an_error():
     fxmlir.register_transform("forgets")(lambda graph_module, config: graph_module)
     with pytest.raises(TypeError, match=r"'forgets' must return \(module, TransformInfo\)"):

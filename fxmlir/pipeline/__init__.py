@@ -73,10 +73,16 @@ class _Step:
                     return result
             raise TypeError(f"the transform {self.name!r} must return (module, TransformInfo)")
 
+        per_graph = self.transform.is_ours or self.config.run_per_gm
+        if per_graph and not any(isinstance(part, GraphModule) for part in module.modules()):
+            raise TypeError(
+                f"the transform {self.name!r} needs a graph, and a {type(module).__name__} holds "
+                "none. Export it with torch.export.export first."
+            )
         if self.transform.is_ours:
             return graphs.each(module, call, nested=not self.transform.enters_bodies), infos
         module = graphs.duplicate(module)
-        module = graphs.each(module, call) if self.config.run_per_gm else call(module)
+        module = graphs.each(module, call) if per_graph else call(module)
         for part in module.modules():
             if isinstance(part, GraphModule):
                 part.recompile()

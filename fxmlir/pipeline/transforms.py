@@ -32,8 +32,9 @@ def _unchanged(root: GraphModule) -> Result:
     return root, TransformInfo(is_clean=True, has_valid_shapes=True)
 
 
-def _fuse(root: GraphModule, config: Config) -> Result:
-    fused, report = Compilation(config).run(root)
+def fuse(root: GraphModule, options: Options) -> Result:
+    fused, report = Compilation(options).run(root)
+    fused.meta["fxmlir_report"] = report
     return fused, TransformInfo(num_matches=len(report.calls), report=report)
 
 
@@ -112,4 +113,4 @@ _register("share_attention_masks", _rewrite, "share-masks", ("dot_product_attent
 _register("fuse_addmm", _rewrite, "fuse-addmm", ("mm", "matmul", "linear"))
 _register("reinplace_scatters", _rewrite, "reinplace", ("copy_",))
 _register("fold_constants", _fold_constants)
-_register("mlir_elementwise_fusion", _fuse, nests=True)
+_register("mlir_elementwise_fusion", fuse, nests=True)
