@@ -10,6 +10,7 @@ import torch
 from harness import assert_same, build, compare, native_ops, on_every_target, report_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim, export
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import fxmlir
 from fxmlir import targets
@@ -139,6 +140,9 @@ def test_compiled_module_stays_an_fx_graph():
     assert "torch.ops.fxmlir" in retraced.code
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert fast(torch.empty(3, 8)).shape == (3, 8)
+    assert FakeTensorProp(fast, FakeTensorMode(allow_non_fake_inputs=True)).propagate(
+        other
+    ).shape == (5, 8)
     with torch.profiler.profile() as profile:
         fast(x)
     assert any(event.name.startswith("fxmlir::kernel_") for event in profile.events())

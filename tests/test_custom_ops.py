@@ -171,6 +171,33 @@ def test_ordering_and_assertion_ops_survive_in_order():
         torch.testing.assert_close(fused(*inputs), f(*inputs))
 
 
+def test_collectives_are_never_reordered_merged_or_dropped():
+    collectives = torch.ops._c10d_functional
+
+    def f(x):
+        first, again = (collectives.all_reduce(x.sin(), "sum", "0") for _ in range(2))
+        collectives.wait_tensor(collectives.all_gather_into_tensor(x.cos(), 2, "0"))
+        late, early = collectives.wait_tensor(again), collectives.wait_tensor(first)
+        return (early * 2 + late).exp()
+
+    def order(graph_module):
+        calls = graph_module.graph.nodes
+        return [(n.name, n.args[1:]) for n in calls if "c10d" in str(n.target)]
+
+    graph = make_fx(f, tracing_mode="fake")(randn(4))
+    options = {"strict": True, "implicit_fallbacks": False}
+    fused, infos = fxmlir.Pipeline({"transforms": {"mlir_elementwise_fusion": options}}).run(graph)
+    assert order(fused) == order(graph) and len(order(graph)) == 6
+    assert infos["mlir_elementwise_fusion"].report.calls[-1].nodes == ("mul", "add", "exp")
+
+
+def test_a_registered_op_fuses_under_torch_compile():
+    fxmlir.register_decomposition(blend_op)(blend)
+    options = {"strict": True, "implicit_fallbacks": False}
+    fast = torch.compile(blended, backend="fxmlir", options=options)
+    compare(fast, blended, (randn(4, 8), randn(4, 8)))
+
+
 def test_ops_without_a_kernel_come_back_unchanged():
     fast = fxmlir.compile(lambda x: blend_op(x, None), (randn(3),))
     assert native_ops(fast) == ["fxmlir_tests.blend.default"]

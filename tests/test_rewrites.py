@@ -183,6 +183,21 @@ def test_decomposed_sdpa(count, batch):
     assert matches("fold_repeated_kv", lowered, decomposed_sdpa, heads(count, batch)) == 2
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_sdpa_decomposed_by_export_with_dynamic_lengths(count):
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    def core_aten(*arguments):
+        with sdpa_kernel(SDPBackend.MATH):
+            return exported(*arguments).run_decompositions()
+
+    shapes = ({2: Dim("queries", max=64)}, *[{2: Dim("keys", max=64)}] * 2)
+    with sdpa_kernel(SDPBackend.MATH):
+        other = [heads(count, 2, 9, 20)]
+        assert matches("fold_repeated_kv", core_aten, f, heads(count), shapes, other) == 2
+
+
 @FORMS
 @pytest.mark.parametrize("case", ["repeat_kv", "repeat_interleave", "one head, broadcast"])
 def test_repeated_kv_with_dynamic_sizes(case, form):
