@@ -15,6 +15,8 @@ KERNEL = "fx.kernel"  # on a function that is one; holds its numerics and its sy
 REPLACES = "fx.replaces"  # on a call: the names of the nodes that it stands for
 RESULTS = "fx.results"  # on a call: for each tensor result, the node that it is, or ""
 BOUNDARY = "fx.boundary"  # on a call: why it is apart from the kernels that feed it
+CUTS = "fx.cuts"  # on a call: for each of those reasons, the node whose value crosses over
+HOLDS = "fx.holds"  # like RESULTS, for a result that has a node's value in a layout of its own
 DEVICE = "fx.device"  # on a primitive or a call, unless it is the module's
 _UNKNOWN_SIZE = 256  # what the cost model takes a data-dependent size to be
 

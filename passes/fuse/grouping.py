@@ -26,7 +26,7 @@ class Group:
     forest: Forest
     trees: list[Tree]
     waiting: list[ir.Operation] = field(default_factory=list)  # views of its results
-    boundaries: list[str] = field(default_factory=list)  # why it is apart from its producers
+    boundaries: list[tuple[ir.Value, str]] = field(default_factory=list)  # why a root is apart
 
     @property
     def device(self) -> str | None:
@@ -196,12 +196,12 @@ class _Grouper:
         for value in sorted(tree.inputs, key=lambda v: -self.forest.roots[v].position):
             producer = self.group_of[self.forest.roots[value]]
             if producer not in self.open:
-                group.boundaries.append("a native op runs after its producer")
+                group.boundaries.append((value, "a native op runs after its producer"))
             elif producer is not group:
                 try:
                     group = self.merge(producer, group)
                 except Illegal as reason:
-                    group.boundaries.append(str(reason))
+                    group.boundaries.append((value, str(reason)))
         if writes:
             self.place(group)
         elif tree.is_sink:

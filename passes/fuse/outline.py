@@ -18,6 +18,21 @@ def _symbols(definition: Definition) -> frozenset[str]:
     return definition.type.symbols | (expr.symbols_of(map(expr.parse, texts)) - places)
 
 
+def kernel_name(kernel: ir.Operation) -> str:
+    """Renames a kernel after a hash of its IR."""
+    attributes.put(kernel, "sym_name", "kernel")
+    digest = hashlib.sha256(ops.to_text(kernel, locations=False).encode()).hexdigest()
+    attributes.put(kernel, "sym_name", name := f"kernel_{digest[:16]}")
+    return name
+
+
+def _finished_node(root: ir.Operation) -> str:
+    """The node that ends in this primitive. If it goes on, then the value is a partial result."""
+    name = ops.node_name(root.location)
+    users = (user for user in ops.users(root.result) if user.name != "fx.materialize")
+    return name if name and all(ops.node_name(user.location) != name for user in users) else ""
+
+
 class _Outliner:
     def __init__(self, function: ir.Operation, forest: Forest) -> None:
         self.module, self.forest = function.parent.operation, forest
@@ -95,13 +110,9 @@ class _Outliner:
         return [result.type for result in results]
 
     def name(self, kernel: ir.Operation) -> str:
-        digest = hashlib.sha256(ops.to_text(kernel, locations=False).encode()).hexdigest()
-        name = f"kernel_{digest[:16]}"
-        if name in self.kernels:
+        if (name := kernel_name(kernel)) in self.kernels:
             kernel.erase()
-        else:
-            attributes.put(kernel, "sym_name", name)
-            self.kernels.add(name)
+        self.kernels.add(name)
         return name
 
     def describe(self, group: Group) -> dict[str, object]:
@@ -110,15 +121,21 @@ class _Outliner:
         members += [tree.op for tree in group.trees]
         members.sort(key=lambda op: self.forest.positions[op.result])
         names = dict.fromkeys(ops.node_name(op.location) for op in members)
-        results = [
-            (tree.is_sink and ops.node_name(tree.op.location)) or ""
-            for tree, output in group.outputs.items()
-            if output.target is None
-        ]
+        stored = [tree for tree, output in group.outputs.items() if output.target is None]
         found: dict[str, object] = {program.REPLACES: list(filter(None, names))}
-        found[program.RESULTS] = results
-        if group.boundaries:
-            found[program.BOUNDARY] = list(dict.fromkeys(group.boundaries))
+        found[program.RESULTS] = [
+            (tree.is_sink and ops.node_name(tree.op.location)) or "" for tree in stored
+        ]
+        held = ["" if tree.is_sink else _finished_node(tree.op) for tree in stored]
+        if any(held):
+            found[program.HOLDS] = held
+        cuts = {
+            (ops.node_name(self.forest.roots[value].op.location) or "", reason): None
+            for value, reason in group.boundaries
+            if value not in group.inside
+        }
+        if cuts:
+            found[program.CUTS], found[program.BOUNDARY] = zip(*cuts, strict=True)
         return found | ({program.DEVICE: group.device} if group.device else {})
 
 
