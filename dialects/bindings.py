@@ -17,6 +17,13 @@ def execution_engine(module: ir.Module, opt_level: int, shared_libs: Sequence[st
     return ExecutionEngine(module, opt_level=opt_level, shared_libs=shared_libs)
 
 
+def llvm_ir(module: ir.Module) -> str:
+    """The text of a module of the `llvm` dialect, in LLVM's own form."""
+    from torch_mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
+
+    return str(translate_module_to_llvmir(module.operation))
+
+
 def skip_python_modules(namespaces: Sequence[str]) -> None:
     """Gives each dialect an empty Python module.
 

@@ -151,7 +151,9 @@ class CpuProgram:
             vectors = emit(program.kernels(source.operation)[0], threaded=self._threaded).module
             path = Path(folder) / "kernel.o"
             self._engine.dump_to_object_file(str(path))
-            return {"vector.mlir": str(vectors), "o": path.read_bytes()}
+            found = {"vector.mlir": str(vectors), "o": path.read_bytes()}
+            passmanager.PassManager.parse(f"builtin.module({_LOWERING})").run(vectors.operation)
+            return found | {"ll": bindings.llvm_ir(vectors)}
 
 
 def _work(nest: Nest) -> expr.Size:
