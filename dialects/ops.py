@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from fxmlir.dialects import attributes
+from fxmlir.dialects import attributes, errors
 from fxmlir.dialects.bindings import ext, ir
 from fxmlir.dialects.errors import Unsupported
 
@@ -32,6 +32,8 @@ def define(
             problem = f"needs the attribute {missing}"
         except (Unsupported, ValueError, TypeError) as error:
             problem = str(error)
+        except Exception as error:  # it must not unwind through MLIR's C++ frames
+            problem = f"is malformed: {errors.describe(error)}"
         else:
             return True
         op.location.emit_error(f"'{op.name}' op {problem}")
@@ -95,6 +97,14 @@ def children(op: ir.Operation) -> list[ir.Operation]:
     return [child.operation for child in body(op).operations]
 
 
+def walk(op: ir.Operation) -> Iterator[ir.Operation]:
+    """An op, and all that are nested in it."""
+    yield op
+    for block in (block for region in op.regions for block in region.blocks):
+        for child in block.operations:
+            yield from walk(child.operation)
+
+
 def producer(value: ir.Value, name: str | None = None) -> ir.Operation | None:
     """The op that defines a value, if there is one and it has this name."""
     owner = value.owner
@@ -118,11 +128,12 @@ def node_name(location: ir.Location) -> str | None:
 
 
 def source_line(location: ir.Location) -> str | None:
-    """`file:line` of the innermost frame."""
+    """`file:line` of the innermost frame, and `:column` if it has one, as Python's do not."""
     while isinstance(location, ir.NameLoc | ir.CallSiteLoc):
         location = location.child_loc if isinstance(location, ir.NameLoc) else location.callee
     if isinstance(location, ir.FileLineColLoc):
-        return f"{location.filename}:{location.start_line}"
+        column = f":{location.start_col}" if location.start_col else ""
+        return f"{location.filename}:{location.start_line}{column}"
     return None
 
 

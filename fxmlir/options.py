@@ -38,6 +38,7 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     bypass_ops: tuple[Annotated[str, pydantic.BeforeValidator(_op_name)], ...] = ()
     implicit_fallbacks: bool = True
     strict: bool = False
+    verify: bool = False
     autotune: bool = False
     dump_dir: Path | None = pydantic.Field(
         default_factory=lambda: os.environ.get("FXMLIR_DUMP_DIR") or None, validate_default=True

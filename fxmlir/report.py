@@ -2,8 +2,36 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import dataclasses
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+
+from fxmlir.dialects import sources
+
+_INDENT = " " * 9
+_MOST_LINES = 3  # of source, for an entry of the text
+
+
+@dataclass(frozen=True)
+class Cost:
+    """An estimate, at the sizes of the example inputs. Views are free."""
+
+    launches: int = 0
+    bytes: int = 0  # read and written
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(self.launches + other.launches, self.bytes + other.bytes)
+
+
+@dataclass(frozen=True)
+class Split:
+    """A value that passes through memory from one kernel to another."""
+
+    node: str
+    reason: str
+    source: str | None = None  # file:line
 
 
 @dataclass(frozen=True)
@@ -12,6 +40,10 @@ class KernelCall:
     nodes: tuple[str, ...]  # of the original graph, that it stands for
     ops: tuple[str, ...]  # the op of each of those nodes
     boundaries: tuple[str, ...] = ()  # why it is apart from the kernels that feed it
+    splits: tuple[Split, ...] = ()  # those reasons, each with its place
+    sources: tuple[str, ...] = ()  # the distinct file:line of its nodes
+    before: Cost = Cost()  # of its nodes in eager, less those that an earlier call counts
+    after: Cost = Cost()
 
 
 @dataclass(frozen=True)
@@ -22,25 +54,87 @@ class NativeOp:
     source: str | None = None  # file:line
 
 
+def short_op(op: str) -> str:
+    """`silu`, of `aten.silu.default`."""
+    return op.split(".")[1] if "." in op else op
+
+
+def _bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def _change(before: Cost, after: Cost) -> str:
+    moved = f"{_bytes(before.bytes)} -> {_bytes(after.bytes)}"
+    return f"launches {before.launches} -> {after.launches}, bytes moved {moved}"
+
+
+def _places(found: Iterable[str | None]) -> str:
+    """`a.py:1, 2, b.py:3`, and a count of those that there is no room for."""
+    distinct = [sources.split(sources.short(s)) for s in dict.fromkeys(found) if s]
+    lines: dict[str, list[str]] = defaultdict(list)
+    for file, line, _ in distinct[:_MOST_LINES]:
+        lines[file].append(str(line))
+    text = ", ".join(f"{file}:{', '.join(numbers)}" for file, numbers in lines.items())
+    more = len(distinct) - _MOST_LINES
+    return f"{text} and {more} more" if more > 0 else text
+
+
 @dataclass(frozen=True)
 class Report:
     calls: tuple[KernelCall, ...] = ()
     native: tuple[NativeOp, ...] = ()  # not counting views, which cost nothing
+    before: Cost = Cost()  # of the whole graph
+    after: Cost = Cost()
 
     def __add__(self, other: Report) -> Report:
-        return Report(self.calls + other.calls, self.native + other.native)
+        names = (entry.name for entry in dataclasses.fields(self))
+        return Report(**{name: getattr(self, name) + getattr(other, name) for name in names})
+
+    def by_kernel(self) -> dict[str, list[KernelCall]]:
+        found = defaultdict(list)
+        for call in self.calls:
+            found[call.kernel].append(call)
+        return dict(found)
+
+    def to_json(self) -> str:
+        """Its fields, and `kernels`: how often each is called."""
+        counts = Counter(call.kernel for call in self.calls)
+        return json.dumps({"kernels": counts, **dataclasses.asdict(self)}, indent=2)
+
+    def _kernel_lines(self) -> Iterator[str]:
+        for name, calls in self.by_kernel().items():
+            yield f"  {len(calls):4} x {name}  {' '.join(dict.fromkeys(map(short_op, calls[0].ops)))}"
+            if places := _places(source for call in calls for source in call.sources):
+                yield f"{_INDENT}at {places}"
+            before, after = (sum((getattr(c, k) for c in calls), Cost()) for k in ("before", "after"))
+            yield _INDENT + _change(before, after)
+            splits = [split for call in calls for split in call.splits]
+            for reason in dict.fromkeys(reason for call in calls for reason in call.boundaries):
+                places = _places(split.source for split in splits if split.reason == reason)
+                yield f"{_INDENT}apart from its producer{places and f' at {places}'}: {reason}"
+
+    def _native_lines(self) -> Iterator[str]:
+        alike = defaultdict(list)
+        for entry in self.native:
+            alike[entry.op, entry.reason].append(entry.source)
+        for (op, reason), found in sorted(alike.items(), key=lambda item: -len(item[1])):
+            yield f"  {len(found):4} x {op}  {reason}"
+            if places := _places(found):
+                yield f"{_INDENT}at {places}"
 
     def __str__(self) -> str:
-        counts = Counter(call.kernel for call in self.calls)
-        lines = [f"{len(counts)} kernels, called {len(self.calls)} times"]
-        for name, call in {call.kernel: call for call in self.calls}.items():
-            short = dict.fromkeys(op.split(".")[1] if "." in op else op for op in call.ops)
-            lines.append(f"  {counts[name]:4} x {name}  {' '.join(short)}")
-            lines += [f"{'':9}apart from its producer: {reason}" for reason in call.boundaries]
-        lines.append(f"{len(self.native)} ops left to PyTorch")
-        reasons = Counter((entry.op, entry.reason) for entry in self.native)
-        lines += [f"  {n:4} x {op}  {reason}" for (op, reason), n in reasons.most_common()]
-        return "\n".join(lines)
+        lines = [
+            f"{len(self.by_kernel())} kernels, called {len(self.calls)} times",
+            *self._kernel_lines(),
+            f"{len(self.native)} ops left to PyTorch",
+            *self._native_lines(),
+            f"in all: {_change(self.before, self.after)}",
+        ]
+        return "\n".join(map(sources.printable, lines))
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,26 @@
-"""The table of passes, and running them under MLIR's pass manager."""
+"""The table of passes, and running them under MLIR's pass manager.
 
+A pass is named as in MLIR's pipeline text: `fuse`, `fuse{numerics=fast}` or `func.func(cse)`. A
+name that is not in the table is upstream's, as is everything in a nested pipeline.
+"""
+
+import difflib
 import importlib
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fxmlir.dialects import attributes, errors, ops
 from fxmlir.dialects.bindings import ir, passmanager
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.errors import CompileError, PassError
 
 
 @dataclass(frozen=True)
 class Pass:
     summary: str
     module: str | None = None  # holds `run(module)`; None for an upstream pass
+    options: tuple[str, ...] = ()
 
 
 PASSES = {
@@ -22,13 +30,145 @@ PASSES = {
     "share-masks": Pass("convert a mask once for all attention ops", "rewrite.masks"),
     "reinplace": Pass("scatter into an input instead of into a copy of it", "rewrite.reinplace"),
     "fold-constants": Pass("mark what depends only on weights", "rewrite.constants"),
-    "decompose": Pass("rewrite ATen ops into fx primitives", "decompose"),
+    "decompose": Pass(
+        "rewrite ATen ops into fx primitives",
+        "decompose",
+        ("bypass-ops", "implicit-fallbacks", "target"),
+    ),
     "canonicalize": Pass("apply exact simplifications and drop dead code", "canonicalize"),
     "cse": Pass("merge equal pure ops (upstream)"),
-    "fuse": Pass("group primitives and outline each group as a kernel", "fuse"),
-    "schedule": Pass("lower each kernel to kernel form for its target", "schedule"),
+    "fuse": Pass(
+        "group primitives and outline each group as a kernel", "fuse", ("numerics", "target")
+    ),
+    "schedule": Pass("lower each kernel to kernel form for its target", "schedule", ("target",)),
 }
 GRAPH_PIPELINE = ("effects", "decompose", "canonicalize", "cse", "fuse")
+
+# An option sets the module's attribute of the same name, so that a dump keeps it. Each has these
+# values, or with none listed, a list of names.
+OPTIONS: Mapping[str, tuple[str, ...]] = {
+    "bypass-ops": (),
+    "implicit-fallbacks": ("true", "false"),
+    "numerics": ("eager", "fast"),
+    "target": ("auto", "cpu", "cuda", "interpret"),
+}
+
+
+def split_pipeline(text: str) -> list[str]:
+    """The passes of a pipeline's text, with or without `builtin.module(...)` around them."""
+    found, depth = [""], 0
+    for character in text:
+        depth += (character in "({") - (character in ")}")
+        if depth < 0:
+            break
+        if character == "," and not depth:
+            found.append("")
+        else:
+            found[-1] += character
+    if depth:
+        raise CompileError(f"the brackets of the pipeline '{text}' do not match")
+    names = [name.strip() for name in found if name.strip()]
+    if len(names) == 1 and (whole := re.fullmatch(r"builtin\.module\s*\((.*)\)", names[0], re.S)):
+        return split_pipeline(whole[1])
+    return names
+
+
+def name_of(text: str) -> str:
+    """A pass's name, without its options."""
+    return text if text.endswith(")") else text.partition("{")[0].strip()
+
+
+def _settings(text: str) -> dict[str, Any]:
+    """The module attributes that the options of one of our passes stand for."""
+    name, found = name_of(text), dict[str, Any]()
+    known = PASSES[name].options
+    for option in text.partition("{")[2].removesuffix("}").split():
+        key, given, value = option.partition("=")
+        if key not in known:
+            choices = f"its options are {', '.join(known)}" if known else "it takes none"
+            raise CompileError(f"the pass '{name}' has no option '{key}'; {choices}")
+        value, choices = value if given else "true", " or ".join(OPTIONS[key])
+        if choices and value not in OPTIONS[key]:
+            raise CompileError(f"the option '{key}' of '{name}' is {choices}, not '{value}'")
+        parsed = {"true": True, "false": False}.get(value, value) if choices else value.split(",")
+        found[f"fx.{key.replace('-', '_')}"] = parsed
+    return found
+
+
+def _is_ours(text: str) -> bool:
+    entry = PASSES.get(name_of(text))
+    return entry is not None and entry.module is not None
+
+
+def _upstream(text: str) -> passmanager.PassManager:
+    manager = passmanager.PassManager("builtin.module")
+    try:
+        manager.add(text)
+    except ValueError as error:
+        problem = re.sub(r"^.*?(error|Parser>): ", "", str(error).strip().splitlines()[0])
+        if not (unknown := re.match(r"'(.*)' does not refer to a registered pass", problem)):
+            raise CompileError(f"in '{text}': {problem}") from None
+        if unknown[1] in PASSES:
+            raise CompileError(f"the pass '{unknown[1]}' runs on the whole module") from None
+        guess = "".join(
+            f"; did you mean '{n}'?" for n in difflib.get_close_matches(unknown[1], PASSES, 1)
+        )
+        raise CompileError(f"there is no pass '{unknown[1]}'{guess}") from None
+    return manager
+
+
+def check(names: Sequence[str]) -> None:
+    """Raises for an unknown pass or option, before anything is run."""
+    for text in names:
+        (_settings if _is_ours(text) else _upstream)(text)
+
+
+def _first_error(error: ir.MLIRError) -> tuple[str, str | None]:
+    for diagnostic in error.error_diagnostics:
+        return diagnostic.message, ops.source_line(ir.Location.from_attr(diagnostic.location.attr))
+    return error.message, None
+
+
+def _run_upstream(module: ir.Operation, text: str, *, verify: bool) -> None:
+    manager = _upstream(text)
+    manager.enable_verifier(verify)
+    try:
+        manager.run(module)
+    except ir.MLIRError as error:
+        problem, where = _first_error(error)
+        if "unable to schedule" in problem and not text.endswith(")"):
+            # It is for functions, and mlir-opt too would nest it.
+            return _run_upstream(module, f"func.func({text})", verify=verify)
+        raise PassError(f"the pass '{name_of(text)}' failed: {problem}", where=where) from None
+
+
+def _run_ours(module: ir.Operation, text: str, *, verify: bool) -> None:
+    name = name_of(text)
+    action = importlib.import_module(f"{__package__}.{PASSES[name].module}").run
+    raised: list[BaseException] = []
+
+    def run_pass(op: ir.Operation, handle: Any) -> None:
+        try:
+            action(op)
+        except BaseException as error:  # it must not unwind through MLIR's C++ frames
+            raised.append(error)
+            handle.signal_pass_failure()
+
+    for key, value in _settings(text).items():
+        attributes.put(module, key, value)
+    manager = passmanager.PassManager("builtin.module")
+    manager.enable_verifier(verify)
+    manager.add(run_pass, name=name)
+    try:
+        manager.run(module)
+    except ir.MLIRError as invalid:
+        if not raised:
+            problem, where = _first_error(invalid)
+            raise PassError(f"the pass '{name}' left invalid IR: {problem}", where=where) from None
+        (error,) = raised
+        if isinstance(error, CompileError) or not isinstance(error, Exception):
+            raise error from error.__cause__
+        raise PassError(f"the pass '{name}' failed: {errors.describe(error)}") from error
 
 
 def run(
@@ -39,31 +179,7 @@ def run(
     after: Callable[[str], None] | None = None,
 ) -> None:
     """Runs passes in order, calling `after` with the name of each."""
-    raised: list[Exception] = []
-
-    def guarded(action: Callable[[ir.Operation], None]) -> Callable[[ir.Operation, Any], None]:
-        def run_pass(op: ir.Operation, handle: Any) -> None:
-            try:
-                action(op)
-            except Exception as error:  # it must not unwind through MLIR's C++ frames
-                raised.append(error)
-                handle.signal_pass_failure()
-
-        return run_pass
-
-    for name in names:
-        manager = passmanager.PassManager("builtin.module")
-        manager.enable_verifier(verify)
-        source = PASSES[name].module
-        if source is None:
-            manager.add(name)
-        else:
-            manager.add(guarded(importlib.import_module(f"{__package__}.{source}").run), name=name)
-        try:
-            manager.run(module)
-        except ir.MLIRError as error:
-            if raised:
-                raise raised[0] from None
-            raise CompileError(f"the pass '{name}' left invalid IR: {error}") from None
+    for text in names:
+        (_run_ours if _is_ours(text) else _run_upstream)(module, text, verify=verify)
         if after:
-            after(name)
+            after(name_of(text))

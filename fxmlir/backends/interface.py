@@ -29,15 +29,18 @@ class Interface:
     roles: tuple[str, ...]
     symbols: program.Symbols
     requires: tuple[tuple[Size, ...], ...]
+    launches: int = 1  # one for each phase
 
     @classmethod
     def read(cls, function: ir.Operation) -> Interface:
         requires = attributes.get(function, kernel.REQUIRES)
+        nests = (op for op in ops.children(function) if op.name == "kernel.nest")
         return cls(
             tuple(map(types.tensor_of, ops.body(function).arguments)),
             attributes.get(function, kernel.ROLES),
             attributes.get(function, program.KERNEL)["symbols"],
             tuple(tuple(map(expr.parse, options)) for options in requires),
+            len({attributes.get(nest, "phase") for nest in nests}),
         )
 
 

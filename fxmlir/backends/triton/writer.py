@@ -15,7 +15,7 @@ from fxmlir.backends import stages
 from fxmlir.backends.stages import Loop, Stage
 from fxmlir.backends.triton import spelling
 from fxmlir.backends.triton.tiling import Dim, Tile
-from fxmlir.dialects import attributes, expr, fx, kernel, ops
+from fxmlir.dialects import attributes, expr, fx, kernel, ops, sources
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BOOL
 from fxmlir.dialects.expr import Atom, Size
@@ -72,7 +72,7 @@ class NestWriter:
         source = ops.source_line(op.location)
         if source and source != self.last_source and op.name != "arith.constant":
             self.last_source = source
-            self.line(f"# {ascii(source)[1:-1]}")
+            self.line(f"# {sources.printable(sources.quote(source))}")
 
     @contextlib.contextmanager
     def indented(self) -> Iterator[None]:

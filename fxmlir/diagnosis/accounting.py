@@ -1,0 +1,120 @@
+"""Makes the report: what each node cost in eager, what became of it, and what that costs."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fxmlir.dialects import attributes, native, ops, program, types
+from fxmlir.dialects.bindings import ir
+from fxmlir.report import Cost, KernelCall, NativeOp, Report, Split
+
+_FREE = re.compile(r"py\.(getitem|parameter|attribute)$|aten\.(new_)?empty|aten\._assert")
+_READS_NOTHING = re.compile(r"aten\.(new_\w+|\w+_like)\.")
+_LOOKS_UP = re.compile(r"aten\.(embedding|gather|take|index|index_select)\.")
+_SCATTERS = re.compile(r"aten\.(index_\w+|scatter\w*|put)_\.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A node of the graph as it was imported."""
+
+    op: str
+    source: str | None
+    cost: Cost
+
+
+class Ledger:
+    """Remembers an imported graph, to report on it once the passes are done."""
+
+    def __init__(self, module: ir.Operation) -> None:
+        self._settings = program.Settings.read(module)
+        self._sizes: dict[ir.Type, int] = {}
+        self.origins = {
+            name: Origin(native.torch_name(op.name), ops.source_line(op.location), self._cost(op))
+            for op in ops.children(program.graphs(module)[0])
+            if (name := ops.node_name(op.location))
+        }
+
+    def _bytes(self, value: ir.Value) -> int:
+        """Of its distinct elements."""
+        if (type_ := value.type) not in self._sizes:
+            self._sizes[type_] = sum(
+                t.dtype.bytes * math.prod(self._settings.typical(n) for n, step in t.runs if step)
+                for t in types.tensors_in(types.from_ir(type_))
+            )
+        return self._sizes[type_]
+
+    def _cost(self, op: ir.Operation) -> Cost:
+        name = op.name
+        if not native.is_native(name) or _FREE.match(name) or native.is_view(op):
+            return Cost()
+        written = sum(map(self._bytes, native.written(op) or op.results))
+        read = [self._bytes(value) for value in dict.fromkeys(op.operands)]
+        if not written or _READS_NOTHING.match(name):
+            return Cost(int(written > 0), written)
+        if _LOOKS_UP.match(name):
+            read[0] = min(read[0], written)
+        elif _SCATTERS.match(name) and len(read) > 1:
+            read[0], written = 0, min(written, max(read[1:]))
+        return Cost(1, sum(read) + written)
+
+    def _traffic(self, kernel: ir.Operation) -> int:
+        """What a kernel stores, and as much of each argument as that can depend on."""
+        share: dict[ir.Value, float] = defaultdict(float)  # of a value's elements
+        stored = 0
+        for op in reversed(ops.children(kernel)[:-1]):
+            if op.name in ("fx.materialize", "fx.write"):
+                share[op.operands[-1]] = 1
+                stored += self._bytes(op.operands[-1])
+                continue
+            for operand in dict.fromkeys(op.operands):
+                part = share[op.result]
+                if op.name in ("fx.slice", "fx.gather") and operand == op.operands[0]:
+                    part *= self._bytes(op.result) / max(self._bytes(operand), 1)
+                share[operand] = min(1, share[operand] + part)
+        return stored + round(sum(share[a] * self._bytes(a) for a in ops.body(kernel).arguments))
+
+    def _call(self, op: ir.Operation, after: Cost, counted: set[str]) -> KernelCall:
+        attrs = attributes.get_all(op)
+        origins = {name: self.origins[name] for name in attrs[program.REPLACES]}
+        origins = {name: origin for name, origin in origins.items() if origin.op != native.GETITEM}
+        reasons = attrs.get(program.BOUNDARY, ())
+        splits = (
+            Split(node, reason, self.origins[node].source if node else None)
+            for node, reason in zip(attrs.get(program.CUTS, ()), reasons, strict=True)
+        )
+        before = sum((o.cost for name, o in origins.items() if name not in counted), Cost())
+        counted.update(origins)
+        return KernelCall(
+            attrs["callee"],
+            tuple(origins),
+            tuple(origin.op for origin in origins.values()),
+            tuple(dict.fromkeys(reasons)),
+            tuple(splits),
+            tuple(dict.fromkeys(origin.source for origin in origins.values() if origin.source)),
+            before,
+            after,
+        )
+
+    def report(self, module: ir.Operation, launches: Mapping[str, int]) -> Report:
+        """`launches` has the phases of those kernels that have been compiled."""
+        costs = {
+            (name := program.name_of(kernel)): Cost(launches.get(name, 1), self._traffic(kernel))
+            for kernel in program.kernels(module)
+        }
+        calls, left, after = [], [], Cost()
+        counted: set[str] = set()
+        for op in ops.children(program.graphs(module)[0]):
+            if op.name == "func.call":
+                calls.append(self._call(op, costs[attributes.get(op, "callee")], counted))
+                after += calls[-1].after
+            elif reason := attributes.get(op, native.REASON):
+                node = ops.node_name(op.location) or ""
+                origin = self.origins[node]
+                after += origin.cost
+                if types.tensors_in(types.type_of(op.result)) or native.written(op):
+                    left.append(NativeOp(node, origin.op, reason, origin.source))
+        before = sum((origin.cost for origin in self.origins.values()), Cost())
+        return Report(tuple(calls), tuple(left), before, after)

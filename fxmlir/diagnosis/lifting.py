@@ -1,0 +1,189 @@
+"""MLIR to FX from the IR alone, so that a dump can be run with no model at hand."""
+
+import keyword
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fxmlir import torch_internals
+from fxmlir.dialects import attributes, expr, native, ops, program, types
+from fxmlir.dialects.attributes import OperandRef
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import DType
+from fxmlir.dialects.errors import CompileError, Unsupported
+from fxmlir.dialects.ops import require
+from fxmlir.frontend import metadata
+from fxmlir.frontend.exporter import Resolve
+
+_OPERATORS = "getitem add sub mul floordiv truediv mod pow neg abs eq ne lt le gt ge and_ or_"
+_FUNCTIONS = {
+    f"py.{name}": getattr(owner, name)
+    for owner, names in (
+        (operator, _OPERATORS),
+        (math, "ceil floor trunc sqrt"),
+        (torch, "sym_min sym_max sym_not sym_float sym_int sym_ite"),
+    )
+    for name in names.split()
+}
+
+
+def name_of(value: ir.Value) -> str:
+    return ops.node_name(value.location) or ""
+
+
+def inputs_of(function: ir.Operation) -> list[ir.Value]:
+    """Its arguments, and the parameters and buffers that it would get from its module."""
+    held = (op for op in ops.children(function) if op.name in (native.PARAMETER, native.ATTRIBUTE))
+    tensors = (op.result for op in held if types.type_of(op.result) is not None)
+    return [*ops.body(function).arguments, *tensors]
+
+
+def learn_symbols(
+    symbols: dict[str, Any], type_: types.Type, value: Any, call: Callable[..., Any] = operator.call
+) -> None:
+    """Adds the symbols that can be solved for from a value of this type."""
+    sizes: Iterable[tuple[int | None, expr.Size]] = ()
+    if isinstance(type_, types.SymInt):
+        sizes = [(None, type_.value)]
+    elif isinstance(type_, types.Tensor):
+        sizes = enumerate(type_.shape)
+    for dim, size in sizes:
+        unknown = list(expr.symbols(size) - symbols.keys())
+        if len(unknown) == 1 and isinstance(step := expr.stride_of(size, unknown[0]), int):
+            found = value if dim is None else call(torch.ops.aten.sym_size.int, value, dim)
+            if (rest := expr.factor_out(size, unknown[0])[1]) != 0:
+                found = call(operator.sub, found, metadata.size_to_torch(rest, symbols, call))
+            symbols[unknown[0]] = found if step == 1 else call(operator.floordiv, found, step)
+
+
+def _torch_op(name: str) -> Any:
+    found: Any = torch.ops
+    for part in native.torch_name(name).split("."):
+        found = getattr(found, part, None)
+    require(isinstance(found, torch_internals.OpOverload), "is not registered with torch")
+    return found
+
+
+class _Lifter:
+    def __init__(self, device: Callable[[str], torch.device], resolve: Resolve | None) -> None:
+        self.device, self.resolve = device, resolve
+        self.graph = Graph()
+        self.values: dict[ir.Value, Any] = {}
+        self.symbols: dict[str, Any] = {}
+        self.sizes: list[Node] = []
+
+    def compute(self, function: Any, *args: Any) -> Node:
+        self.sizes.append(self.graph.create_node("call_function", function, args, name="lifted_size"))
+        return self.sizes[-1]
+
+    def define(self, value: ir.Value, node: Node, name: str) -> None:
+        self.values[value], node.meta["fxmlir_name"] = node, name
+        learn_symbols(self.symbols, types.type_of(value), node, self.compute)
+
+    def node(self, target: Any, args: Iterable[Any], kwargs: dict[str, Any], name: str) -> Node:
+        return self.graph.create_node("call_function", target, tuple(args), kwargs, _plain(name))
+
+    def argument(self, op: ir.Operation, value: Any) -> Any:
+        match value:
+            case OperandRef(position):
+                return self.values[op.operands[position]]
+            case tuple():
+                return [self.argument(op, item) for item in value]
+            case DType():
+                return metadata.dtype_to_torch(value)
+            case {"device": str(device)}:
+                return self.device(device)
+            case {"torch": str(name)} if isinstance(
+                getattr(torch, name, None), torch.layout | torch.memory_format
+            ):
+                return getattr(torch, name)
+        plain = value is None or isinstance(value, int | float | str)
+        require(plain, f"has an argument that the IR does not hold: {value}")
+        return value
+
+    def native(self, op: ir.Operation) -> None:
+        named = native.arguments(op)
+        referred = sum(isinstance(x, OperandRef) for x in torch_internals.tree_leaves(named))
+        args = [self.values[value] for value in list(op.operands)[: len(op.operands) - referred]]
+        if op.name.startswith("py."):
+            require(op.name in _FUNCTIONS, "is Python code, which the IR does not hold")
+            target, order = _FUNCTIONS[op.name], [f"arg{i}" for i in range(len(args) + len(named))]
+        else:
+            target = _torch_op(op.name)
+            order = [a.name for a in torch_internals.schema(target).arguments if not a.kwarg_only]
+        while len(args) < len(order) and order[len(args)] in named:
+            args.append(self.argument(op, named.pop(order[len(args)])))
+        for key in named:
+            require(key.isidentifier() and not keyword.iskeyword(key), f"has no argument {key!r}")
+        kwargs = {key: self.argument(op, value) for key, value in named.items()}
+        name = name_of(op.result)
+        self.define(op.result, self.node(target, args, kwargs, name), name)
+
+    def call(self, op: ir.Operation) -> None:
+        require(self.resolve, "calls a kernel")
+        assert self.resolve is not None
+        target, kwargs = self.resolve(op)
+        results = [r for r in op.results if isinstance(types.type_of(r), types.Tensor)]
+        if not types.tensors_in(tuple(map(types.type_of, op.operands))):
+            kwargs["device"] = self.device(attributes.get(op, program.DEVICE, "meta"))
+        names = attributes.get(op, program.RESULTS) or [""] * len(results)
+        args, single = (self.values[value] for value in op.operands), len(results) == 1
+        node = self.node(target, args, kwargs, (single and names[0]) or "fused")
+        for i, (result, name) in enumerate(zip(results, names, strict=True)):
+            item = node if single else self.node(operator.getitem, (node, i), {}, name or "fused")
+            self.define(result, item, name)
+
+    def visit(self, op: ir.Operation) -> None:
+        if op.name == "func.return":
+            self.graph.output(tuple(self.values[value] for value in op.operands))
+        elif op.name == "func.call":
+            self.call(op)
+        elif op.name == "fx.after":
+            self.values[op.result] = self.values[op.operands[0]]
+        elif op.name == "fx.size":
+            size = types.type_of(op.result)
+            assert isinstance(size, types.SymInt)
+            require(expr.symbols(size.value) <= self.symbols.keys(), "has a size that nothing gives")
+            self.values[op.result] = metadata.size_to_torch(size.value, self.symbols, self.compute)
+        elif not native.is_native(op.name):
+            raise Unsupported("is in no kernel")
+        elif op.result not in self.values and attributes.get(op, "py.target") != "_guards_fn":
+            self.native(op)
+
+    def run(self, function: ir.Operation) -> Graph:
+        inputs = {value: name_of(value) for value in inputs_of(function)}
+        nodes = [self.graph.placeholder(_plain(name)) for name in inputs.values()]
+        for (value, name), node in zip(inputs.items(), nodes, strict=True):
+            node.target = node.name
+            self.define(value, node, name)
+        for op in ops.children(function):
+            try:
+                self.visit(op)
+            except Unsupported as reason:
+                problem = f"'{op.name}' op {reason}, so it has no FX form"
+                raise CompileError(problem, where=ops.source_line(op.location)) from None
+        for node in reversed(self.sizes):
+            if not node.users:
+                self.graph.erase_node(node)
+        return self.graph
+
+
+def _plain(name: str) -> str:
+    name = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return name if name[:1].isalpha() and name != "self" else f"v{name}"
+
+
+def lift(
+    function: ir.Operation, device: Callable[[str], torch.device], resolve: Resolve | None = None
+) -> Graph:
+    """A graph that takes `inputs_of(function)` and returns a tuple.
+
+    `device` maps each device that the IR names to the one to run on. Each node that stands for a
+    value has that value's name in `meta["fxmlir_name"]`.
+    """
+    return _Lifter(device, resolve).run(function)
