@@ -1,15 +1,17 @@
 """Takes a graph, and those nested in it, through import, the passes, the back ends and export."""
 
 import dataclasses
-import operator
 import warnings
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from fxmlir import torch_internals
-from fxmlir.dialects import attributes, native, ops, program, types
+from fxmlir.diagnosis import reproducers, verify
+from fxmlir.diagnosis.accounting import Ledger
+from fxmlir.diagnosis.excerpts import Original
+from fxmlir.dialects import attributes, ops, program
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
 from fxmlir.dialects.errors import CompileError
@@ -18,7 +20,7 @@ from fxmlir.frontend import effects, exporter, importer
 from fxmlir.frontend.importer import Imported
 from fxmlir.options import Options
 from fxmlir.passes import manager
-from fxmlir.report import KernelCall, NativeOp, Report
+from fxmlir.report import Report
 from fxmlir.runtime import kernels
 from fxmlir.targets import Target, gpu_arch
 
@@ -32,36 +34,19 @@ def _calls(module: ir.Operation) -> list[ir.Operation]:
     return [op for op in ops.children(program.graphs(module)[0]) if op.name == "func.call"]
 
 
-def _report(imported: Imported) -> Report:
-    calls, left = [], []
-    for op in ops.children(program.graphs(imported.module.operation)[0]):
-        if op.name == "func.call":
-            attrs = attributes.get_all(op)
-            targets = {name: imported.nodes[name].target for name in attrs[program.REPLACES]}
-            names = {n: str(t) for n, t in targets.items() if t is not operator.getitem}
-            reasons = attrs.get(program.BOUNDARY, ())
-            calls.append(KernelCall(attrs["callee"], tuple(names), tuple(names.values()), reasons))
-        elif (reason := attributes.get(op, native.REASON)) and (
-            types.tensors_in(types.type_of(op.result)) or native.written(op)
-        ):
-            node, line = ops.node_name(op.location) or "", ops.source_line(op.location)
-            left.append(NativeOp(node, native.torch_name(op.name), reason, line))
-    return Report(tuple(calls), tuple(left))
-
-
 class Compilation:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.failures: list[str] = []
 
-    def run(self, root: GraphModule, cls: type | None = None) -> tuple[GraphModule, Report]:
+    def run(self, root: GraphModule) -> tuple[GraphModule, Report]:
         if not _has_values(root):
             raise ValueError(
                 'no node of the graph has meta["val"], so its shapes and dtypes are unknown. '
                 "Make it with torch.export.export or make_fx, or run FakeTensorProp on it."
             )
         with ir_context(), torch_internals.without_dispatch_modes():
-            result = self.transform(root, cls)
+            result = self.transform(root)
         if self.failures:
             warnings.warn(
                 f"{len(self.failures)} kernel(s) failed to compile, so their ops run unfused; "
@@ -70,30 +55,49 @@ class Compilation:
             )
         return result
 
-    def transform(self, root: GraphModule, cls: type | None = None) -> tuple[GraphModule, Report]:
-        options, dumps = self.options, Dumps(self.options.dump_dir)
-        settings = options.settings
+    def transform(self, root: GraphModule) -> tuple[GraphModule, Report]:
+        settings = self.options.settings
         while True:
             imported = importer.import_graph(root, settings)
-            module = imported.module.operation
-            self.check_target(program.Settings.read(module))
-            dumps.start(module)
-            manager.run(module, manager.GRAPH_PIPELINE, verify=options.strict, after=dumps.after)
-            failed = self.build_kernels(module, dumps)
-            if not failed:
+            self.check_target(program.Settings.read(imported.module.operation))
+            with Dumps(self.options.dump_dir) as dumps:
+                outcome = self.attempt(root, imported, settings, dumps)
+            if not isinstance(outcome, list):
                 break
-            settings = dataclasses.replace(settings, failed_nodes=(*settings.failed_nodes, *failed))
-        report = _report(imported)
-        graph = exporter.export_graph(imported, root.graph, self.resolve)
-        if options.dump_dir is not None:
-            manager.run(module, ["schedule"], after=dumps.after)
-        bodies = {}
+            settings = dataclasses.replace(
+                settings, failed_nodes=(*settings.failed_nodes, *outcome)
+            )
+        graph, children, report = outcome
         for node in root.graph.nodes:
             for path, body in effects.bodies(node, root).items():
-                if path not in bodies and _has_values(body):
-                    bodies[path], inner = self.transform(body)
+                if path not in children and _has_values(body):
+                    children[path], inner = self.transform(body)
                     report += inner
-        return exporter.with_graph(root, graph, bodies, cls), report
+        return exporter.with_graph(root, graph, children), report
+
+    def attempt(
+        self, root: GraphModule, imported: Imported, settings: program.Settings, dumps: Dumps
+    ) -> tuple[Graph, dict[str, Any], Report] | list[str]:
+        """The new graph, the modules that it adds and its report, or the nodes to leave out."""
+        options, module, passes = self.options, imported.module.operation, manager.GRAPH_PIPELINE
+        ledger, original = Ledger(module), Original(module) if options.verify else None
+        dumps.start(module)
+        with reproducers.of_passes(
+            passes, lambda: importer.import_graph(root, settings).module, dumps.folder
+        ):
+            manager.run(module, passes, verify=options.strict, after=dumps.after)
+        launches, failed = self.build_kernels(module, dumps)
+        if failed:
+            return failed
+        report = dumps.report = ledger.report(module, launches)
+        graph, checks = exporter.export_graph(imported, root.graph, self.resolve), {}
+        if original is not None:
+            function, replay = program.graphs(module)[0], verify.Replay(passes, dumps.folder)
+            checks = verify.instrument(graph, function, original, dir(root), replay)
+        if dumps.folder is not None:
+            dumps.start_clock()
+            manager.run(module, ["schedule"], after=dumps.after)
+        return graph, checks, report
 
     def check_target(self, settings: program.Settings) -> None:
         if self.options.target != "cuda" or self.options.arch is not None:
@@ -120,33 +124,37 @@ class Compilation:
         ready = device.startswith("cuda") and torch.cuda.is_available()
         return Target("cuda", gpu_arch(torch.device(device))) if ready else None
 
-    def build_kernels(self, module: ir.Operation, dumps: Dumps) -> list[str]:
-        """Registers and compiles each kernel. Returns the nodes of those that fail."""
+    def build_kernels(self, module: ir.Operation, dumps: Dumps) -> tuple[dict[str, int], list[str]]:
+        """Compiles each kernel. Returns how many launches each is, and the nodes of any that fail."""
         settings = program.Settings.read(module)
         known = {program.name_of(f): kernels.register(f) for f in program.kernels(module)}
-        broken: dict[str, bool] = {}
+        launches: dict[str, int] = {}
+        broken: set[str] = set()
         failed: list[str] = []
         for call in _calls(module):
             name, nodes = attributes.get(call, "callee"), attributes.get(call, program.REPLACES)
             target = self.target_for(
                 attributes.get(call, program.DEVICE, settings.device), settings
             )
-            if name not in broken and target is not None:
-                broken[name] = False
+            if name not in launches and name not in broken and target is not None:
                 try:
                     compiled = known[name].program(target)
-                    if self.options.dump_dir is not None:
+                    if dumps.folder is not None:
                         dumps.kernel(name, compiled.listings())
+                    launches[name] = compiled.interface.launches
                 except OSError:
                     raise
                 except Exception as error:
                     problem = f"the kernel for {', '.join(nodes)} did not compile: {error}"
+                    note = reproducers.of_kernel(known[name].text, target, problem, dumps.folder)
+                    failure = CompileError(problem, where=ops.source_line(call.location), note=note)
                     if self.options.strict or set(nodes) <= set(settings.failed_nodes):
-                        raise CompileError(problem, where=ops.source_line(call.location)) from error
-                    self.failures.append(problem)
-                    broken[name] = True
-            failed += nodes if broken.get(name) else ()
-        return failed
+                        raise failure from error
+                    self.failures.append(str(failure))
+                    dumps.failure = failure
+                    broken.add(name)
+            failed += nodes if name in broken else ()
+        return launches, failed
 
     def resolve(self, call: ir.Operation) -> tuple[Any, dict[str, Any]]:
         given = {"target": self.options.target, "autotune": self.options.autotune}

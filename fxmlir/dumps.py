@@ -1,45 +1,93 @@
-"""Writes the IR after each pass, and each kernel's code, to a new folder for each graph."""
+"""Writes the IR after each pass, each kernel's code and a page of both to a new folder."""
+
+from __future__ import annotations
 
 import contextlib
 import itertools
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from fxmlir.dialects import ops
+import torch
+
+from fxmlir import viewer
+from fxmlir.backends import disassembly
+from fxmlir.dialects import sources
 from fxmlir.dialects.bindings import ir
+from fxmlir.report import Report
 
 
 def _new_folder(parent: Path) -> Path:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        parent /= f"rank-{torch.distributed.get_rank()}"
     parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count():
         with contextlib.suppress(FileExistsError):
             (folder := parent / f"graph-{number:03}").mkdir()
             break
-    return folder
+    return folder.absolute()
 
 
 class Dumps:
-    """Does nothing if it has no place to write."""
+    """Does nothing if it has no place to write. As a context, it finishes even on a failure."""
 
     def __init__(self, parent: Path | None) -> None:
         self.parent = parent
+        self.folder: Path | None = None
+        self.report: Report | None = None
+        self.failure: BaseException | None = None
+        self._stages: list[viewer.Stage] = []
+        self._listings: dict[str, dict[str, str]] = {}
+
+    def __enter__(self) -> Dumps:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self.failure = error or self.failure
+        with contextlib.suppress(OSError) if error else contextlib.nullcontext():
+            self.finish()
 
     def start(self, module: ir.Operation) -> None:
         if self.parent is not None:
-            self.folder, self.module, self.count = _new_folder(self.parent), module, 0
-            self.after("import")
+            self.folder, self.module, self._stages = _new_folder(self.parent), module, []
+            self._record("import", None)
+
+    def start_clock(self) -> None:
+        """The next pass is timed from now, and otherwise from the dump before it."""
+        self._started = time.perf_counter()
 
     def after(self, name: str) -> None:
-        if self.parent is not None:
-            self.write(
-                f"{self.count:02}-{name}.mlir",
-                ops.to_text(self.module, locations=True).rstrip() + "\n",
-            )
-            self.count += 1
+        if self.folder is not None:
+            self._record(name, time.perf_counter() - self._started)
+
+    def _record(self, name: str, seconds: float | None) -> None:
+        file, text = f"{len(self._stages):02}-{name}.mlir", sources.listing(self.module)
+        self._write(file, text)
+        self._stages.append(viewer.Stage(name, file, seconds, text))
+        self.start_clock()
 
     def kernel(self, name: str, listings: Mapping[str, str | bytes]) -> None:
+        code = listings.get("o")
+        if isinstance(code, bytes) and (assembly := disassembly.of_object(code)):
+            listings = {**listings, "s": assembly}
         for extension, content in listings.items():
-            self.write(f"{name}.{extension}", content)
+            self._write(f"{name}.{extension}", content)
+        self._listings[name] = {key: t for key, t in listings.items() if isinstance(t, str)}
 
-    def write(self, name: str, content: str | bytes) -> None:
+    def finish(self) -> None:
+        """Writes `index.html`, and `report.json` if there is a report."""
+        if self.folder is None:
+            return
+        if self.report is not None:
+            self._write("report.json", self.report.to_json() + "\n")
+        # A pass that failed may have left the module in any state.
+        module = self.module if self.failure is None else None
+        problem = self.failure and (str(self.failure) or type(self.failure).__name__)
+        page = viewer.page(
+            self.folder.name, self._stages, module, self.report, self._listings, problem
+        )
+        self._write("index.html", page)
+
+    def _write(self, name: str, content: str | bytes) -> None:
+        assert self.folder is not None
         (self.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)

@@ -110,7 +110,9 @@ class Report:
             yield f"  {len(calls):4} x {name}  {' '.join(dict.fromkeys(map(short_op, calls[0].ops)))}"
             if places := _places(source for call in calls for source in call.sources):
                 yield f"{_INDENT}at {places}"
-            before, after = (sum((getattr(c, k) for c in calls), Cost()) for k in ("before", "after"))
+            before, after = (
+                sum((getattr(c, k) for c in calls), Cost()) for k in ("before", "after")
+            )
             yield _INDENT + _change(before, after)
             splits = [split for call in calls for split in call.splits]
             for reason in dict.fromkeys(reason for call in calls for reason in call.boundaries):

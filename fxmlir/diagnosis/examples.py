@@ -57,7 +57,9 @@ def seeded(
     if tensor.is_floating_point() or tensor.is_complex():
         drawn = torch.randn(count, generator=generator) * scale
     else:
-        drawn = torch.randint(2 if tensor.dtype is torch.bool else _INTEGERS, count, generator=generator)
+        drawn = torch.randint(
+            2 if tensor.dtype is torch.bool else _INTEGERS, count, generator=generator
+        )
     tensor.as_strided(count, (1,)).copy_(drawn)
     return tensor
 

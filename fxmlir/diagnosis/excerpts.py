@@ -107,7 +107,11 @@ class Original:
     def _write(self, inputs: list[Read], steps: dict[Read, list[Read]], results: list[Read]) -> str:
         def location(read: Read) -> ir.Location:
             own = read.value.location
-            return ir.Location.name(f"{name_of(read.value)}_before_{read.until}") if read.until else own
+            return (
+                ir.Location.name(f"{name_of(read.value)}_before_{read.until}")
+                if read.until
+                else own
+            )
 
         module = ir.Module.create()
         dataclasses.replace(self._settings, failed_nodes=()).write(module.operation)

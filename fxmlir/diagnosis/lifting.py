@@ -14,12 +14,12 @@ from fxmlir import torch_internals
 from fxmlir.dialects import attributes, expr, native, ops, program, types
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import DType
 from fxmlir.dialects.errors import CompileError, Unsupported
 from fxmlir.dialects.ops import require
-from fxmlir.frontend import metadata
+from fxmlir.frontend import importer, metadata
 from fxmlir.frontend.exporter import Resolve
 
+_CONSTANTS = (type(None), int, float, str, torch.dtype, torch.layout, torch.memory_format)
 _OPERATORS = "getitem add sub mul floordiv truediv mod pow neg abs eq ne lt le gt ge and_ or_"
 _FUNCTIONS = {
     f"py.{name}": getattr(owner, name)
@@ -78,7 +78,9 @@ class _Lifter:
         self.sizes: list[Node] = []
 
     def compute(self, function: Any, *args: Any) -> Node:
-        self.sizes.append(self.graph.create_node("call_function", function, args, name="lifted_size"))
+        self.sizes.append(
+            self.graph.create_node("call_function", function, args, name="lifted_size")
+        )
         return self.sizes[-1]
 
     def define(self, value: ir.Value, node: Node, name: str) -> None:
@@ -94,22 +96,17 @@ class _Lifter:
                 return self.values[op.operands[position]]
             case tuple():
                 return [self.argument(op, item) for item in value]
-            case DType():
-                return metadata.dtype_to_torch(value)
             case {"device": str(device)}:
                 return self.device(device)
-            case {"torch": str(name)} if isinstance(
-                getattr(torch, name, None), torch.layout | torch.memory_format
-            ):
-                return getattr(torch, name)
-        plain = value is None or isinstance(value, int | float | str)
-        require(plain, f"has an argument that the IR does not hold: {value}")
-        return value
+        found = importer.decode_constant(value)
+        require(
+            isinstance(found, _CONSTANTS), f"has an argument that the IR does not hold: {value}"
+        )
+        return found
 
     def native(self, op: ir.Operation) -> None:
         named = native.arguments(op)
-        referred = sum(isinstance(x, OperandRef) for x in torch_internals.tree_leaves(named))
-        args = [self.values[value] for value in list(op.operands)[: len(op.operands) - referred]]
+        args = self.argument(op, native.leading(op, named))
         if op.name.startswith("py."):
             require(op.name in _FUNCTIONS, "is Python code, which the IR does not hold")
             target, order = _FUNCTIONS[op.name], [f"arg{i}" for i in range(len(args) + len(named))]
@@ -125,8 +122,8 @@ class _Lifter:
         self.define(op.result, self.node(target, args, kwargs, name), name)
 
     def call(self, op: ir.Operation) -> None:
-        require(self.resolve, "calls a kernel")
-        assert self.resolve is not None
+        if self.resolve is None:
+            raise Unsupported("calls a kernel")
         target, kwargs = self.resolve(op)
         results = [r for r in op.results if isinstance(types.type_of(r), types.Tensor)]
         if not types.tensors_in(tuple(map(types.type_of, op.operands))):
@@ -148,11 +145,16 @@ class _Lifter:
         elif op.name == "fx.size":
             size = types.type_of(op.result)
             assert isinstance(size, types.SymInt)
-            require(expr.symbols(size.value) <= self.symbols.keys(), "has a size that nothing gives")
+            require(
+                expr.symbols(size.value) <= self.symbols.keys(), "has a size that nothing gives"
+            )
             self.values[op.result] = metadata.size_to_torch(size.value, self.symbols, self.compute)
         elif not native.is_native(op.name):
             raise Unsupported("is in no kernel")
-        elif op.result not in self.values and attributes.get(op, "py.target") != "_guards_fn":
+        elif (
+            op.result not in self.values
+            and attributes.get(op, "py.target") != torch_internals.GUARDS
+        ):
             self.native(op)
 
     def run(self, function: ir.Operation) -> Graph:

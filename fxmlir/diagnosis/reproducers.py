@@ -1,14 +1,22 @@
 """A failure as a file: IR, under the `RUN:` line that fails on it."""
 
+from __future__ import annotations
+
+import contextlib
 import itertools
 import re
 import shlex
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fxmlir.dialects import sources
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.errors import PassError
+
+if TYPE_CHECKING:
+    from fxmlir.targets import Target
 
 _RUN = re.compile(r"^// RUN: fxmlir-opt %s (.*)$", re.MULTILINE)
 
@@ -58,4 +66,25 @@ def write(
     except (OSError, RuntimeError) as error:  # which must not hide the failure itself
         return f"no reproducer could be written: {error}"
     command = f"fxmlir-opt {shlex.quote(str(path))}"
+    if '"custom.' in text:
+        command += " --import FILE_WITH_YOUR_OPS.py"
     return f"`{command} --run-reproducer` replays it, and `--reduce` instead shrinks it"
+
+
+@contextlib.contextmanager
+def of_passes(
+    names: Sequence[str], pristine: Callable[[], ir.Module], folder: Path | None
+) -> Iterator[None]:
+    """Writes one if a pass fails. `pristine` makes the input again, so success costs no copy."""
+    try:
+        yield
+    except PassError as error:
+        module = pristine()
+        note = write(folder, sources.listing(module.operation), pass_flags(names), error.message)
+        raise PassError(error.message, where=error.where, note=note) from error.__cause__
+
+
+def of_kernel(text: str, target: Target, problem: str, folder: Path | None) -> str:
+    """For a kernel that a back end cannot compile."""
+    flags = {"cpu": ["--emit=llvm"], "interpret": ["--emit=triton"]}.get(target.kind)
+    return write(folder, text + "\n", flags or ["--emit=llvm", f"--arch={target.arch}"], problem)

@@ -112,7 +112,9 @@ class Check(torch.nn.Module):
         reference = self._references[device]
         expected = reference.run(Interpreter(torch.nn.Module(), graph=reference.graph), inputs)
         nudged = tolerance.Nudged(reference.graph, fast=reference.fast)
-        found = tolerance.compare(actual, expected, functools.partial(reference.run, nudged, inputs))
+        found = tolerance.compare(
+            actual, expected, functools.partial(reference.run, nudged, inputs)
+        )
         self.runs += 1
         for result, tensor, difference in zip(self.results, actual, found, strict=True):
             if difference.beyond:
@@ -168,8 +170,13 @@ class _Instrumenter:
         made = types.tensors_in(tuple(map(types.type_of, call.results)))
 
         def fits(name: str, type_: types.Tensor) -> bool:
-            own = types.type_of(self.original.values[name]) if name in self.original.values else None
-            return isinstance(own, types.Tensor) and (own.shape, own.dtype) == (type_.shape, type_.dtype)
+            own = (
+                types.type_of(self.original.values[name]) if name in self.original.values else None
+            )
+            return isinstance(own, types.Tensor) and (own.shape, own.dtype) == (
+                type_.shape,
+                type_.dtype,
+            )
 
         return [
             a or b if fits(a or b, type_) else ""
@@ -182,9 +189,13 @@ class _Instrumenter:
             if op.name != native.GETITEM:
                 place = sources.quote(ops.source_line(op.location) or "")
                 lines.setdefault(place, []).append(short_op(native.torch_name(op.name)))
-        found = [f"it computes {' '.join(names)}{at and f' at {at}'}" for at, names in lines.items()]
+        found = [
+            f"it computes {' '.join(names)}{at and f' at {at}'}" for at, names in lines.items()
+        ]
         feeding = {self.partial[n] for n in node.all_input_nodes if n in self.partial}
-        found += [f"it reads a partial result of {k}, which is checked with it" for k in sorted(feeding)]
+        found += [
+            f"it reads a partial result of {k}, which is checked with it" for k in sorted(feeding)
+        ]
         return list(map(sources.printable, found))
 
     def check(self, node: Node, call: ir.Operation) -> Check | None:
@@ -204,7 +215,9 @@ class _Instrumenter:
             check = Check(kernel.signature.name, excerpt.text, results, notes, self.replay)
             node.args = (node.args, tuple(map(self.holder, excerpt.inputs)))
         items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
-        for i, (name, stored) in enumerate(zip(names, attributes.get(call, program.RESULTS), strict=True)):
+        for i, (name, stored) in enumerate(
+            zip(names, attributes.get(call, program.RESULTS), strict=True)
+        ):
             item = node if len(names) == 1 else items[i]
             if not name:
                 self.partial[item] = kernel.signature.name
@@ -231,7 +244,9 @@ def instrument(
     Returns those, under names that are not `taken`.
     """
     state = _Instrumenter(graph, original, replay)
-    calls = (op for op in ops.children(function) if op.name.startswith(("func.call", "custom.fxmlir.")))
+    calls = (
+        op for op in ops.children(function) if op.name.startswith(("func.call", "custom.fxmlir."))
+    )
     paths = (path for n in itertools.count() if (path := f"verify_{n}") not in taken)
     checks, results = {}, set[Node]()
     for node in list(graph.nodes):
