@@ -100,6 +100,12 @@ def _is_ours(text: str) -> bool:
     return entry is not None and entry.module is not None
 
 
+def load(text: str) -> Any:
+    """Imports one of our passes, if that is what this names."""
+    source = PASSES[name_of(text)].module if _is_ours(text) else None
+    return source and importlib.import_module(f"{__package__}.{source}")
+
+
 def _upstream(text: str) -> passmanager.PassManager:
     manager = passmanager.PassManager("builtin.module")
     try:
@@ -143,8 +149,7 @@ def _run_upstream(module: ir.Operation, text: str, *, verify: bool) -> None:
 
 
 def _run_ours(module: ir.Operation, text: str, *, verify: bool) -> None:
-    name = name_of(text)
-    action = importlib.import_module(f"{__package__}.{PASSES[name].module}").run
+    name, action = name_of(text), load(text).run
     raised: list[BaseException] = []
 
     def run_pass(op: ir.Operation, handle: Any) -> None:

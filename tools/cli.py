@@ -6,6 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from fxmlir.dialects.errors import CompileError
+from fxmlir.tools import loading
+
 
 def _demo(args: argparse.Namespace) -> None:
     from fxmlir.tools import demo
@@ -47,10 +50,44 @@ def _bench(args: argparse.Namespace) -> None:
         results.write(found, args.device, args.out, f"{args.suite}-{args.device}")
 
 
+def _explain(args: argparse.Namespace) -> None:
+    from fxmlir.tools import programs
+
+    programs.explain(args)
+
+
+def _verify(args: argparse.Namespace) -> None:
+    from fxmlir.tools import programs
+
+    programs.verify(args)
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _add_diagnosis(explain: argparse.ArgumentParser, verify: argparse.ArgumentParser) -> None:
+    explain.set_defaults(run=_explain)
+    verify.set_defaults(run=_verify)
+    explain.add_argument("--json", action="store_true", help="print the report as JSON")
+    explain.add_argument("--arch", help="the GPU to compile for when none is present")
+    verify.add_argument(
+        "--inputs",
+        type=Path,
+        metavar="FILE",
+        help="a tuple or a dict from torch.save; by default the program's example inputs",
+    )
+    for command in (explain, verify):
+        command.add_argument("program", type=Path, help="a .pt2 file from torch.export.save")
+        command.add_argument("--target", choices=("auto", "cpu", "cuda", "interpret"))
+        command.add_argument("--numerics", choices=("eager", "fast"))
+        command.add_argument(
+            "--bypass-ops", nargs="+", metavar="OP", help="ops that stay native, such as aten.silu"
+        )
+        command.add_argument("--dump-dir", type=Path, metavar="DIR", help="write dumps here")
+        loading.add_import_flag(command)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,6 +95,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     demo = commands.add_parser("demo", help="fuse a small Llama, check it and time it")
     demo.set_defaults(run=_demo)
+    _add_diagnosis(
+        commands.add_parser("explain", help="say what is fused in an exported program, and why"),
+        commands.add_parser("verify", help="run each of its kernels beside the ops it replaced"),
+    )
     bench = commands.add_parser("bench", help="race eager and Inductor")
     bench.set_defaults(run=_bench)
     bench.add_argument(
@@ -84,10 +125,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     import torch
 
-    if args.device == "cuda" and not torch.cuda.is_available():
+    if getattr(args, "device", None) == "cuda" and not torch.cuda.is_available():
         sys.exit("fxmlir: error: --device cuda needs a GPU, and torch finds none")
     try:
         args.run(args)
+    except CompileError as error:
+        sys.exit(str(error) if error.where else f"fxmlir: error: {error}")
     except (ValueError, OSError) as error:
         sys.exit(f"fxmlir: error: {error}")
 

@@ -45,7 +45,11 @@ def example_sizes(settings: program.Settings, declared: Sequence[types.Type]) ->
 
 
 def seeded(
-    type_: types.Type, symbols: Mapping[str, int], generator: torch.Generator, scale: float = 1.0
+    type_: types.Type,
+    symbols: Mapping[str, int],
+    generator: torch.Generator,
+    *,
+    is_weight: bool = False,
 ) -> Any:
     """Normal floats, or small natural numbers, on the CPU."""
     if isinstance(type_, tuple):
@@ -55,6 +59,9 @@ def seeded(
     tensor = metadata.empty(type_, symbols, "cpu")
     count = (tensor.untyped_storage().nbytes() // tensor.element_size(),)
     if tensor.is_floating_point() or tensor.is_complex():
+        scale = (
+            max(tensor.shape[1:].numel(), 1) ** -0.5 if is_weight else 1
+        )  # keeps layers in range
         drawn = torch.randn(count, generator=generator) * scale
     else:
         drawn = torch.randint(

@@ -19,6 +19,8 @@ from fxmlir.dialects.ops import require
 from fxmlir.frontend import importer, metadata
 from fxmlir.frontend.exporter import Resolve
 
+NAME, SOURCE = "fxmlir_name", "fxmlir_source"
+
 _CONSTANTS = (type(None), int, float, str, torch.dtype, torch.layout, torch.memory_format)
 _OPERATORS = "getitem add sub mul floordiv truediv mod pow neg abs eq ne lt le gt ge and_ or_"
 _FUNCTIONS = {
@@ -84,7 +86,8 @@ class _Lifter:
         return self.sizes[-1]
 
     def define(self, value: ir.Value, node: Node, name: str) -> None:
-        self.values[value], node.meta["fxmlir_name"] = node, name
+        self.values[value] = node
+        node.meta.update({NAME: name, SOURCE: ops.source_line(value.location)})
         learn_symbols(self.symbols, types.type_of(value), node, self.compute)
 
     def node(self, target: Any, args: Iterable[Any], kwargs: dict[str, Any], name: str) -> Node:
@@ -186,6 +189,6 @@ def lift(
     """A graph that takes `inputs_of(function)` and returns a tuple.
 
     `device` maps each device that the IR names to the one to run on. Each node that stands for a
-    value has that value's name in `meta["fxmlir_name"]`.
+    value has that value's name in `meta[NAME]`, and its line in `meta[SOURCE]`.
     """
     return _Lifter(device, resolve).run(function)

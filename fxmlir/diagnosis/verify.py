@@ -7,7 +7,8 @@ producers really gave, so errors do not add up, and the kernel that is named is 
 import functools
 import itertools
 import operator
-from collections.abc import Container, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -144,6 +145,18 @@ def describe_ulps(ulps: float) -> str:
     return f"{ulps:.2g} ULP{'s' * (ulps != 1)}" if ulps < 10 else f"{ulps:,.0f} ULPs"
 
 
+def summary(checks: Iterable[Check]) -> str:
+    """For each kernel, how often it was compared, and the largest error."""
+    runs: Counter[str] = Counter()
+    worst: dict[str, float] = {}
+    for check in checks:
+        runs[check.kernel] += check.runs
+        worst[check.kernel] = max(worst.get(check.kernel, 0), check.ulps)
+    verdicts = {k: f"within {describe_ulps(u)}" if u else "exact" for k, u in worst.items()}
+    lines = [f"{n:6} x {k}  {verdicts[k] if n else 'not reached'}" for k, n in runs.items()]
+    return "\n".join([*lines, f"{runs.total()} kernel calls agree with eager"])
+
+
 class _Instrumenter:
     def __init__(self, graph: Graph, original: Original, replay: Replay | None) -> None:
         self.graph, self.original, self.replay = graph, original, replay
@@ -258,7 +271,7 @@ def instrument(
                 node.op, node.target = "call_module", next(paths)
                 checks[node.target] = check
         elif node not in results:
-            name = ops.node_name(call.location) if call else node.meta.get("fxmlir_name", node.name)
+            name = ops.node_name(call.location) if call else node.meta.get(lifting.NAME, node.name)
             state.available[name or ""] = node
             state.ran(name or "", node)
     return checks

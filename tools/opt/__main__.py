@@ -1,0 +1,3 @@
+from fxmlir.tools.opt import main
+
+main()

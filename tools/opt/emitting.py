@@ -1,0 +1,69 @@
+"""`--emit`: a module as FX code, or its kernels as a back end writes them."""
+
+import torch
+from torch.fx import GraphModule
+
+from fxmlir import targets
+from fxmlir.backends import disassembly
+from fxmlir.dialects import kernel, ops, program, sources
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.errors import CompileError
+from fxmlir.targets import Target
+from fxmlir.tools.opt import running
+
+_USUAL_GPU = "sm_90"
+_EXTENSIONS = {
+    "triton": ("py",),
+    "ttir": ("ttir",),
+    "ptx": ("ptx",),
+    "llvm": ("ll", "llir"),
+    "asm": ("o", "cubin", "amdgcn"),
+}
+_COMMENTS = {"triton": "#", "ttir": "//", "ptx": "//", "llvm": ";", "asm": "#"}
+
+
+def _target(settings: program.Settings, form: str, arch: str | None) -> Target:
+    if arch is None and form == "triton":
+        return Target("interpret")  # the source is wanted even if it does not compile
+    on_gpu = settings.target == "interpret" or settings.device_kind(None) == "cuda"
+    if arch is None and form in ("llvm", "asm") and not on_gpu:
+        return Target("cpu")
+    if form == "ptx" and (arch or "").startswith("gfx"):
+        raise CompileError(f"{arch} has no PTX; --emit=asm gives its AMDGCN")
+    return Target("cuda", arch or _USUAL_GPU)
+
+
+def _as_text(extension: str, content: str | bytes) -> str:
+    if isinstance(content, str):
+        return content
+    text = (disassembly.of_object if extension == "o" else disassembly.of_cubin)(content)
+    if text is None:
+        tool = "objdump or llvm-objdump on PATH" if extension == "o" else "Triton's nvdisasm"
+        raise CompileError(f"--emit=asm needs {tool} to read this code; --emit=llvm does not")
+    return text
+
+
+def _code(function: ir.Operation, form: str, target: Target) -> str:
+    name = program.name_of(function)
+    try:
+        listings = targets.build(ops.to_text(function, locations=True), target).listings()
+    except Exception as error:
+        where = ops.source_line(function.location)
+        raise CompileError(f"{name} did not compile: {error}", where=where) from error
+    return "\n".join(
+        f"{_COMMENTS[form]} ----- {sources.printable(name)} -----\n{_as_text(key, content).strip()}\n"
+        for key, content in listings.items()
+        if key.rpartition(".")[2] in _EXTENSIONS[form]
+    )
+
+
+def emit(module: ir.Operation, form: str, arch: str | None) -> str:
+    settings = program.Settings.read(module)
+    if form == "fx":
+        graphs = running.lift_all(module, torch.device)
+        codes = (GraphModule(torch.nn.Module(), graph).code.strip() for graph in graphs.values())
+        return "\n\n\n".join(codes) + "\n"
+    functions = [f for f in program.kernels(module) if kernel.SCHEDULED not in f.attributes]
+    if not functions:
+        raise CompileError("there is no kernel to emit: no op of the module was fused")
+    return "\n".join(_code(f, form, _target(settings, form, arch)) for f in functions)

@@ -1,0 +1,112 @@
+"""The input: MLIR text, MLIR bytecode or an exported program, told apart by their first bytes."""
+
+import operator
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fxmlir.dialects import ops, program, sources
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.errors import CompileError
+from fxmlir.tools import loading
+from fxmlir.tools.opt import diagnostics, validation
+from fxmlir.tools.opt.arguments import SEPARATOR
+from fxmlir.tools.opt.diagnostics import Diagnostic, Rejected
+
+_BYTECODE, _ZIP = b"ML\xefR", b"PK\x03\x04"
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    content: str | bytes
+    values: dict[str, Any] = field(default_factory=dict)  # that an exported program came with
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else ""
+
+    def split(self) -> list["Input"]:
+        """Its parts, each after as many empty lines as keep its line numbers."""
+        parts, skipped = [], 0
+        for text in re.split(rf"^{SEPARATOR}(?=[ \t]*$)", self.text, flags=re.MULTILINE):
+            parts.append(Input(self.name, "\n" * skipped + text))
+            skipped += text.count("\n")
+        return parts if len(parts) > 1 else [self]
+
+
+def _exported(data: bytes, name: str) -> Input:
+    from fxmlir import torch_internals
+    from fxmlir.frontend import importer
+
+    exported = loading.program(data, name)
+    root = exported.module()
+    inputs = (node.name for node in root.graph.find_nodes(op="placeholder"))
+    values = dict(zip(inputs, torch_internals.tree_leaves(exported.example_inputs), strict=False))
+    for node in root.graph.find_nodes(op="get_attr"):
+        values[node.name] = operator.attrgetter(node.target)(root)
+    imported = importer.import_graph(root, program.Settings())
+    return Input(name, sources.listing(imported.module.operation), values)
+
+
+def name_of(path: str) -> str:
+    return "<stdin>" if path == "-" else path
+
+
+def read(path: str) -> Input:
+    name = name_of(path)
+    data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    if data.startswith(_ZIP):
+        return _exported(data, name)
+    if data.startswith(_BYTECODE):
+        return Input(name, data)
+    try:
+        return Input(name, data.decode("utf-8-sig").replace("\r\n", "\n"))
+    except UnicodeDecodeError:
+        raise CompileError("not UTF-8 text, MLIR bytecode or an exported program") from None
+
+
+def _name_the_file(module: ir.Operation, name: str) -> None:
+    """MLIR calls the file of a string `-`."""
+
+    def named(place: ir.Location) -> ir.Location:
+        unnamed = isinstance(place, ir.FileLineColLoc) and place.filename == "-"
+        return ir.Location.file(name, place.start_line, place.start_col) if unnamed else place
+
+    for op in ops.walk(module):
+        op.location = named(op.location)
+        for block in (block for region in op.regions for block in region.blocks):
+            for argument in block.arguments:
+                argument.set_location(named(argument.location))
+
+
+def _parse(content: str | bytes, name: str) -> ir.Module:
+    try:
+        module = ir.Module.parse(content)
+        _name_the_file(module.operation, name)
+        validation.check(module.operation)
+    except ir.MLIRError as error:
+        found = list(diagnostics.of_mlir(error.error_diagnostics, name))
+        raise Rejected(*found or [Diagnostic("error", error.message)]) from None
+    except CompileError as error:
+        raise Rejected(*diagnostics.of_exception(error)) from None
+    return module
+
+
+def parse(source: Input) -> ir.Module:
+    try:
+        return _parse(source.content, source.name)
+    except Rejected as error:
+        # A dump's locations point at the model, but what needs mending is a line of the dump.
+        origin = error.found[0].where
+        if not source.text or sources.split(origin or "")[0] == source.name:
+            raise
+        bare = re.sub(r"(?<!=) loc\(#\w+\)", lambda found: " " * len(found[0]), source.text)
+        try:
+            _parse(bare, source.name)
+        except Rejected as placed:
+            note = [Diagnostic("note", f"it comes from {origin}")] if origin else []
+            raise Rejected(*placed.found, *note) from None
+        raise

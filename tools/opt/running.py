@@ -1,0 +1,194 @@
+"""`--run` and `--verify-numerics`: runs a module's graphs, and the kernels that nothing calls."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph, Interpreter, Node
+
+from fxmlir.diagnosis import examples, lifting, verify
+from fxmlir.diagnosis.excerpts import Original
+from fxmlir.dialects import attributes, errors, kernel, native, ops, program, types
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.errors import CompileError, Unsupported
+from fxmlir.frontend import metadata
+from fxmlir.passes.fuse.outline import kernel_name
+from fxmlir.runtime import kernels
+from fxmlir.runtime.signature import concrete
+from fxmlir.tools import loading
+
+Place = Callable[[str], torch.device]
+
+
+def originals(module: ir.Operation, is_imported: bool) -> list[Original]:
+    if not is_imported:
+        note = "give it 00-import.mlir, an exported program or a reproducer"
+        raise CompileError("--verify-numerics needs the ops from before decompose", note=note)
+    return [Original(module, position) for position in range(len(program.graphs(module)))]
+
+
+def _placement(settings: program.Settings) -> Place:
+    def place(name: str) -> torch.device:
+        device = torch.device(settings.device if name == "meta" else name)
+        if settings.target in ("cpu", "interpret"):
+            return torch.device("cpu")
+        if settings.target != "cuda" and device.type != "cuda":
+            return torch.device("cpu")
+        if not torch.cuda.is_available():
+            note = "--target=interpret runs its GPU kernels on the CPU"
+            raise CompileError("this module runs on a GPU, and torch finds none", note=note)
+        return torch.device("cuda") if settings.device == "cpu" or device.type == "meta" else device
+
+    return place
+
+
+def _call_unused_kernels(module: ir.Operation) -> None:
+    """Adds a graph for each, as for the kernel of a reproducer."""
+    called = {attributes.get(op, "callee") for op in ops.walk(module) if op.name == "func.call"}
+    for function in program.kernels(module):
+        name, arguments = program.name_of(function), ops.body(function).arguments
+        if name not in called and kernel.SCHEDULED not in function.attributes:
+            with ir.InsertionPoint(ops.body(module)), function.location:
+                places = [argument.location for argument in arguments]
+                graph = ops.create_function(f"call_{name}", [a.type for a in arguments], places)
+                with ir.InsertionPoint(ops.body(graph)):
+                    results = [value.type for value in ops.children(function)[-1].operands]
+                    callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
+                    call = ops.create("func.call", results, list(ops.body(graph).arguments), callee)
+            ops.finish_function(graph, [r for r in call.results if types.type_of(r) is not None])
+
+
+def lift_all(module: ir.Operation, place: Place) -> dict[str, Graph]:
+    """Each graph, by its name."""
+    _call_unused_kernels(module)
+    target = program.Settings.read(module).target
+    functions = {program.name_of(function): function for function in program.kernels(module)}
+
+    def resolve(call: ir.Operation) -> tuple[Any, dict[str, Any]]:
+        if (function := functions.get(attributes.get(call, "callee"))) is None:
+            raise Unsupported("calls a function that is not a kernel")
+        copy = function.clone(ip=False).operation
+        kernel_name(copy)  # the same as before, unless its IR was edited
+        return kernels.register(copy).op, {} if target == "auto" else {"target": target}
+
+    return {program.name_of(f): lifting.lift(f, place, resolve) for f in program.graphs(module)}
+
+
+def read_values(path: Path, module: ir.Operation) -> dict[str, Any]:
+    """The contents of `--inputs`, by the names of the first function's inputs."""
+    positional, named = loading.inputs(path)
+    functions = (*program.graphs(module), *program.kernels(module))
+    names = [lifting.name_of(value) for f in functions for value in lifting.inputs_of(f)]
+    if unknown := [name for name in named if name not in names]:
+        problem = f"the module has no input {unknown[0]!r}; it has {', '.join(names[:12])}"
+        raise CompileError(problem, where=str(path))
+    if len(positional) > len(names):
+        problem = f"this has {len(positional)} values, and the module takes {len(names)}"
+        raise CompileError(problem, where=str(path))
+    return dict(zip(names, positional, strict=False)) | named
+
+
+def _check(name: str, value: Any, type_: types.Type, symbols: Mapping[str, int] | None) -> None:
+    """Without the symbols, only its rank and dtype."""
+    if isinstance(type_, types.Tensor):
+        found = metadata.type_of(value, "")
+        fits = isinstance(found, types.Tensor) and found.dtype is type_.dtype
+        fits = fits and value.dim() == len(type_.shape)
+        if not fits or (symbols is not None and value.shape != concrete(type_.shape, symbols)):
+            given = found or f"a {type(value).__name__}"
+            raise CompileError(f"the input '{name}' is {given}, but the module takes {type_}")
+
+
+def arguments(
+    function: ir.Operation, settings: program.Settings, given: Mapping[str, Any], seed: int
+) -> dict[str, Any]:
+    """A value for each input. A seeded one depends on its own name and type alone."""
+    inputs = {lifting.name_of(value): value for value in lifting.inputs_of(function)}
+    declared = {name: types.type_of(value) for name, value in inputs.items()}
+    known = [name for name in declared if name in given]
+    for name in known:
+        _check(name, given[name], declared[name], None)
+    symbols = examples.example_sizes(settings, list(declared.values()))
+    symbols |= examples.symbols_in([declared[n] for n in known], [given[n] for n in known])
+    place, found = _placement(settings), {}
+    for name, type_ in declared.items():
+        value, source = given.get(name), ops.producer(inputs[name])
+        if value is None or getattr(value, "is_meta", False):
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            is_weight = source is not None and source.name == native.PARAMETER
+            value = examples.seeded(type_, symbols, generator, is_weight=is_weight)
+        else:
+            _check(name, value, type_, symbols)
+            value = examples.duplicate(value)
+        if isinstance(type_, types.Tensor):
+            value = examples.conform(
+                value.to(place(type_.device or settings.device)), type_, symbols
+            )
+        found[name] = value
+    return found
+
+
+class _Runner(Interpreter):
+    """Reports a failure at its op, and can keep a copy of each value."""
+
+    def __init__(
+        self, graph: Graph, children: Mapping[str, torch.nn.Module], *, keep: bool
+    ) -> None:
+        super().__init__(torch.nn.ModuleDict(children), graph=graph)
+        self.extra_traceback, self.keep = False, keep
+        self.values: dict[str, Any] = {}
+
+    def run_node(self, node: Node) -> Any:
+        try:
+            with torch.no_grad():
+                value = super().run_node(node)
+        except CompileError:
+            raise
+        except Exception as error:
+            problem = f"running '{node.name}' failed: {errors.describe(error)}"
+            raise CompileError(problem, where=node.meta.get(lifting.SOURCE)) from error
+        if self.keep and node.meta.get(lifting.NAME):
+            self.values[node.meta[lifting.NAME]] = examples.duplicate(value)
+        return value
+
+
+def all_values(module: ir.Operation, given: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """What each node gives in eager, by its name. Of IR with primitives, only what is given."""
+    settings, found = program.Settings.read(module), dict(given)
+    for function in program.graphs(module):
+        try:
+            runner = _Runner(lifting.lift(function, _placement(settings)), {}, keep=True)
+            runner.run(*arguments(function, settings, given, seed).values())
+        except CompileError:
+            continue
+        found |= runner.values
+    return found
+
+
+def _describe(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    return f"{metadata.type_of(value, '')}\n{value.detach().cpu()}"
+
+
+def run(
+    module: ir.Operation, given: Mapping[str, Any], seed: int, references: list[Original] | None
+) -> str:
+    settings = program.Settings.read(module)
+    graphs, lines = lift_all(module, _placement(settings)), []
+    if not graphs:
+        raise CompileError("the module has no function to run")
+    for position, function in enumerate(program.graphs(module)):
+        graph = graphs[name := program.name_of(function)]
+        checks = verify.instrument(graph, function, references[position]) if references else {}
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            inputs = arguments(function, settings, given, seed)
+            results = _Runner(graph, checks, keep=False).run(*inputs.values())
+        if references:
+            lines += [f"@{name}", verify.summary(checks.values())]
+        else:
+            lines += [f"@{name} result {i}: {_describe(value)}" for i, value in enumerate(results)]
+    return "".join(f"{line}\n" for line in lines)

@@ -1,0 +1,86 @@
+"""What MLIR's verifier cannot see: attributes, and native ops, which are unregistered.
+
+Import writes these correctly, so only IR from a file is checked.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from fxmlir.dialects import attributes, errors, native, ops, program, types
+from fxmlir.dialects.attributes import OperandRef
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.errors import CompileError, Unsupported
+from fxmlir.dialects.ops import require
+from fxmlir.passes import manager
+
+_EFFECTS = (native.RANDOM, native.ORDERED, native.UNKNOWN)
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, tuple) and all(isinstance(item, kind) for item in value)
+
+
+def _symbols(value: Any) -> None:
+    entries = value.values() if isinstance(value, dict) else [None]
+    valid = all(isinstance(e, dict) and _is_list_of(tuple(e.values()), int) for e in entries)
+    require(valid, "needs symbols like {n = {min = 0, max = 64, example = 8}}")
+
+
+def _choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    require(value in choices, f"needs '{name}' to be one of {', '.join(choices)}")
+
+
+def _module(op: ir.Operation) -> None:
+    settings, defaults = program.Settings.read(op), program.Settings()
+    for name in (field.name for field in dataclasses.fields(settings)):
+        value, kind = getattr(settings, name), type(getattr(defaults, name))
+        fits = _is_list_of(value, str) if kind is tuple else isinstance(value, kind)
+        wanted = "list of strings" if kind is tuple else kind.__name__
+        require(fits, f"needs 'fx.{name}' to be a {wanted}")
+    for name in ("target", "numerics"):
+        _choice(f"fx.{name}", getattr(settings, name), manager.OPTIONS[name])
+    _symbols(settings.symbols)
+
+
+def _function(op: ir.Operation) -> None:
+    for block in op.regions[0].blocks:
+        for argument in block.arguments:
+            types.type_of(argument)
+    if (facts := attributes.get(op, program.KERNEL)) is not None:
+        whole = isinstance(facts, dict) and facts.keys() == {"numerics", "symbols"}
+        require(whole, f"needs '{program.KERNEL}' to hold numerics and symbols")
+        _choice("numerics", facts["numerics"], manager.OPTIONS["numerics"])
+        _symbols(facts["symbols"])
+
+
+def _native(op: ir.Operation) -> None:
+    require(len(op.results) == 1, "needs one result; several are a tuple")
+    types.type_of(op.result)
+    named = native.leaves(tuple(native.arguments(op).values()))
+    positions = [leaf.position for leaf in named if isinstance(leaf, OperandRef)]
+    for key in (native.WRITES, native.ALIASES):
+        listed = attributes.get(op, key, ())
+        require(_is_list_of(listed, int), f"needs '{key}' to list positions of operands")
+        positions += listed
+    for position in positions:
+        require(0 <= position < len(op.operands), f"has no operand {position}")
+    _choice(native.EFFECT, attributes.get(op, native.EFFECT, native.ORDERED), _EFFECTS)
+
+
+def check(module: ir.Operation) -> None:
+    rules: dict[str, Callable[[ir.Operation], None]] = {
+        "builtin.module": _module,
+        "func.func": _function,
+    }
+    for op in ops.walk(module):
+        name = op.name
+        try:
+            if rule := _native if native.is_native(name) else rules.get(name):
+                rule(op)
+        except Exception as error:
+            expected = isinstance(error, Unsupported | ValueError)
+            problem = str(error) if expected else f"is malformed: {errors.describe(error)}"
+            raise CompileError(
+                f"'{name}' op {problem}", where=ops.source_line(op.location)
+            ) from None
