@@ -125,7 +125,7 @@ class Compilation:
         return Target("cuda", gpu_arch(torch.device(device))) if ready else None
 
     def build_kernels(self, module: ir.Operation, dumps: Dumps) -> tuple[dict[str, int], list[str]]:
-        """Compiles each kernel. Returns how many launches each is, and the nodes of any that fail."""
+        """Compiles each kernel. Returns the launches of each, and the nodes of any that fail."""
         settings = program.Settings.read(module)
         known = {program.name_of(f): kernels.register(f) for f in program.kernels(module)}
         launches: dict[str, int] = {}

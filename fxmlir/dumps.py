@@ -82,7 +82,7 @@ class Dumps:
             self._write("report.json", self.report.to_json() + "\n")
         # A pass that failed may have left the module in any state.
         module = self.module if self.failure is None else None
-        problem = self.failure and (str(self.failure) or type(self.failure).__name__)
+        problem = None if self.failure is None else str(self.failure) or repr(self.failure)
         page = viewer.page(
             self.folder.name, self._stages, module, self.report, self._listings, problem
         )

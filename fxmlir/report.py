@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fxmlir.dialects import sources
@@ -59,6 +59,11 @@ def short_op(op: str) -> str:
     return op.split(".")[1] if "." in op else op
 
 
+def totals(calls: Sequence[KernelCall]) -> tuple[Cost, Cost]:
+    """Before and after."""
+    return sum((c.before for c in calls), Cost()), sum((c.after for c in calls), Cost())
+
+
 def _bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
@@ -107,13 +112,11 @@ class Report:
 
     def _kernel_lines(self) -> Iterator[str]:
         for name, calls in self.by_kernel().items():
-            yield f"  {len(calls):4} x {name}  {' '.join(dict.fromkeys(map(short_op, calls[0].ops)))}"
+            short = dict.fromkeys(map(short_op, calls[0].ops))
+            yield f"  {len(calls):4} x {name}  {' '.join(short)}"
             if places := _places(source for call in calls for source in call.sources):
                 yield f"{_INDENT}at {places}"
-            before, after = (
-                sum((getattr(c, k) for c in calls), Cost()) for k in ("before", "after")
-            )
-            yield _INDENT + _change(before, after)
+            yield _INDENT + _change(*totals(calls))
             splits = [split for call in calls for split in call.splits]
             for reason in dict.fromkeys(reason for call in calls for reason in call.boundaries):
                 places = _places(split.source for split in splits if split.reason == reason)

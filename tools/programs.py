@@ -1,4 +1,4 @@
-"""`fxmlir explain` and `fxmlir verify`, which put an exported program through `compile`'s pipeline."""
+"""`fxmlir explain` and `fxmlir verify`, which treat an exported program as `compile` would."""
 
 import argparse
 from typing import Any

@@ -100,7 +100,7 @@ class Original:
                 pending += [(operand, at) for operand in operands]
         order = sorted(needs, key=lambda read: self._positions[read.value])
         inputs = [read for read in order if needs[read] is None]
-        steps = {read: operands for read in order if (operands := needs[read]) is not None}
+        steps = {read: found for read in order if (found := needs[read]) is not None}
         text = self._write(inputs, steps, results)
         return Excerpt(text, inputs, [name_of(read.value) for read in steps])
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from fxmlir.dialects import kernel, ops, program, sources
 from fxmlir.dialects.bindings import ir
-from fxmlir.report import Cost, KernelCall, Report, short_op
+from fxmlir.report import KernelCall, Report, short_op, totals
 from fxmlir.viewer import picture
 
 # Each listing's title and language, by its extension, the most readable first.
@@ -74,13 +74,13 @@ def _kernel(
     )
     places = dict.fromkeys(source for call in calls for source in call.sources)
     splits = {(split.source, split.reason): None for call in calls for split in call.splits}
-    function = functions[name]
+    function, (before, after) = functions[name], totals(calls)
     return {
         "name": name,
         "calls": len(calls),
         "ops": list(dict.fromkeys(map(short_op, calls[0].ops))),
-        "before": dataclasses.asdict(sum((call.before for call in calls), Cost())),
-        "after": dataclasses.asdict(sum((call.after for call in calls), Cost())),
+        "before": dataclasses.asdict(before),
+        "after": dataclasses.asdict(after),
         "inputs": list(map(picture.type_text, ops.body(function).arguments)),
         "outputs": list(filter(None, map(picture.type_text, ops.children(function)[-1].operands))),
         "sources": list(map(picture.place, places)),

@@ -29,7 +29,8 @@ function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(bytes * 1.0005, 1)) / 3));
   return `${+(bytes / 1000 ** power).toPrecision(3)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
-const hue = (kernel) => `--hue: ${215 + 137.5 * data.kernels.findIndex((k) => k.name === kernel)}`;
+const HUES = [218, 145, 275, 38, 186, 318, 85, 245, 22, 165]; // no red, which would read as an error
+const hue = (name) => `--hue: ${HUES.at(data.kernels.findIndex((k) => k.name === name) % HUES.length)}`;
 const lineOf = (place) => place.match(/([^/\s]+:\d+)(:\d+)?$/)?.[1];
 
 // Text as rows
@@ -286,7 +287,9 @@ async function kernelView(kernel) {
       node.classList.toggle("lit", node.dataset.source === source);
   };
   const [ir, code] = [new Code(light), new Code(light)];
-  ir.show(rowsOf(await unpack(kernel.ir), "mlir"), "mlir");
+  // In so narrow a column, the operands' types would hide the result's.
+  const brief = (row, at) => ({ ...row, number: at + 1, text: row.text.replace(/ : \(.*\) -> /, " : ") });
+  ir.show(rowsOf(await unpack(kernel.ir), "mlir").map(brief), "mlir");
   const listings = tabs(kernel.code.map((listing) => listing.title), async (at) => {
     const { text, language } = kernel.code[at];
     code.element.scrollTo(0, 0);
@@ -300,8 +303,8 @@ async function kernelView(kernel) {
     meters("Launches", kernel, "launches", count),
     section("Reads", kernel.inputs.map(line)),
     section("Returns", kernel.outputs.map(line)),
-    section("Apart from its producer", kernel.splits.map(({ source, reason }) =>
-      h("div", { class: "entry" }, h("small", {}, source?.at), h("span", {}, reason)))));
+    section("Apart from its producer", Array.from(Map.groupBy(kernel.splits, (s) => s.reason), ([reason, splits]) =>
+      h("div", { class: "entry" }, h("span", {}, reason), splits.map((s) => h("small", {}, s.source?.at))))));
   const elements = [
     h("div", { class: "bar" },
       h("h2", {}, h("span", { class: "dot", style: hue(kernel.name) }), kernel.name),
@@ -431,7 +434,7 @@ function nativeFacts() {
   const groups = [...Map.groupBy(natives, (box) => `${box.name} ${box.reasons}`).values()];
   const entries = groups.sort((a, b) => b.length - a.length).map(([first, ...rest]) =>
     h("a", { class: "entry", href: `#graph/${first.name}` },
-      h("code", {}, `${count(rest.length + 1)} × ${first.name}`), h("small", {}, first.reasons[0])));
+      h("code", {}, `${count(rest.length + 1)} × ${first.name.replace(/^aten\.|\.default$/g, "")}`), h("small", {}, first.reasons[0])));
   return [section("Left to PyTorch", entries), h("h3"), h("small", {}, "Click a box for its source lines and reasons.")];
 }
 

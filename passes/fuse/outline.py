@@ -63,7 +63,8 @@ class _Outliner:
                 size = types.to_ir(SymInt(expr.symbol(name)))
                 operands.append(ops.create("fx.size", [size]).result)
             with ir.InsertionPoint(ops.body(self.module)):
-                kernel = ops.create_function("kernel", [operand.type for operand in operands])
+                places = [ir.Location.name(f"in{i}") for i in range(len(operands))]
+                kernel = ops.create_function("kernel", [x.type for x in operands], places)
             facts = {"numerics": settings.numerics, "symbols": settings.limits(symbols)}
             attributes.put(kernel, program.KERNEL, facts)
             results = self.fill(kernel, group, sources, operands)
@@ -90,7 +91,9 @@ class _Outliner:
             for value, source in sources.items():
                 definition = self.forest.definitions[value]
                 if source is not None:
-                    copies[value] = ops.create("fx.read", [value.type], [arguments[source]]).result
+                    with ir.Location.name(f"read{arguments[source].arg_number}"):
+                        read = ops.create("fx.read", [value.type], [arguments[source]])
+                    copies[value] = read.result
                     continue
                 attrs = {k: a for k, a in definition.op.attributes.items() if k != program.DEVICE}
                 inputs = [copies[operand] for operand in definition.operands]

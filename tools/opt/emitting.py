@@ -44,14 +44,14 @@ def _as_text(extension: str, content: str | bytes) -> str:
 
 
 def _code(function: ir.Operation, form: str, target: Target) -> str:
-    name = program.name_of(function)
+    name = sources.printable(program.name_of(function))
     try:
         listings = targets.build(ops.to_text(function, locations=True), target).listings()
     except Exception as error:
         where = ops.source_line(function.location)
         raise CompileError(f"{name} did not compile: {error}", where=where) from error
     return "\n".join(
-        f"{_COMMENTS[form]} ----- {sources.printable(name)} -----\n{_as_text(key, content).strip()}\n"
+        f"{_COMMENTS[form]} ----- {name} -----\n{_as_text(key, content).strip()}\n"
         for key, content in listings.items()
         if key.rpartition(".")[2] in _EXTENSIONS[form]
     )

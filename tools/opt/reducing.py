@@ -1,4 +1,4 @@
-"""`--reduce`: delta debugging. It drops passes, functions and ops while the failure stays the same."""
+"""`--reduce`: drops functions, ops and passes for as long as the failure stays the same."""
 
 import argparse
 import contextlib
