@@ -47,9 +47,13 @@ class Rejected(Exception):
 
 def of_mlir(reported: Sequence[ir.DiagnosticInfo], name: str) -> Iterator[Diagnostic]:
     for entry in reported:
+        if entry.message.startswith("see current operation"):  # its line is quoted instead
+            continue
         where = ops.source_line(ir.Location.from_attr(entry.location.attr))
         where = where and re.sub(r"^-(?=:)", lambda _: name, where)  # what MLIR calls a string
-        yield Diagnostic(entry.severity.name.lower(), entry.message, where)
+        yield Diagnostic(
+            entry.severity.name.lower(), entry.message, where and where.removesuffix(":0")
+        )
         yield from of_mlir(entry.notes, name)
 
 
