@@ -142,6 +142,11 @@ def share_codegen(source: torch.fx.Graph, target: torch.fx.Graph) -> None:
     target.set_codegen(source._codegen)
 
 
+def keep_calls_of(module: torch.nn.Module) -> None:
+    """Stops FX from dropping a call of it whose result is unused."""
+    vars(module)["_is_impure"] = True
+
+
 def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
