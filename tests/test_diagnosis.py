@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import re
+import runpy
 import shlex
 import signal
 import tempfile
@@ -146,7 +147,7 @@ def test_verify_passes_a_sound_compiler(program, capsys):
     cli.main(["verify", str(program)])
     lines = capsys.readouterr().out.splitlines()
     assert lines[2].endswith("  exact")
-    assert lines[3] == "3 kernel calls agree with eager"
+    assert lines[3] == "no divergence from eager in 3 kernel call(s)"
     torch.save(torch.ones(2), "wrong.pt")
     assert "does not run on these" in failure(cli.main, "verify", program, "--inputs", "wrong.pt")
 
@@ -251,6 +252,26 @@ def test_verify_covers_the_backward_graph_of_torch_compile(plant):
     total = loss(torch.randn(8, requires_grad=True))
     with pytest.raises(fxmlir.CompileError, match="it computes .*cos"):
         total.backward()
+
+
+def test_the_manuals_case(capsys):
+    manual = (Path(__file__).parents[1] / "docs/debugging.md").read_text()
+    source = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    Path("model.py").write_text(source.replace("mylib", "manual"))
+    runpy.run_path(os.path.abspath("model.py"), run_name="__main__")
+    cli.main(["explain", "model.pt2"])
+    report = re.sub(r"kernel_\w+", "", capsys.readouterr().out)
+    assert report in re.sub(r"kernel_\w+", "", manual)
+    message = failure(cli.main, "verify", "model.pt2", "--dump-dir", "dumps")
+    assert re.search(r"model\.py:27: error: kernel_\w+ diverges .* in 'clamp'", message)
+    flags = ["--decompose", "--verify-numerics"]
+    assert reduced("dumps/graph-000/reproducer.mlir") == (["custom.manual.rms_norm.default"], flags)
+
+    Path("model.py").write_text(
+        source.replace(".sqrt() + eps)", " + eps).sqrt()").replace("mylib", "manual")
+    )
+    opt.main(["small.mlir", "--import", "model.py", "--run-reproducer"])
+    assert "no divergence from eager in 1 kernel" in capsys.readouterr().out
 
 
 # Reproducers

@@ -48,7 +48,7 @@ class Original:
         self._module = module.clone(ip=False).operation
         manager.run(self._module, ["effects"], verify=False)
         function = program.graphs(self._module)[position]
-        self._settings, self._aliasing = program.Settings.read(module), Aliasing(function)
+        self.settings, self._aliasing = program.Settings.read(module), Aliasing(function)
         made = [op.results[0] for op in ops.children(function) if op.results]
         values = [*ops.body(function).arguments, *made]
         self._positions = {value: at for at, value in enumerate(values)}
@@ -114,7 +114,7 @@ class Original:
             )
 
         module = ir.Module.create()
-        dataclasses.replace(self._settings, failed_nodes=()).write(module.operation)
+        dataclasses.replace(self.settings, failed_nodes=()).write(module.operation)
         with ir.InsertionPoint(module.body):
             function = ops.create_function(
                 "graph", [read.value.type for read in inputs], list(map(location, inputs))

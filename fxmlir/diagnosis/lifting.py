@@ -67,7 +67,7 @@ def _torch_op(name: str) -> Any:
     found: Any = torch.ops
     for part in native.torch_name(name).split("."):
         found = getattr(found, part, None)
-    require(isinstance(found, torch_internals.OpOverload), "is not registered with torch")
+    require(isinstance(found, torch_internals.OpOverload), "is not registered with torch here")
     return found
 
 

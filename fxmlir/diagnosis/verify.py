@@ -78,8 +78,6 @@ class _Result:
 class Check(torch.nn.Module):
     """Calls a kernel, and compares what it gives with eager."""
 
-    _is_impure = True  # or FX would drop a call that only writes
-
     def __init__(
         self,
         kernel: str,
@@ -93,6 +91,12 @@ class Check(torch.nn.Module):
         self.notes, self.replay = notes, replay
         self.runs, self.ulps = 0, 0.0
         self._references: dict[torch.device, _Reference] = {}
+        torch_internals.keep_calls_of(self)  # a kernel may only write
+
+    def reference(self, device: torch.device) -> _Reference:
+        if device not in self._references:
+            self._references[device] = _Reference.read(self.text, device)
+        return self._references[device]
 
     def forward(self, args: Sequence[Any], inputs: Sequence[Any], **options: Any) -> Any:
         kernel = kernels.named(self.kernel)
@@ -108,9 +112,7 @@ class Check(torch.nn.Module):
         return returned
 
     def compare(self, actual: Sequence[torch.Tensor], inputs: Sequence[Any]) -> None:
-        if (device := actual[0].device) not in self._references:
-            self._references[device] = _Reference.read(self.text, device)
-        reference = self._references[device]
+        reference = self.reference(actual[0].device)
         expected = reference.run(Interpreter(torch.nn.Module(), graph=reference.graph), inputs)
         nudged = tolerance.Nudged(reference.graph, fast=reference.fast)
         found = tolerance.compare(
@@ -154,7 +156,7 @@ def summary(checks: Iterable[Check]) -> str:
         worst[check.kernel] = max(worst.get(check.kernel, 0), check.ulps)
     verdicts = {k: f"within {describe_ulps(u)}" if u else "exact" for k, u in worst.items()}
     lines = [f"{n:6} x {k}  {verdicts[k] if n else 'not reached'}" for k, n in runs.items()]
-    return "\n".join([*lines, f"{runs.total()} kernel calls agree with eager"])
+    return "\n".join([*lines, f"no divergence from eager in {runs.total()} kernel call(s)"])
 
 
 class _Instrumenter:
@@ -226,6 +228,8 @@ class _Instrumenter:
             ]
             notes = self.notes(node, excerpt)
             check = Check(kernel.signature.name, excerpt.text, results, notes, self.replay)
+            # Now, since later it would need an MLIR context of its own.
+            check.reference(torch.device(self.original.settings.device))
             node.args = (node.args, tuple(map(self.holder, excerpt.inputs)))
         items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
         for i, (name, stored) in enumerate(

@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     files.add_argument(
         "--target", choices=manager.OPTIONS["target"], help="overrides the module's target"
     )
-    loading.add_import_flag(files)
+    loading.add_import_flag(parser)
     passes.add_argument(
         "--pass-pipeline",
         "-p",
