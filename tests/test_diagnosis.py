@@ -229,8 +229,20 @@ def test_verify_follows_mutation(plant):
     fast = build(overwritten_between_kernels, inputs, native=None, verify=True)
     compare(copy.deepcopy(fast), overwritten_between_kernels, inputs)
     plant("fx.mul", lambda op: (Value(op.operands[0]) + Value(op.operands[1])).ir)
-    with pytest.raises(fxmlir.CompileError, match="diverges from eager by .* in 'mul_'"):
+    with pytest.raises(fxmlir.CompileError, match=r"diverges from eager by .* in 'mul_'"):
         build(overwritten_between_kernels, inputs, native=None, verify=True)(*duplicate(inputs))
+
+
+def test_verify_of_a_graph_that_was_fused_before():
+    def f(x):
+        halves = (x.exp().cumsum(0) + x.neg()).reshape(x.shape[1], x.shape[0])
+        return halves.sin() * halves.numel(), x.abs().cumsum(1).reshape(-1, x.shape[0]).cos()
+
+    x, both = torch.randn(3, 5), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    once = build(f, (x,), native=None, dynamic_shapes=(both,), bypass_ops=["sin", "cos", "add"])
+    twice, info = fxmlir.fuse(once, strict=True, verify=True)
+    assert info.num_matches
+    compare(twice, f, (torch.randn(5, 7),))
 
 
 def test_a_value_that_only_kernels_read_is_checked_where_it_is_made(plant):
@@ -250,7 +262,7 @@ def test_verify_covers_the_backward_graph_of_torch_compile(plant):
     options = {"verify": True, "strict": True}
     loss = torch.compile(lambda x: x.sin().sum(), backend="fxmlir", options=options)
     total = loss(torch.randn(8, requires_grad=True))
-    with pytest.raises(fxmlir.CompileError, match="it computes .*cos"):
+    with pytest.raises(fxmlir.CompileError, match=r"it computes .*cos"):
         total.backward()
 
 

@@ -87,12 +87,13 @@ class Original:
             if read in needs:
                 continue
             op, type_ = ops.producer(read.value), types.type_of(read.value)
-            if op is None or name_of(read.value) in available:
-                needs[read] = None
-            elif isinstance(type_, types.SymInt):
+            if op is not None and isinstance(type_, types.SymInt):
+                # It becomes `fx.size`, unless it is itself where a symbol comes from.
                 needs[read] = []
-                for giver in map(self._givers.get, sorted(expr.symbols(type_.value))):
-                    needs |= {} if giver is None else {Read(giver): None}
+                symbols = expr.symbols(type_.value) & self._givers.keys()
+                needs |= {Read(self._givers[name]): None for name in symbols}
+            elif op is None or name_of(read.value) in available:
+                needs[read] = None
             else:
                 # A view reads nothing itself: its user does.
                 at = at if native.is_view(op) else self._positions[read.value]

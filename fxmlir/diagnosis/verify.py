@@ -265,16 +265,17 @@ def instrument(
         op for op in ops.children(function) if op.name.startswith(("func.call", "custom.fxmlir."))
     )
     paths = (path for n in itertools.count() if (path := f"verify_{n}") not in taken)
-    checks, results = {}, set[Node]()
+    checks = {}
+    items: set[Node] = set()  # of any kernel's results. Export may have renamed these.
     for node in list(graph.nodes):
         call = next(calls) if kernels.behind(node.target) else None
+        if call is not None and len(types.tensors_in(tuple(map(types.type_of, call.results)))) > 1:
+            items.update(node.users)
         if call is not None and call.name == "func.call":
-            if len(attributes.get(call, program.RESULTS)) > 1:
-                results.update(node.users)
             if (check := state.check(node, call)) is not None:
                 node.op, node.target = "call_module", next(paths)
                 checks[node.target] = check
-        elif node not in results:
+        elif node not in items:
             name = ops.node_name(call.location) if call else node.meta.get(lifting.NAME, node.name)
             state.available[name or ""] = node
             state.ran(name or "", node)
