@@ -1,4 +1,4 @@
-// RUN: fxmlir-opt %s --split-input-file --verify-diagnostics
+// RUN: fxmlir-opt %s --split-input-file --verify-diagnostics --fuse
 
 func.func @no_result(%x: tensor<4x3xf32>) {
   // expected-error @+1 {{needs one result; several are a tuple}}
@@ -90,4 +90,30 @@ func.func @with_a_note() {
   %x = arith.constant 2 : i32
   // expected-error-re @above {{redefinition of {{.*}} '%x'}}
   return
+}
+
+// -----
+
+// expected-error @+1 {{is a kernel, so it cannot hold 'aten.neg.default'}}
+func.func @kernel(%x: tensor<4xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}} {
+  %y = "aten.neg.default"(%x) : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @value_for_a_tensor(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %v = "fx.read"(%x) : (tensor<4xf32>) -> tensor<4xf32>
+  %y = "fx.neg"(%v) : (tensor<4xf32>) -> tensor<4xf32>
+  // expected-error @+1 {{'func.return' op needs a tensor in memory, not a value}}
+  return %y : tensor<4xf32>
+}
+
+// -----
+
+func.func @tensor_for_a_value(%x: tensor<4xf32>) -> tensor<4xf32> {
+  // expected-error @+1 {{'fx.neg' op needs a value, not a tensor in memory}}
+  %y = "fx.neg"(%x) : (tensor<4xf32>) -> tensor<4xf32>
+  %z = "fx.materialize"(%y) : (tensor<4xf32>) -> tensor<4xf32>
+  return %z : tensor<4xf32>
 }

@@ -10,6 +10,7 @@ from typing import Any
 from fxmlir.dialects import attributes, fx, native, ops, program, sources
 from fxmlir.dialects.bindings import ir
 from fxmlir.passes import manager
+from fxmlir.tools.opt import validation
 
 _GPU_CODE = ("triton", "ttir", "ptx")
 
@@ -91,6 +92,8 @@ def _run_passes(module: ir.Operation, names: Sequence[str], args: argparse.Names
         if args.mlir_print_ir_before_all:
             show("Before", name)
         before = printed(module, args) if args.mlir_print_ir_after_change else None
+        if manager.name_of(name) == "fuse":
+            validation.check_memory(module)
         manager.load(name)  # so that Python's imports are not in its time
         started = time.perf_counter()
         manager.run(module, [name])
@@ -118,7 +121,7 @@ def perform(module: ir.Operation, args: argparse.Namespace, values: Mapping[str,
     originals = running.originals(module, is_imported) if args.verify_numerics else None
     _run_passes(module, passes_for(module, args), args)
     if _has_primitives(module):
-        manager.run(module, ["fuse"])
+        _run_passes(module, ["fuse"], args)
     if executes(args):
         return running.run(module, values, args.seed, originals).encode()
     return emitting.emit(module, args.emit, args.arch).encode()

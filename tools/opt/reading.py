@@ -1,5 +1,6 @@
 """The input: MLIR text, MLIR bytecode or an exported program, told apart by their first bytes."""
 
+import io
 import operator
 import re
 import sys
@@ -63,7 +64,7 @@ def read(path: str) -> Input:
     if data.startswith(_BYTECODE):
         return Input(name, data)
     try:
-        return Input(name, data.decode("utf-8-sig").replace("\r\n", "\n"))
+        return Input(name, io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read())
     except UnicodeDecodeError:
         raise CompileError("not UTF-8 text, MLIR bytecode or an exported program") from None
 

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from fxmlir.dialects import attributes, errors, native, ops, program, types
+from fxmlir.dialects import attributes, errors, fx, kernel, native, ops, program, types
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import CompileError, Unsupported
@@ -15,6 +15,10 @@ from fxmlir.dialects.ops import require
 from fxmlir.passes import manager
 
 _EFFECTS = (native.RANDOM, native.ORDERED, native.UNKNOWN)
+_MIXED_UP = (
+    ("needs a value, not a tensor in memory", "fx.read gives a tensor's value"),
+    ("needs a tensor in memory, not a value", "fx.materialize stores a value"),
+)
 
 
 def _is_list_of(value: Any, kind: type) -> bool:
@@ -52,6 +56,9 @@ def _function(op: ir.Operation) -> None:
         require(whole, f"needs '{program.KERNEL}' to hold numerics and symbols")
         _choice("numerics", facts["numerics"], manager.OPTIONS["numerics"])
         _symbols(facts["symbols"])
+        for child in () if kernel.SCHEDULED in op.attributes else ops.children(op)[:-1]:
+            known = child.name in fx.CHECKS or child.name == "fx.write"
+            require(known, f"is a kernel, so it cannot hold '{child.name}'")
 
 
 def _native(op: ir.Operation) -> None:
@@ -84,3 +91,21 @@ def check(module: ir.Operation) -> None:
             raise CompileError(
                 f"'{name}' op {problem}", where=ops.source_line(op.location)
             ) from None
+
+
+def _takes_a_value(op: ir.Operation, position: int) -> bool:
+    computes = fx.is_primitive(op.name) and op.name != "fx.read"
+    return computes or (op.name, position) in (("fx.materialize", 0), ("fx.write", 1))
+
+
+def check_memory(module: ir.Operation) -> None:
+    """What `fuse` relies on: values and tensors in memory meet only in reads and stores."""
+    for function in program.graphs(module):
+        for op in (op for child in ops.children(function) for op in ops.walk(child)):
+            for position, operand in enumerate(op.operands):
+                source = ops.producer(operand)
+                is_value = source is not None and fx.is_primitive(source.name)
+                if is_value != _takes_a_value(op, position):
+                    problem, note = _MIXED_UP[is_value]
+                    where = ops.source_line(op.location)
+                    raise CompileError(f"'{op.name}' op {problem}", where=where, note=note)
