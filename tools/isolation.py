@@ -23,6 +23,7 @@ def call(function: Callable[[], T]) -> T:
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             try:
                 outcome = pickle.dumps((function(), None))
             except BaseException as error:
@@ -33,7 +34,6 @@ def call(function: Callable[[], T]) -> T:
         finally:
             os._exit(0)
     os.close(writer)
-    stop = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with open(reader, "rb") as pipe:
             data = pipe.read()
@@ -43,7 +43,6 @@ def call(function: Callable[[], T]) -> T:
         raise
     finally:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        signal.signal(signal.SIGTERM, stop)
     if not data:
         raise Crash(signal.Signals(-status).name if status < 0 else f"exit status {status}")
     result, raised = pickle.loads(data)

@@ -1,8 +1,8 @@
 """`fxmlir-opt`, which follows `mlir-opt`. Torch is imported only by what needs it."""
 
 import argparse
-import functools
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -101,8 +101,12 @@ def _guarded(argv: Sequence[str]) -> list[str]:
 def main(argv: Sequence[str] | None = None) -> None:
     """As a command it works in a child process, since bad input can crash MLIR's own code."""
     try:
-        work = functools.partial(_guarded, sys.argv[1:] if argv is None else argv)
-        problems = isolation.call(work) if argv is None else work()
+        if argv is None:
+            # As an exception, so that the child is ended too.
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            problems = isolation.call(lambda: _guarded(sys.argv[1:]))
+        else:
+            problems = _guarded(argv)
     except isolation.Crash as crash:
         problems = [f"{_PROGRAM}: error: crashed with {crash}; if the input parses, try --reduce"]
     except KeyboardInterrupt:
