@@ -235,7 +235,7 @@ def test_verify_follows_mutation(plant):
 
 def test_verify_of_a_graph_that_was_fused_before():
     def f(x):
-        halves = (x.exp().cumsum(0) + x.neg()).reshape(x.shape[1], x.shape[0])
+        halves = ((x * x).cumsum(0) + x.neg()).reshape(x.shape[1], x.shape[0])
         return halves.sin() * halves.numel(), x.abs().cumsum(1).reshape(-1, x.shape[0]).cos()
 
     x, both = torch.randn(3, 5), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
