@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from fxmlir import torch_internals
+from fxmlir.diagnosis import reproducers
 from fxmlir.dialects import attributes, native, ops, program
 from fxmlir.dialects.context import ir_context
 from fxmlir.driver import Compilation
@@ -46,8 +47,13 @@ def _run_pass(
     def run(dumps: Dumps) -> importer.Imported:
         imported = importer.import_graph(root, config.settings)
         module = imported.module.operation
-        dumps.start(module)
-        manager.run(module, ["effects", name], verify=config.strict, after=dumps.after)
+        names = ["effects", name]
+        with dumps:
+            dumps.start(module)
+            with reproducers.of_passes(
+                names, lambda: importer.import_graph(root, config.settings).module, dumps.folder
+            ):
+                manager.run(module, names, verify=config.strict, after=dumps.after)
         return imported
 
     imported = run(Dumps(None))
