@@ -5,18 +5,18 @@ calls kernels by name, and the manifest has the IR of each, which names no targe
 that IR or the manifest needs a new `FORMAT`, and a migration here from the ones before.
 """
 
+import io
 import os
-import secrets
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pydantic
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 
-from fxmlir import torch_internals
+from fxmlir import files, torch_internals
 from fxmlir.dialects import program
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
@@ -35,6 +35,22 @@ class _Version(pydantic.BaseModel):
 class _Manifest(_Version):
     kernels: list[str]
     report: Report
+
+
+class _Sink(io.BytesIO):
+    """Passes writes on, and keeps a failure from torch's writer, which would abort the process."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self.stream = stream
+        self.failure: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            if self.failure is None:
+                self.stream.write(data)
+        except BaseException as error:
+            self.failure = error
+        return len(data)
 
 
 def _example(value: Any, shapes: ShapesCollection, device: torch.device | None) -> Any:
@@ -80,11 +96,6 @@ def save(module: GraphModule, path: str | os.PathLike[str]) -> None:
             f"save takes the GraphModule from compile, fuse or a pipeline, "
             f"not a {type(module).__name__}"
         )
-    path = Path(path).resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: there is no folder {path.parent}")
-    if path.is_dir():
-        raise IsADirectoryError(f"cannot save to {path}: it is a folder")
     exported = _export(module)
     graphs = (
         part.graph for part in exported.graph_module.modules() if isinstance(part, GraphModule)
@@ -95,15 +106,11 @@ def save(module: GraphModule, path: str | os.PathLike[str]) -> None:
         kernels=[kernel.text for kernel in called if kernel is not None],
         report=module.meta.get("fxmlir_report", Report()),
     )
-    temporary = path.with_name(f".fxmlir-{secrets.token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as stream:
-            torch.export.save(exported, stream, extra_files={_MANIFEST: manifest.model_dump_json()})
-            stream.flush()
-            os.fsync(stream.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with files.replacing(Path(path), durable=True) as stream:
+        sink = _Sink(stream)
+        torch.export.save(exported, sink, extra_files={_MANIFEST: manifest.model_dump_json()})
+        if sink.failure is not None:
+            raise sink.failure
 
 
 def _read_manifest(path: Path) -> _Manifest:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from fxmlir import viewer
+from fxmlir import files, viewer
 from fxmlir.backends import disassembly
 from fxmlir.dialects import sources
 from fxmlir.dialects.bindings import ir
@@ -90,4 +90,4 @@ class Dumps:
 
     def _write(self, name: str, content: str | bytes) -> None:
         assert self.folder is not None
-        (self.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        files.write(self.folder / name, content)

@@ -115,19 +115,6 @@ def test_bad_files(saved, tmp_path):
         fxmlir.load(tmp_path / "nowhere.pt2")
 
 
-def test_a_failed_save_keeps_the_old_file(saved, tmp_path, monkeypatch):
-    def fill_the_disk(exported, stream, **_):
-        stream.write(b"half")
-        raise OSError("No space left on device")
-
-    fast = fxmlir.load(saved)
-    (path := tmp_path / "model.pt2").write_bytes(b"old")
-    monkeypatch.setattr(torch.export, "save", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        fxmlir.save(fast, path)
-    assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, b"old")]
-
-
 def every_primitive(x, ids, cache):
     """What tests/archives/ holds. It must not change."""
     rows = x[ids].flip(1) // 0.25

@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A part may import only parts on earlier lines. docs/architecture.md says what each is.
 LAYERS = [
-    {"dialects", "torch_internals"},
+    {"dialects", "files", "torch_internals"},
     {"frontend", "backends", "options", "report"},
     {"passes", "viewer"},
     {"targets", "dumps"},

@@ -243,6 +243,7 @@ NEG = function('"aten.neg.default"(%x)')
         (b"ML\xefR\x0d", [], "in.mlir: error: "),
         (b"PK\x03\x04", [], "in.mlir: error: this is not a whole archive"),
         (None, [], "in.mlir: error: No such file"),
+        ("\n#a = " + "[" * 1_000_000, [], "in.mlir:2:134: error: brackets may nest at most 128"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
@@ -254,8 +255,12 @@ def test_bad_input_gets_a_message_and_no_output(content, flags, message, run):
     assert Path("out").read_text() == "the user's"
 
 
+def test_an_endless_input_is_refused(run):
+    assert fails(run, "/dev/zero") == "/dev/zero: error: IR may have at most 256 MiB"
+
+
 def test_a_crash_in_mlir_is_a_message(tmp_path):
-    (path := tmp_path / "deep.mlir").write_text("#a = " + "[" * 1_000_000)
+    (path := tmp_path / "deep.mlir").write_text("#a = affine_map<(d) -> (" + "-" * 1_000_000)
     done = shell('ulimit -c 0; fxmlir-opt "$1"', path)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert done.stderr.startswith("fxmlir-opt: error: crashed with SIG")

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from fxmlir import files
 from fxmlir.diagnosis import reproducers
 from fxmlir.dialects.context import ir_context
 from fxmlir.dialects.errors import CompileError
@@ -48,7 +49,7 @@ def _process(source: Input, args: argparse.Namespace) -> bytes:
 
 def _write(output: bytes, args: argparse.Namespace) -> None:
     if args.output != "-":
-        Path(args.output).write_bytes(output)
+        files.write(Path(args.output), output)
     elif args.emit_bytecode and sys.stdout.isatty():
         raise CompileError("bytecode is not for a terminal; use -o", where=_PROGRAM)
     else:

@@ -1,11 +1,11 @@
 """The input: MLIR text, MLIR bytecode or an exported program, told apart by their first bytes."""
 
+import contextlib
 import io
 import operator
 import re
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from fxmlir.dialects import ops, program, sources
@@ -17,6 +17,9 @@ from fxmlir.tools.opt.arguments import SEPARATOR
 from fxmlir.tools.opt.diagnostics import Diagnostic, Rejected
 
 _BYTECODE, _ZIP = b"ML\xefR", b"PK\x03\x04"
+MAX_BYTES, MAX_DEPTH = 256 << 20, 128
+_STRINGS_AND_COMMENTS = r'"(?:[^"\\\n]|\\.)*+"|//.*'
+_BRACKETS = re.compile(rf"{_STRINGS_AND_COMMENTS}|->|[<>]=|([(\[{{<])|([)\]}}>])")
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,13 @@ def name_of(path: str) -> str:
 
 def read(path: str) -> Input:
     name = name_of(path)
-    data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-    if data.startswith(_ZIP):
-        return _exported(data, name)
+    with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
+        data = stream.read(len(_ZIP))
+        if data == _ZIP:
+            return _exported(data + stream.read(), name)
+        data += stream.read(MAX_BYTES)
+    if len(data) > MAX_BYTES:
+        raise CompileError(f"IR may have at most {MAX_BYTES >> 20} MiB")
     if data.startswith(_BYTECODE):
         return Input(name, data)
     try:
@@ -83,8 +90,21 @@ def _name_the_file(module: ir.Operation, name: str) -> None:
                 argument.set_location(named(argument.location))
 
 
+def _check_depth(text: str, name: str) -> None:
+    """MLIR's parser recurses with no limit."""
+    depth = 0
+    for found in _BRACKETS.finditer(text):
+        depth = max(depth + bool(found[1]) - bool(found[2]), 0)
+        if depth > MAX_DEPTH:
+            line, column = text.count("\n", 0, at := found.start()), at - text.rfind("\n", 0, at)
+            problem = f"brackets may nest at most {MAX_DEPTH} deep"
+            raise CompileError(problem, where=f"{name}:{line + 1}:{column}")
+
+
 def _parse(content: str | bytes, name: str) -> ir.Module:
     try:
+        if isinstance(content, str):
+            _check_depth(content, name)
         module = ir.Module.parse(content)
         _name_the_file(module.operation, name)
         validation.check(module.operation)
