@@ -59,10 +59,8 @@ def seeded(
     tensor = metadata.empty(type_, symbols, "cpu")
     count = (tensor.untyped_storage().nbytes() // tensor.element_size(),)
     if tensor.is_floating_point() or tensor.is_complex():
-        scale = (
-            max(tensor.shape[1:].numel(), 1) ** -0.5 if is_weight else 1
-        )  # keeps layers in range
-        drawn = torch.randn(count, generator=generator) * scale
+        fan_in = max(tensor.shape[1:].numel(), 1) if is_weight else 1  # keeps layers in range
+        drawn = torch.randn(count, generator=generator) * fan_in**-0.5
     else:
         drawn = torch.randint(
             2 if tensor.dtype is torch.bool else _INTEGERS, count, generator=generator

@@ -1,5 +1,6 @@
 """MLIR to FX from the IR alone, so that a dump can be run with no model at hand."""
 
+import functools
 import keyword
 import math
 import operator
@@ -16,7 +17,7 @@ from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import CompileError, Unsupported
 from fxmlir.dialects.ops import require
-from fxmlir.frontend import importer, metadata
+from fxmlir.frontend import exporter, importer, metadata
 from fxmlir.frontend.exporter import Resolve
 
 NAME, SOURCE = "fxmlir_name", "fxmlir_source"
@@ -108,19 +109,14 @@ class _Lifter:
         return found
 
     def native(self, op: ir.Operation) -> None:
-        named = native.arguments(op)
-        args = self.argument(op, native.leading(op, named))
-        if op.name.startswith("py."):
-            require(op.name in _FUNCTIONS, "is Python code, which the IR does not hold")
-            target, order = _FUNCTIONS[op.name], [f"arg{i}" for i in range(len(args) + len(named))]
-        else:
-            target = _torch_op(op.name)
-            order = [a.name for a in torch_internals.schema(target).arguments if not a.kwarg_only]
-        while len(args) < len(order) and order[len(args)] in named:
-            args.append(self.argument(op, named.pop(order[len(args)])))
-        for key in named:
+        is_python = op.name.startswith("py.")
+        require(
+            not is_python or op.name in _FUNCTIONS, "is Python code, which the IR does not hold"
+        )
+        target = _FUNCTIONS[op.name] if is_python else _torch_op(op.name)
+        args, kwargs = exporter.arguments(op, target, functools.partial(self.argument, op))
+        for key in kwargs:
             require(key.isidentifier() and not keyword.iskeyword(key), f"has no argument {key!r}")
-        kwargs = {key: self.argument(op, value) for key, value in named.items()}
         name = name_of(op.result)
         self.define(op.result, self.node(target, args, kwargs, name), name)
 

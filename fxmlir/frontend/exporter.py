@@ -29,6 +29,20 @@ def _provenance(node: Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in ("stack_trace", "nn_module_stack") if key in node.meta}
 
 
+def arguments(
+    op: ir.Operation, target: Any, decode: Callable[[Any], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those of a native op, by position as far as they can be."""
+    named = native.arguments(op)
+    args = list(native.leading(op, named))
+    order = [f"arg{i}" for i in range(len(args) + len(named))]
+    if isinstance(target, torch_internals.OpOverload):
+        order = [a.name for a in torch_internals.schema(target).arguments if not a.kwarg_only]
+    while len(args) < len(order) and order[len(args)] in named:
+        args.append(named.pop(order[len(args)]))
+    return tuple(map(decode, args)), {key: decode(value) for key, value in named.items()}
+
+
 class _Exporter:
     def __init__(self, imported: Imported, original: Graph, resolve: Resolve | None) -> None:
         self.imported, self.original, self.resolve = imported, original, resolve
@@ -77,8 +91,8 @@ class _Exporter:
                 self.symbols[name] = self.solve(name, size, self.symbols, self.compute)
 
     def copy(self, original: Node, operands: list[ir.Value]) -> Node:
-        arguments = (self.values[value] for value in operands)
-        return self.graph.node_copy(original, lambda _: next(arguments))
+        nodes = (self.values[value] for value in operands)
+        return self.graph.node_copy(original, lambda _: next(nodes))
 
     def build(self, op: ir.Operation, original: Node) -> Node:
         """The node for an op that a rewrite made on behalf of `original`."""
@@ -88,18 +102,11 @@ class _Exporter:
                 return self.values[op.operands[value.position]]
             return list(map(decode, value)) if isinstance(value, tuple) else decode_constant(value)
 
-        target, named = operator.attrgetter(op.name)(torch.ops), native.arguments(op)
-        args = list(native.leading(op, named))
-        for parameter in torch_internals.schema(target).arguments[len(args) :]:
-            if parameter.kwarg_only or parameter.name not in named:
-                break
-            args.append(named.pop(parameter.name))
-        kwargs = {key: decode(value) for key, value in named.items()}
+        target = operator.attrgetter(op.name)(torch.ops)
+        args, kwargs = arguments(op, target, decode)
         role = attributes.get(op, native.NEW)
         name = f"{original.name}_{role}" if role else original.name
-        node = self.graph.create_node(
-            "call_function", target, tuple(map(decode, args)), kwargs, name
-        )
+        node = self.graph.create_node("call_function", target, args, kwargs, name)
         if role:
             node.meta = _provenance(original) | {"val": self.new_value(types.tensor_of(op.result))}
         else:
@@ -154,10 +161,10 @@ class _Exporter:
     def run(self) -> Graph:
         function = program.graphs(self.imported.module.operation)[0]
         inputs = self.original.find_nodes(op="placeholder")
-        arguments = list(zip(inputs, ops.body(function).arguments, strict=True))
-        for original, argument in arguments:
+        pairs = list(zip(inputs, ops.body(function).arguments, strict=True))
+        for original, argument in pairs:
             self.values[argument] = self.graph.node_copy(original)
-        for original, argument in arguments:
+        for original, argument in pairs:
             self.define_symbols(original, self.values[argument])
         for op in self.body():
             name = op.name
