@@ -65,6 +65,10 @@ def allocate(function: ir.Operation, dtype: DType, count: int, width: int = 0) -
 @contextlib.contextmanager
 def loop(start: Lanes, stop: Lanes, step: int = 1) -> Iterator[Lanes]:
     op = ops.create("scf.for", [], [start.ir, stop.ir, constant(step, I64).ir], regions=1)
+    if step == 1:
+        # LLVM's vectoriser has nothing to gain, and takes exponential time over `x = x * x` chains.
+        done = ir.Attribute.parse("#llvm.loop_annotation<isVectorized = true>")
+        op.attributes["loop_annotation"] = done
     block = op.regions[0].blocks.append(start.ir.type)
     with ir.InsertionPoint(block):
         yield Lanes(block.arguments[0], I64, 0)
