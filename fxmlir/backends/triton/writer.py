@@ -229,7 +229,7 @@ class NestWriter:
             else:
                 # Only an operand that varies along every axis is sure to have the whole shape.
                 whole = all(dim in varying for dim in dims)
-                shape = self.shape([*dims, *varying])
+                shape = self.shape([*dims, *self.dims_of(self.nest.axes[task])])
                 self.finish(
                     task, x if whole else self.define("term", f"tl.broadcast_to({x}, {shape})")
                 )
