@@ -50,6 +50,7 @@ class Kernel:
         _library.define(self.signature.schema, tags=[torch.Tag.pt2_compliant_tag])
         _library.impl(name, self._run, "CompositeExplicitAutograd")
         _library.impl(name, self._run_at_autograd, "Autograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Negative")  # `CallSite` resolves it
         torch.library.register_fake(f"fxmlir::{name}", self._fake, lib=_library)
         self.op = getattr(torch.ops.fxmlir, name).default
 
