@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from fxmlir import torch_internals
 from fxmlir.backends.interface import Launch, Program, span, words
@@ -118,14 +119,29 @@ class CallSite:
                 raise self.signature.mismatch(
                     position, f"is a {type(tensor).__name__}, not a tensor"
                 )
+            if forward_ad.unpack_dual(tensor).tangent is not None:
+                raise self.signature.mismatch(
+                    position, "has a tangent, and kernels have no forward-mode derivative"
+                )
         if self.through_dispatcher is not None and self._needs_dispatcher(tensors):
             return self.through_dispatcher(*args)
+        if any(tensor.is_neg() for tensor in tensors):
+            return self._with_signs_resolved(*args)
         key = (*(tensor.shape for tensor in tensors), *args[count:])
         matches, run = self._known.get(key, (None, self._miss))
         if matches is None or not matches(*tensors):
             return self._prepare(*args, key=key)
         self.run = run
         return run(*args)
+
+    def _with_signs_resolved(self, *args: Any) -> Any:
+        """The dispatcher can do this only for an op that returns what it writes."""
+        count = len(self.signature.inputs)
+        resolved = [tensor.resolve_neg() for tensor in args[:count]]
+        results = self._miss(*resolved, *args[count:])
+        for position in self.signature.written:
+            args[position].copy_(resolved[position])
+        return results
 
     def _needs_dispatcher(self, tensors: Sequence[torch.Tensor]) -> bool:
         unusual = not all(map(torch_internals.is_plain, tensors))
@@ -145,7 +161,7 @@ class CallSite:
         tensors = args[: len(signature.inputs)]
         device = tensors[0].device if tensors else torch.empty(0, device=self.device).device
         sizes, target = signature.symbols(args), self._target_for(device)
-        signature.check(tensors, sizes, device)
+        signature.check(tensors, sizes)
         program = self.programs(target, frozenset())
         signature.check_sizes(program.interface, sizes)
         moved = {

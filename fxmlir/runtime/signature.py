@@ -68,14 +68,16 @@ class Signature:
                 raise self.mismatch(
                     position, f"is {actual}, but the kernel was compiled for {type_}"
                 )
+            if tensor.device != args[0].device:
+                raise self.mismatch(
+                    position, f"is on {tensor.device}, but argument 0 is on {args[0].device}"
+                )
             for size, actual_size in pairs:
                 if (atom := expr.as_atom(size)) and atom.kind == "symbol":
                     found.setdefault(str(atom), actual_size)
         return found
 
-    def check(
-        self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int], device: torch.device
-    ) -> None:
+    def check(self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> None:
         """Raises unless a kernel that trusts their shapes and strides stays within the tensors."""
         for position, (type_, tensor) in enumerate(zip(self.inputs, tensors, strict=True)):
             shape = concrete(type_.shape, sizes)
@@ -84,10 +86,6 @@ class Signature:
                     f"has shape {list(tensor.shape)}, but the other arguments imply {list(shape)}"
                 )
                 raise self.mismatch(position, f"{problem} for {type_}")
-            if tensor.device != device:
-                raise self.mismatch(
-                    position, f"is on {tensor.device}, but argument 0 is on {device}"
-                )
             if not metadata.is_ordinary(tensor):
                 raise self.mismatch(
                     position,
