@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from guard_pages import SIDES, fenced, fenced_results
 from harness import assert_same, build, compare, device_of, duplicate, on_every_target
 from torch.export import Dim
 
@@ -17,6 +18,13 @@ def scheduled(folder):
     return [
         (style, int(n)) for n, style in re.findall(r'phase = (\d+) : i64, style = "(\w+)"', text)
     ]
+
+
+def stays_in_bounds(fast, function, x):
+    with fenced_results() as results:
+        for results.side in SIDES:
+            ours, theirs = fenced(x, results.side), x.clone()
+            assert_same((fast(ours), ours), (function(theirs), theirs))
 
 
 def group_quantise(x):
@@ -57,6 +65,7 @@ SCHEDULES = {
     "row in registers": (lambda x: x.softmax(-1), (3, 2500), {"rows"}, 1),
     "several short rows": (lambda x: F.layer_norm(x, (37,)), (67, 37), {"rows"}, 1),
     "nested": (group_quantise, (5, 96), {"rows"}, 1),
+    "nested, in two stages": (lambda x: x.argmin(1).argmin(0), (32, 12), {"rows"}, 1),
     "nested and wide": (lambda x: group_quantise(x)[1], (256, 32 * 515), {"rows"}, 1),
     "two reduced axes": (
         lambda x: x[:, :, 1:].amax((1, 2)) + x[:, :, 1:].sum((1, 2)),
@@ -86,7 +95,10 @@ def test_schedule(name, target, tmp_path):
     nests = scheduled(tmp_path)
     assert {style for style, _ in nests} == styles
     assert len({phase for _, phase in nests}) == phases
-    compare(fast, function, inputs, target)
+    if target != "cuda":
+        stays_in_bounds(fast, function, *inputs)
+    if target != "interpret":
+        compare(fast, function, inputs, target)
 
 
 @on_every_target
@@ -119,7 +131,10 @@ def test_one_compile_serves_every_size(name, target):
     function, sizes = DYNAMIC[name], ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
     fast = build(function, (randn(5, 7),), target, dynamic_shapes=sizes)
     for shape in [(5, 7), (1, 1), (1, 48), (33, 1), (300, 33), (3, 5003), (5, 7)]:
-        compare(fast, function, (randn(shape),), target)
+        if target == "cpu":
+            stays_in_bounds(fast, function, randn(shape))
+        else:
+            compare(fast, function, (randn(shape),), target)
 
 
 @on_every_target
@@ -136,16 +151,30 @@ def test_a_rows_bits_depend_on_no_other_row(width, dtype, target):
         assert_same(fast(x[:rows], w), [result[:rows] for result in many], exact=True)
 
 
-def test_bits_do_not_depend_on_the_thread_count():
+@on_every_target
+@pytest.mark.parametrize("shape", [(3, 70), (300, 45)])
+def test_a_columns_bits_depend_on_no_other_column(shape, target):
+    def f(x):
+        return x.sum(0), x.var(0), x.softmax(0).T
+
+    (x,) = duplicate((randn(shape),), device_of(target))
+    many = build(f, (x,), target)(x)
+    dynamic = build(f, (x,), target, dynamic_shapes=({1: Dim.DYNAMIC},))
+    for fast, count in ((build(f, (x[:, :2].clone(),), target), 2), (dynamic, 2), (dynamic, 37)):
+        for got, want in zip(fast(x[:, :count].clone()), many, strict=True):
+            assert torch.equal(got, want[:count])
+
+
+def test_bits_depend_on_neither_the_thread_count_nor_the_run():
     def f(x):
         return x.sum(), x.sum(0), x.softmax(1)
 
     x, threads = randn(300, 4099), torch.get_num_threads()
     fast, results = build(f, (x,)), []
     try:
-        for count in (1, 2, 3):
+        for count in (1, 2, 3, 7, 2, 1):
             torch.set_num_threads(count)
-            results.append(fast(x))
+            results.append(fast(x.clone()))
     finally:
         torch.set_num_threads(threads)
     for other in results[1:]:

@@ -46,18 +46,20 @@ def _plan(nest: Nest, tasks: list[ir.Operation], depth: int) -> list[Stage]:
     def level(op: ir.Operation) -> int:
         return len(nest.axes[op].intersection(nest.inner))
 
-    def reductions_for(roots: Sequence[ir.Operation]) -> set[ir.Operation]:
-        """Those that finish at this depth, and that `roots` need here or deeper."""
-        found: set[ir.Operation] = set()
-        for op in nest.cone(roots, stop="kernel.reduce"):
-            if op.name == "kernel.reduce" and level(op) >= depth:
-                found |= reductions_for([op]) | ({op} if level(op) == depth else set())
-        return found
+    # For each op, the reductions that finish at this depth, and that it needs here or deeper.
+    needs: dict[ir.Operation, set[ir.Operation]] = {}
+    for op in nest.body:
+        needs[op] = set()
+        for source in nest.sources(op):
+            if source.name != "kernel.reduce" or level(source) > depth:
+                needs[op] |= needs[source]
+            elif level(source) == depth:
+                needs[op] |= needs[source] | {source}
 
-    local = reductions_for(tasks)
+    local = set().union(*(needs[op] for op in tasks))
     numbers: dict[ir.Operation, int] = {}
     for op in [op for op in nest.body if op in local] + tasks:
-        numbers[op] = max((numbers[needed] + 1 for needed in reductions_for([op])), default=0)
+        numbers[op] = max((numbers[needed] + 1 for needed in needs[op]), default=0)
     last = max(numbers.values(), default=0)
     in_place = [op for op in tasks if nest.is_in_place(op)]
     numbers.update(dict.fromkeys(in_place, last))

@@ -19,6 +19,9 @@ from fxmlir.passes.fuse.trees import Forest, Tree
 from fxmlir.passes.space import Illegal, Output
 
 _MAX_OPEN, _MAX_OPS, _MAX_TENSORS = 24, 256, 56
+# Code grows faster than the ops do: a value is computed again for each index that it is read at,
+# and for each reduction that comes after it.
+_MAX_POINTS, _MAX_STAGES = 768, 8
 
 
 @dataclass(eq=False)
@@ -94,6 +97,15 @@ class Group:
         definition = self.forest.definitions[value]
         return definition.operands if value in self.inside and definition.name != "fx.read" else ()
 
+    @property
+    def stages(self) -> int:
+        """The longest chain of reductions in which each needs the one before it."""
+        depth: dict[ir.Value, int] = {}
+        for value in self.values:
+            reduces = value in self.inside and self.forest.definitions[value].name == "fx.reduce"
+            depth[value] = reduces + max((depth[x] for x in self.operands(value)), default=0)
+        return max(depth.values(), default=0)
+
     def structure(self) -> Hashable:
         """Equal for groups that would be planned alike, as those of repeated layers are."""
         parts: list[Hashable] = [self.device]
@@ -120,7 +132,7 @@ class Group:
         outputs = list(self.outputs.values())
         if len(self.trees) > 1:
             tensors = len(self.inputs) + len(self.memory) + len(outputs)
-            if tensors > _MAX_TENSORS or len(self.inside) > _MAX_OPS:
+            if tensors > _MAX_TENSORS or len(self.inside) > _MAX_OPS or self.stages > _MAX_STAGES:
                 raise Illegal("one kernel would be too large")
             for target in (output.target for output in outputs if output.target is not None):
                 root = forest.aliasing.root(target)
@@ -137,7 +149,10 @@ class Group:
             settings.typical,
             device == "cpu",
         )
-        forest.costs[key] = cost.kernel(space.plan(scope, outputs), device, settings.typical)
+        spaces = space.plan(scope, outputs)
+        if len(self.trees) > 1 and sum(len(s.unique_points()) for s in spaces) > _MAX_POINTS:
+            raise Illegal("one kernel would be too large")
+        forest.costs[key] = cost.kernel(spaces, device, settings.typical)
         return forest.costs[key]
 
 

@@ -24,8 +24,9 @@ def kept_values(nest: Nest, plan: Sequence[Stage]) -> dict[ir.Operation, Loop]:
 
     def is_worth_keeping(op: ir.Operation) -> bool:
         size = nest.sizes.upper(nest.volume(varying(op)))
-        domains = map(nest.domain, stages.tasks_in(first[op].stages))
-        fits = size is not None and size <= _MAX_ELEMENTS and nest.domain(op) in domains
+        beside = [t for t in stages.tasks_in(first[op].stages) if nest.domain(t) == nest.domain(op)]
+        fits = size is not None and size <= _MAX_ELEMENTS
+        fits = fits and op in nest.cone(beside, stop="kernel.reduce")
         steps = [op, *(o for o in nest.cone([op], stop="kernel.reduce") if varying(o))]
         cost = sum(_COSTS.get(o.name, 1) for o in steps if o.name != "arith.extf")
         storable = attributes.dtype_of(op.result.type) is not BOOL and op.name != "kernel.reduce"

@@ -243,10 +243,10 @@ class NestEmitter:
         for op in (op for op in here if op in self.rows and self.kept[op] is not self.outermost):
             address, width, mask = self.row_slot(op)
             self.scope.values[op] = control.load(address, self.rows[op][1], width, mask)
-        needed = self.finished.intersection(self.nest.cone(tasks, stop="kernel.reduce"))
-        for op in (op for op in self.nest.body if op in needed):
+        needed = set(self.nest.cone(tasks, stop="kernel.reduce"))
+        for op in (op for op in self.nest.body if op in needed and op in self.finished):
             self.scope.values[op] = self.result(op)
-        for op in (op for op in here if self.kept[op] is self.outermost):
+        for op in (op for op in here if op in needed and self.kept[op] is self.outermost):
             address, width, mask = self.row_slot(op)
             control.store(address, self.value(op).spread(width), mask)
         for task in tasks:  # every load comes before a store that may overwrite it
