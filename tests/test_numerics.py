@@ -123,6 +123,19 @@ def test_casts_of_every_narrow_value(source, target):
 
 
 @on_every_target
+@pytest.mark.parametrize("source", [torch.int16, torch.float16, torch.bfloat16], ids=str)
+def test_casts_of_every_16_bit_value_that_fits(source, target):
+    def f(x):
+        if not x.is_floating_point():
+            return [x.to(dtype, copy=True) for dtype in (torch.bool, *INTEGERS, *FLOAT8, *FLOATS)]
+        limits = {dtype: torch.iinfo(dtype) for dtype in INTEGERS}
+        fits = {d: (x.double() >= i.min) & (x.double() < i.max + 1.0) for d, i in limits.items()}
+        return [x.to(dtype).where(fits[dtype], 0) for dtype in INTEGERS]
+
+    check(f, every_value(torch.float16).view(source), target=target, exact=True)
+
+
+@on_every_target
 def test_casts_from_float32_round_to_even(target):
     halfway = torch.arange(1 << 16, dtype=torch.int32)[::7, None] << 16
     x = (
@@ -185,6 +198,20 @@ def test_transcendentals_are_within_bounds(name, target):
     assert worst_ulps(name, target, step=4099) <= ULP_BOUNDS[name]
 
 
+@on_every_target
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_transcendentals_of_every_16_bit_value_are_rounded_once(dtype, target):
+    def f(x):
+        return [getattr(torch, name)(x) for name in ULP_BOUNDS]
+
+    x = every_value(dtype)
+    results = build(f, (x,), target)(x.to(device_of(target)))
+    for (name, bound), got, exact in zip(ULP_BOUNDS.items(), results, f(x.double()), strict=True):
+        low, high = ((exact * (1 + side * bound * 2**-23)).to(dtype) for side in (-1, 1))
+        got = got.cpu()
+        assert ((got == low) | (got == high) | (got.isnan() & exact.isnan())).all(), name
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf"])
 def test_inline_polynomials_on_every_float32(name):
@@ -232,7 +259,7 @@ def test_special_functions_round_like_float64(name, target):
         [
             (torch.randn(6, 99) * scales).flatten(),
             1 - torch.rand(30) ** 9,
-            torch.tensor([1, 2, math.inf, math.nan]),
+            torch.tensor([1, 2, math.inf, -math.inf, math.nan]),
         ]
     )
     got = build(f, (x,), target)(x.to(device_of(target))).cpu()

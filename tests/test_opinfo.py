@@ -1,12 +1,14 @@
 """PyTorch's own database of ops and sample inputs: its unary, binary and reduction entries."""
 
+import functools
 import warnings
 
 import pytest
 import torch
 from harness import CUDA, assert_same, device_of, duplicate
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal import common_methods_invocations as database
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import fxmlir
 from fxmlir.api import as_module
@@ -76,3 +78,35 @@ def test_every_entry(dtype, target):
     print("left:", *left)
     assert not wrong, "\n".join(wrong)
     assert len(left) <= 0.15 * len(outcomes)
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("target", ["cpu", "interpret", CUDA])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int16], ids=str)
+def test_unary_entries_on_every_16_bit_value(dtype, target):
+    """Each result is close to eager's or, where eager overflows early, to eager's in float64."""
+    device, ran = device_of(target), 0
+    every = torch.arange(1 << 16, device=device).short().view(dtype)
+    for op in (op for op in database.unary_ufuncs if op in ENTRIES):
+        if dtype not in op.supported_dtypes(device):
+            continue
+        function = functools.partial(op.op, **op.sample_kwargs(device, dtype, every)[0])
+        x = every[every > op.domain[0]] if op.name == "mvlgamma" else every
+        fast, info = fxmlir.fuse(make_fx(lambda x, f=function: f(x))(x), target=target, strict=True)
+        ran += bool(info.report.calls)
+        results = (tree_leaves(f(x)) for f in (fast, function)) if info.report.calls else ([], [])
+        for i, (got, want) in enumerate(zip(*results, strict=True)):
+            if not want.is_floating_point():  # a cast out of range may give any value
+                fits = (x.double() - want.double()).abs() < 1
+                is_cast = op.name in ("byte", "char", "short", "int", "long")
+                assert ((got == want) | (is_cast & ~fits)).all(), op.full_name
+                continue
+            tolerance = {"rtol": max(torch.finfo(want.dtype).eps, 1.3e-6), "atol": 1e-6}
+            close = torch.isclose(got.double(), want.double(), equal_nan=True, **tolerance)
+            if not close.all():
+                exact = tree_leaves(function(x.double()))[i].to(want.dtype).double()
+                close |= torch.isclose(got.double(), exact, **tolerance)
+            assert close.all(), (op.full_name, x[~close], got[~close], want[~close])
+    print(f"\n{target} {dtype}: {ran} unary entries on every value")
+    assert ran > 80

@@ -105,7 +105,8 @@ def polygamma(site: Site, n: int, x: Value) -> Value:
         mirrored = (math.pi / sine) * (math.pi / sine) - _hurwitz(2, 1 - x)
         return where(x < 0.5, mirrored, total).to(site.dtype)
     mirrored = -total - _series(1 / apply("tan", angle), derivative) * math.pi ** (n + 1)
-    return where(x <= 0, where(angle.eq(0), sign * math.inf, mirrored), total * sign).to(site.dtype)
+    mirrored = where(x.eq(apply("floor", x)), sign * math.inf, mirrored)
+    return where(x <= 0, mirrored, total * sign).to(site.dtype)
 
 
 def _inverse_erfc(tail: Value, erf: Value) -> Value:
