@@ -1,137 +1,155 @@
-"""Seeded random programs of views, reductions, indexing and mutation, against eager.
+"""Random programs against eager: bit for bit, and on the CPU between guard pages."""
 
-They compute on small integers, so that every result must be exact whatever the order of a sum.
-"""
+import contextlib
+import dataclasses
+import operator
+import warnings
+from unittest import mock
 
-import random
-
+import hypothesis
 import pytest
 import torch
-import torch.nn.functional as F
-from harness import CUDA, compare, device_of, duplicate
+from guard_pages import SIDES, fenced, fenced_results
+from harness import CUDA, assert_same, device_of, duplicate
+from hypothesis.internal.conjecture.engine import ConjectureRunner
+from programs import programs
 from torch.export import Dim
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import fxmlir
+from fxmlir.api import as_module
+from fxmlir.dialects.context import ir_context
 
-SIZES = [1, 2, 3, 4, 6, 8, 12, 33, 64]
+
+class Recorder(TorchDispatchMode):
+    """Makes the graph that `make_fx` would, with real tensors as its values, in far less time."""
+
+    def __init__(self):
+        super().__init__()
+        self.graph, self.nodes = torch.fx.Graph(), {}
+
+    def note(self, node, value):
+        node.meta["val"] = value
+        if isinstance(value, torch.Tensor):
+            self.nodes[value] = node
+            node.meta["val"] = value.detach()  # in case an op changes its shape in place
+        for i, item in enumerate(value if isinstance(value, list | tuple) else ()):
+            self.note(self.graph.call_function(operator.getitem, (node, i)), item)
+        return value
+
+    def as_nodes(self, values):
+        return tree_map_only(torch.Tensor, self.nodes.__getitem__, values)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        node = self.graph.call_function(op, *self.as_nodes((args, kwargs)))
+        return self.note(node, op(*args, **kwargs or {}))
+
+    def trace(self, function, inputs):
+        inputs = [self.note(self.graph.placeholder(f"v{i}"), x) for i, x in enumerate(inputs)]
+        with self:
+            results = function(*inputs)
+        self.graph.output(self.as_nodes(results))
+        return torch.fx.GraphModule({}, self.graph)
 
 
-def reshape(rng, x, _):
-    dim = rng.randrange(x.dim())
-    factor = rng.choice([n for n in (1, 2, 3, 4) if x.shape[dim] % n == 0])
-    return rng.choice(
-        [f"x.unflatten({dim}, (-1, {factor}))", f"x.flatten({dim})", f"x.flatten(0, {dim})"]
+def agree(fast, program, target):
+    device, function = device_of(target), program.function
+    theirs = duplicate(program.arguments(), device)
+    exact, close = function(*theirs)
+    with fenced_results() if device == "cpu" else contextlib.nullcontext() as results:
+        for side in SIDES[: 1 if target == "interpret" else 2]:
+            ours = duplicate(program.arguments(), device)
+            if results is not None:
+                results.side, ours = side, [fenced(x, side) for x in ours]
+            got = fast(*ours)
+            assert_same((got[0], ours), (exact, theirs), exact=True)
+            assert_same(got[1], close)
+
+
+def fused(graph, target):
+    fast, info = fxmlir.fuse(graph, target=target, strict=True)
+    assert {entry.op.split(".")[1] for entry in info.report.native} <= {"cumsum"}, info.report
+    return fast
+
+
+def check_static(program, target):
+    inputs = duplicate(program.arguments(), device_of(target))
+    agree(fused(Recorder().trace(program.function, inputs), target), program, target)
+
+
+def check_dynamic(program, target):
+    """One compile, and a call at other sizes too if the graph's guards admit them."""
+    # Export gives a slice strides that no size accounts for, and its users then stay native.
+    whole = (dataclasses.replace(x, layout="dense") for x in program.inputs)
+    program = dataclasses.replace(program, inputs=tuple(whole))
+    hypothesis.assume(program.is_promised())
+    inputs = duplicate(program.arguments(), device_of(target))
+    sizes = [{dim: Dim.AUTO for dim, n in enumerate(x.shape) if n > 1} for x in inputs]
+    try:
+        graph = torch.export.export(as_module(program.function), inputs, dynamic_shapes=sizes)
+        graph = graph.module()
+        expected = program.function(*duplicate(inputs, device_of(target)))
+        assert_same(graph(*duplicate(inputs, device_of(target))), expected, exact=True)
+    except Exception:
+        hypothesis.reject()  # export itself fails on it, or changes it
+    fast = fused(graph, target)
+    agree(fast, program, target)
+    grown = [
+        dataclasses.replace(x, shape=tuple(n if n < 2 else n + 12 * (n < 99) for n in x.shape))
+        for x in program.inputs
+    ]
+    other = dataclasses.replace(program, inputs=tuple(grown))
+    if max(torch.Size(x.shape).numel() for x in grown) < 40_000 and other.is_promised():
+        try:
+            graph(*duplicate(other.arguments(), device_of(target)))
+        except (AssertionError, RuntimeError):
+            return
+        agree(fast, other, target)
+
+
+def fuzz(check, target, count, seed):
+    """Returns how many different programs ran."""
+    seen = set()
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
+    @hypothesis.given(programs())
+    def run(program):
+        with warnings.catch_warnings(action="ignore"):
+            check(program, target)
+        seen.add(repr(program))
+
+    # Hypothesis would spend most of its examples on slight variations of the others.
+    afresh = mock.patch.object(ConjectureRunner, "generate_mutations_from", lambda *_: None)
+    with afresh, ir_context():  # one context for all, to save loading the dialects for each
+        run()
+    return len(seen)
 
 
-def window(rng, x, _):
-    dim = rng.randrange(x.dim())
-    start, step = rng.randrange(x.shape[dim]), rng.choice([1, 1, 2])
-    return f"x[{':, ' * dim}{rng.choice([f'{start}::{step}', f':{start + 1}', str(start), '-1:'])}]"
+@pytest.mark.parametrize("target", ["cpu", "interpret", CUDA])
+@pytest.mark.parametrize(("check", "count"), [(check_static, 80), (check_dynamic, 10)])
+def test_sample(check, count, target):
+    assert fuzz(check, target, count, seed=0) > count // 2
 
 
-def reduction(rng, x, _):
-    dims = rng.sample(range(x.dim()), rng.randint(1, min(x.dim(), 2)))
-    kind = rng.choice(["sum", "amax", "amin"])
-    keep = f"x.{kind}({dims}, keepdim=True)"
-    return rng.choice(
-        [f"x.{kind}({dims}) % 7", f"(x - {keep}) % 7", f"x.argmax({dims[0]})", f"{keep} % 5"]
-    )
-
-
-def template(text):
-    def step(rng, x, _):
-        dims = {name: rng.randrange(x.dim()) for name in "ab"}
-        return text.format(**dims, n=rng.randint(1, 3))
-
-    return step
-
-
-STEPS = [reshape, window, reduction] * 3 + [
-    template(text)
-    for text in (
-        *("x + y", "x * y % 11", "torch.where(x > y, x, y + {n})", "x * {n} - 1", "x.maximum(y)")
-        * 2,
-        *(
-            "x.transpose({a}, {b})",
-            "x.flip({a})",
-            "x.roll({n}, {a})",
-            "x.contiguous()",
-            "x.clone()",
-        ),
-        *("torch.cat([x, y], {a})", "torch.cat([x * 2, x], {a})", "torch.stack([x, -x], {a})"),
-        *("F.pad(x, ({n}, 1), value=2)", "x.repeat_interleave({n}, {a})", "x.unsqueeze({a})"),
-        *("x.unsqueeze({a}) * x.unsqueeze({b}) % 5", "x.tril({n})", "x.cumsum({a}) % 9"),
-        *(
-            "x.index_select({a}, y.flatten()[:5].long() % x.shape[{a}])",
-            "x.gather({a}, x.long() % x.shape[{a}])",
-        ),
-        *("x.int()", "x.double()", "x.float()", "(x % 8).bfloat16().float()"),
-        *(
-            "x.add_({n})",
-            "x.copy_(x.flip({a}) + 1)",
-            "x.sub_(y * 1)",
-            "x.fill_({n})",
-            "x.cumsum_({a}).remainder_(9)",
-        ),
-    )
+ROUND = [
+    (check_static, "cpu", 750),
+    (check_static, "interpret", 350),
+    (check_dynamic, "cpu", 30),
+    (check_dynamic, "interpret", 15),
 ]
 
 
-def generate(seed):
-    """The source of a function of three tensors, and inputs for it."""
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 3))]
-    shapes = [shape, shape[::-1], [rng.choice([1, n]) for n in shape]]
-    inputs = [torch.randint(-4, 5, s).to(rng.choice([torch.float32, torch.int64])) for s in shapes]
-    inputs[1] = inputs[1].permute(*range(len(shape))[::-1])
-    values, lines = list(duplicate(inputs)), []
-    for _ in range(rng.randint(3, 22)):
-        i, j = rng.randrange(max(len(values) - 4, 0), len(values)), rng.randrange(len(values))
-        if not 0 < values[i].dim() < 5 or values[i].numel() > 5000:
-            i = rng.randrange(3)
-        text = rng.choice(STEPS)(rng, values[i], values[j])
-        try:
-            result = eval(text, {"torch": torch, "F": F, "x": values[i], "y": values[j]})
-        except (RuntimeError, IndexError):
-            continue
-        if result.numel() <= 50_000:
-            lines.append(f"x, y = v{i}, v{j}; v{len(values)} = {text}")
-            values.append(result)
-    kept = sorted({len(values) - 1, *rng.choices(range(len(values)), k=2)})
-    lines.append(f"return {', '.join(f'v{i}' for i in kept)}, v0 + 1")
-    return "\n    ".join(["def f(v0, v1, v2):", *lines]), tuple(inputs)
-
-
-def run(seed, target):
-    source, inputs = generate(seed)
-    names = {"torch": torch, "F": F}
-    exec(source, names)
-    shapes = [dict.fromkeys(range(x.dim()), Dim.AUTO) for x in inputs] if seed % 3 == 0 else None
-    try:
-        examples = duplicate(inputs, device_of(target))
-        fast = fxmlir.compile(
-            names["f"], examples, dynamic_shapes=shapes, target=target, strict=True
-        )
-        assert fast.meta["fxmlir_report"].calls
-        compare(fast, names["f"], inputs, target, rtol=0, atol=0)
-    except Exception as error:
-        error.add_note(f"seed {seed}, shapes {[tuple(x.shape) for x in inputs]}\n{source}")
-        raise
-
-
-@pytest.mark.parametrize(
-    ("target", "count"),
-    [("cpu", 60), ("interpret", 30), pytest.param("cuda", 30, marks=CUDA.marks)],
-)
-def test_sample(target, count):
-    for seed in range(count):
-        run(seed, target)
-
-
 @pytest.mark.sweep
-@pytest.mark.parametrize("first", range(100, 2100, 100))
-def test_sweep(first):
-    for seed in range(first, first + 100):
-        run(seed, "interpret" if seed % 4 == 0 else "cpu")
+@pytest.mark.parametrize("number", range(20))
+def test_sweep(number):
+    seeds = range(1 + number * len(ROUND), 1 + (number + 1) * len(ROUND))
+    counts = [fuzz(*part, seed) for part, seed in zip(ROUND, seeds, strict=True)]
+    print(f"round {number}: {sum(counts)} different programs {counts}", flush=True)
+    assert sum(counts) > 900
