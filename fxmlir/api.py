@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from fxmlir import options as option_parsing
 from fxmlir import pipeline
+from fxmlir.dialects.context import ir_context
 from fxmlir.pipeline import transforms as own_transforms
 from fxmlir.report import Report, TransformInfo
 from fxmlir.runtime.module import lean
@@ -61,10 +62,11 @@ def compile(
             "For an ExportedProgram, call fxmlir.fuse."
         )
     wrapped = module if isinstance(module, torch.nn.Module) else as_module(module)
-    exported = torch.export.export(
-        wrapped, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
-    )
-    fast = lean(steps.run(exported)[0])
+    with ir_context():  # for its lock: export keeps its modes and patches in globals
+        exported = torch.export.export(
+            wrapped, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
+        )
+        fast = lean(steps.run(exported)[0])
     fast.meta.setdefault("fxmlir_report", Report())
     return fast
 
