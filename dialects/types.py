@@ -90,6 +90,13 @@ Type: TypeAlias = "Tensor | SymInt | tuple[Type, ...] | None"
 def strided(
     shape: Sequence[Size], dtype: DType, strides: Sequence[Size], device: str | None = None
 ) -> Tensor:
+    def larger(a: Size, b: Size) -> Size:
+        """Torch has `max(size, 1)` in strides, but those of an empty tensor mean nothing."""
+        size = b if a == 1 else a
+        return size if 1 in (a, b) and size in shape else expr.maximum(a, b)
+
+    combine = {**expr.COMBINE, "max": larger}
+    strides = [s if isinstance(s, int) else expr.substitute(s, {}, combine) for s in strides]
     layout = None if tuple(strides) == contiguous_strides(shape) else tuple(strides)
     return Tensor(tuple(shape), dtype, layout, device)
 

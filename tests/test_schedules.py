@@ -121,6 +121,7 @@ DYNAMIC = {
     "concat": lambda x: (torch.cat([x, x * 2], 0), torch.cat([x + 1, x], 1) * 2),
     "views": lambda x: x.T.reshape(-1).flip(0) + x.flatten() * x.shape[1],
     "triangle": lambda x: x.tril() + torch.arange(x.shape[1], device=x.device) / x.shape[0],
+    "shifted": lambda x: (x[:, 1:] - x[:, :-1]).abs(),
     "last row": lambda x: x[-1] * x[:, -1:],
 }
 
