@@ -8,6 +8,7 @@ import torch
 from harness import CUDA, build, check, device_of, on_every_target
 
 import fxmlir
+from fxmlir.backends.llvm.transcendentals import INLINE
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -213,11 +214,31 @@ def test_transcendentals_of_every_16_bit_value_are_rounded_once(dtype, target):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf"])
+@pytest.mark.parametrize("name", [name.removeprefix("math.") for name in INLINE])
 def test_inline_polynomials_on_every_float32(name):
     worst = worst_ulps(name, "cpu", step=1)
     print(f"{name}: {worst:.2f} ULP")
     assert worst <= ULP_BOUNDS[name]
+
+
+def test_values_that_programs_count_on_are_exact():
+    def f(twos, tens, zeros, ones):
+        odd = [getattr(zeros, name)() for name in ("sin", "tan", "asin", "atan", "erfinv")]
+        return twos.log2(), tens.log10(), zeros.cos(), ones.acos(), ones.asin(), ones.erfinv(), odd
+
+    inputs = 2 ** torch.arange(-149.0, 128).double(), 10 ** torch.arange(11.0).double()
+    inputs = *(x.float() for x in inputs), torch.tensor([0.0, -0.0]), torch.tensor([1.0, -1.0])
+    check(f, *inputs, exact=True)
+
+
+def test_sine_depends_on_no_other_element():
+    """Large angles take another path."""
+    x = torch.randn(256) * 100
+    fast = build(lambda x: (x.sin(), x.cos(), x.tan()), (x,))
+    for alone, beside in zip(
+        fast(x), fast(x.index_fill(0, torch.arange(0, 256, 2), 1e9)), strict=True
+    ):
+        assert torch.equal(alone[1::2], beside[1::2])
 
 
 @on_every_target
@@ -264,3 +285,16 @@ def test_special_functions_round_like_float64(name, target):
     )
     got = build(f, (x,), target)(x.to(device_of(target))).cpu()
     torch.testing.assert_close(got, f(x.double()).float(), rtol=2**-22, atol=1e-9, equal_nan=True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["erfinv", "ndtri"])
+def test_fitted_special_functions_on_every_17th_float32_up_to_one(name):
+    function, count, worst = getattr(torch.special, name), 1 << 20, 0.0
+    fast = build(lambda x: function(x), (torch.empty(count),))
+    for last in range(0x3F7FFFFF, 0, -17 * count):
+        x = (last - 17 * torch.arange(count)).clamp(min=1).int().view(torch.float32)
+        exact = function(x.double())
+        worst = max(worst, ((fast(x) - exact).abs() / (exact.abs() + 2**-126)).max().item())
+    print(f"{name}: {worst * 2**22:.2f} of the bound")
+    assert worst <= 2**-22

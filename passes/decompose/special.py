@@ -1,4 +1,4 @@
-"""Rules for special functions, as series in float64.
+"""Rules for special functions, as series, mostly in float64.
 
 The series are summed far enough for float32 results, so float64 operands stay native.
 """
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from fxmlir.dialects.dtypes import F32, F64, I32, I64
+from fxmlir.dialects.dtypes import F32, F64, I32, I64, DType
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.values import Value, apply, where
 from fxmlir.passes.decompose.rules import Site, pointwise, rule
@@ -27,9 +27,9 @@ def _in_float64(*names: str) -> Callable[[Callable[[Value], Value]], Callable[[V
     return register
 
 
-def _widened(site: Site, x: Value) -> Value:
+def _widened(site: Site, x: Value, dtype: DType = F64) -> Value:
     require(site.dtype is not F64, "has no kernel that is accurate to float64")
-    return x.to(site.dtype).to(F64)
+    return x.to(site.dtype).to(dtype)
 
 
 def _series(x: Value, coefficients: Sequence[Any]) -> Value:
@@ -56,9 +56,11 @@ def lgamma(x: Value) -> Value:
     total = (
         (w - 0.5) * apply("log", w) - w + (math.log(math.tau) / 2 + _series(1 / (w * w), terms) / w)
     )
-    total = where(z.eq(1) | z.eq(2), 0, total - apply("log", where(z < _SHIFT, rising, 1)))
-    mirrored = apply("log", math.pi / abs(apply("sin", _angle_from_integer(x)))) - total
-    return where(abs(x).eq(math.inf), math.inf, where(reflects, mirrored, total))
+    angle = abs(_angle_from_integer(x))
+    sine = angle * _series(-angle * angle, [1 / math.factorial(k) for k in range(1, 18, 2)])
+    total -= apply("log", where(z < _SHIFT, rising, 1) * where(reflects, math.pi / sine, 1))
+    total = where(x.eq(1) | x.eq(2), 0, where(reflects, -total, total))
+    return where(abs(x).eq(math.inf), math.inf, total)
 
 
 @_in_float64("digamma", "prims.digamma")
@@ -109,31 +111,39 @@ def polygamma(site: Site, n: int, x: Value) -> Value:
     return where(x <= 0, mirrored, total * sign).to(site.dtype)
 
 
-def _inverse_erfc(tail: Value, erf: Value) -> Value:
-    """The y >= 0 with `erfc(y) == tail`, given also `erf == 1 - tail` at its own precision.
+# Minimax fits of `erfinv(x) / x`, in `w = -log(1 - x*x)` as Giles proposed.
+# In `w - 2.5` up to w = 5, and in `sqrt(w) - 3` from there to the last float32 below 1:
+_ERFINV_MIDDLE = (
+    *(1.5014094, 0.24664028, -0.004177666, -0.0012527552, 0.00021857496),
+    *(-4.9439304e-06, -3.5230473e-06, 4.6007338e-07, 2.813861e-08, -8.246962e-09),
+)
+_ERFINV_TAIL = (
+    *(2.8329768, 1.0016752, 0.009445346, -0.007641144, 0.0056847213),
+    *(-0.003581573, 0.0014928052, -8.259284e-05, -0.00031646623, 0.00013066625),
+)
+# Times `sqrt(2) * u`, in `u - 1/4` where `u = 1 / sqrt(w + 6)`, up to w = 104:
+_NDTRI = (
+    *(1.0591561323, -2.949008225, -7.6834853508, -8.2225122837, 67.103622978, 1338.5770433),
+    *(9921.3698244, -5808.8616258, -723598.03382, -3562187.7186, 27633604.231, 267530028.18),
+    *(-650766607.4, -11147509702.0, 8661760587.7, 291519986830.0, -45140941743.0),
+    *(-4466656223500.0, 3833304209.4, 30598447538000.0, -2675953677400.0),
+)
 
-    Winitzki's closed form is good to three digits, and each of Halley's steps triples them.
-    """
-    log, a = where(erf < 0.5, apply("log1p", -erf * erf), apply("log", tail * (1 + erf))), 0.147
-    middle = 2 / (math.pi * a) + 0.5 * log
-    y = apply("sqrt", apply("max", apply("sqrt", middle * middle - log / a) - middle, 0))
-    for _ in range(2):
-        miss = where(erf < 0.5, apply("erf", y) - erf, tail - apply("erfc", y))
-        step = miss * apply("exp", y * y) * (_SQRT_PI / 2)
-        y -= step / (1 + y * step)
-    return where(tail.eq(0), math.inf, y)
 
-
-@_in_float64("erfinv", "prims.erf_inv")
-def erfinv(x: Value) -> Value:
-    return apply("copysign", _inverse_erfc(1 - abs(x), abs(x)), x)
+@rule("erfinv", "prims.erf_inv")
+def erfinv(site: Site, x: Value) -> Value:
+    x = _widened(site, x, F32)
+    w = -apply("log", apply("fma", -x, x, 1))
+    ratio = where(
+        w < 5, _series(w - 2.5, _ERFINV_MIDDLE), _series(apply("sqrt", w) - 3, _ERFINV_TAIL)
+    )
+    return (x * where(w.eq(math.inf), w, ratio)).round_to(site.dtype)
 
 
 @_in_float64("special_ndtri", "prims.ndtri")
 def ndtri(p: Value) -> Value:
-    centred = 2 * p - 1
-    y = _inverse_erfc(2 * apply("min", p, 1 - p), abs(centred))
-    return apply("copysign", y * math.sqrt(2), centred)
+    root = apply("sqrt", 6 - apply("log", 4 * p * (1 - p)))
+    return (2 * p - 1) * root * where(root.eq(math.inf), 1, _series(1 / root - 0.25, _NDTRI))
 
 
 @_in_float64("special_erfcx", "prims.erfcx")

@@ -1,9 +1,9 @@
 """Memory, loops and calls in the upstream dialects."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from fxmlir.backends.llvm.lanes import Lanes, constant, lanes_type, make
+from fxmlir.backends.llvm.lanes import Lanes, constant, lanes_type, make, where
 from fxmlir.dialects import attributes, ops
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import I32, I64, DType
@@ -81,6 +81,17 @@ def only_if(condition: Lanes) -> Iterator[None]:
     with ir.InsertionPoint(op.regions[0].blocks.append()):
         yield
         ops.create("scf.yield")
+
+
+def unless(condition: Lanes, usual: Lanes, rare: Callable[[], Lanes]) -> Lanes:
+    """`where(condition, rare(), usual)`, which runs the code of `rare` only if a lane needs it."""
+    op = ops.create("scf.if", [usual.ir.type], [condition.any().ir], regions=2)
+    for region, arm in zip(
+        op.regions, (lambda: where(condition, rare(), usual), lambda: usual), strict=True
+    ):
+        with ir.InsertionPoint(region.blocks.append()):
+            ops.create("scf.yield", operands=[arm().ir])
+    return Lanes(op.result, usual.dtype, usual.width)
 
 
 class Externals(dict[str, None]):

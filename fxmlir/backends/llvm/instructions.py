@@ -4,9 +4,9 @@ import struct
 from collections.abc import Sequence
 
 from fxmlir.backends.llvm import host, lanes, narrow
-from fxmlir.backends.llvm.control import Externals
+from fxmlir.backends.llvm.control import Externals, unless
 from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
-from fxmlir.backends.llvm.transcendentals import INLINE
+from fxmlir.backends.llvm.transcendentals import INLINE, MAX_ANGLE, PERIODIC
 from fxmlir.dialects import attributes, fx
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BF16, F16, F32, F64, I16
@@ -34,7 +34,8 @@ class Instructions:
         for op in nest.body:
             dtype = attributes.dtype_of(op.result.type) if op.results else None
             if dtype is not None and dtype.is_float and dtype is not BF16:
-                foreign = op.name in ("kernel.load", "arith.bitcast") or self.calls_out(op)
+                foreign = op.name in ("kernel.load", "arith.bitcast", *PERIODIC)
+                foreign = foreign or self.calls_out(op)
                 if foreign or not self.odd_nans.isdisjoint(nest.sources(op)):
                     self.odd_nans.add(op)
         self.nest = nest
@@ -64,6 +65,9 @@ class Instructions:
             return elementwise("llvm.freeze", dtype, elementwise(name, dtype, *operands))
         if self.calls_out(op):
             return self.library(name, operands)
+        if name in PERIODIC:
+            large = lanes.apply("abs", *operands) > MAX_ANGLE
+            return unless(large, INLINE[name](*operands), lambda: self.library(name, operands))
         if name in INLINE:
             return INLINE[name](*operands)
         attrs = dict(op.attributes.items()) | lanes.flags(name)

@@ -1,4 +1,4 @@
-"""The float32 functions that models spend their time in, as inline polynomials.
+"""The common float32 functions, as inline polynomials.
 
 The coefficients are minimax fits of relative error, found by Lawson's iteration. The bounds in
 docs/numerics.md are measured, and tested.
@@ -23,6 +23,17 @@ _LOG = (0.66666776, 0.39977527, 0.29872152)
 # erf(x) / x, in x^2, on |x| <= 3.92. Past that, erf rounds to 1.
 _ERF_ABOVE = (1.1283791, 0.19040646, 0.05274872, 0.0037656163, 0.0002848827, 2.0500868e-06)
 _ERF_BELOW = (1.0, 0.5020761, 0.11410911, 0.014969215, 0.0011625353, 3.8091708e-05)
+# (f(x) - x) / x^3, in x^2, on |x| up to 1.58, 0.79, 1 and 1/2
+_SIN = (-0.1666666, 0.0083330665, -0.0001980944, 2.6051405e-06)
+_TAN = (0.33333352, 0.13332577, 0.05406992, 0.021229362, 0.0109756505, -9.125349e-05, 0.0044671022)
+_ATAN = (
+    *(-0.333333, 0.19998533, -0.14264077, 0.10951342, -0.08401036),
+    *(0.057917103, -0.031138264, 0.010893727, -0.0017890293),
+)
+_ASIN = (0.16666752, 0.0749531, 0.04546902, 0.024185503, 0.042157013)
+
+_PI = (3.1415927, -8.742278e-08, -3.430249e-15)  # the sum of three float32s
+PERIODIC, MAX_ANGLE = ("math.sin", "math.cos", "math.tan"), 2.0**17  # past it, they lose digits
 
 
 def _horner(x: Lanes, coefficients: Sequence[float]) -> Lanes:
@@ -82,20 +93,107 @@ def erf(x: Lanes) -> Lanes:
     return apply("copysign", where(size > 3.92, 1.0, _at_most(ratio, 1.0)), x)
 
 
-def log(x: Lanes) -> Lanes:
-    """With `x = m * 2^n` and m near 1, `log(m)` is `2*atanh((m-1) / (m+1))`."""
+def _logarithm(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+    """With `x = m * 2^n` and m near 1, combines n and `log(m)`, which is `2*atanh((m-1)/(m+1))`."""
     tiny = x < 2.0**-126
     bits = where(tiny, x * 2.0**23, x).bits()
     n = apply("shr", bits - 0x3F3504F3, 23)  # the bits of sqrt(1/2)
     f = (bits - (n << 23)).as_float() - 1.0
     s = f / (f + 2.0)
     near_one = fma(s, fma(_horner(s * s, _LOG), s * s, apply("neg", f)), f)
-    exponent = where(tiny, n - 23, n).convert("sitofp", F32)
-    result = fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, near_one))
+    result = combine(where(tiny, n - 23, n).convert("sitofp", F32), near_one)
     edge = where(apply("eq", x, 0.0), -math.inf, where(x < 0.0, math.nan, x))
     return where((x > 0.0) & (x < math.inf), result, edge)
 
 
+def log(x: Lanes) -> Lanes:
+    return _logarithm(x, lambda n, rest: fma(n, _LN2_HIGH, fma(n, _LN2_LOW, rest)))
+
+
+def log2(x: Lanes) -> Lanes:
+    return _logarithm(x, lambda n, rest: fma(rest, 1 / math.log(2), n))
+
+
+def log10(x: Lanes) -> Lanes:
+    high = 1233 / 4096  # as with `_LN2_HIGH`
+    low = math.log10(2) - high
+    return _logarithm(x, lambda n, rest: fma(n, high, fma(rest, 1 / math.log(10), n * low)))
+
+
+def _odd(x: Lanes, square: Lanes, coefficients: Sequence[float]) -> Lanes:
+    return fma(_horner(square, coefficients) * square, x, x)
+
+
+def _less_half_turns(x: Lanes, n: Lanes) -> Lanes:
+    """`x - n*pi`"""
+    for part in _PI:
+        x = fma(n, -part, x)
+    return x
+
+
+def _with_signs(x: Lanes, signs: Lanes) -> Lanes:
+    """Negates where the top bit of `signs` is set."""
+    return apply("xor", x.bits(), signs & 1 << 31).as_float()
+
+
+def _sine(r: Lanes, signs: Lanes) -> Lanes:
+    size = _at_most(_odd(apply("abs", r), r * r, _SIN), 1.0)
+    return _with_signs(size, apply("xor", r.bits(), signs))
+
+
+def sin(x: Lanes) -> Lanes:
+    size = apply("abs", x)
+    shifted = fma(size, 1 / math.pi, _ROUNDER)
+    r = _less_half_turns(size, shifted - _ROUNDER)
+    return _sine(r, apply("xor", shifted.bits() << 31, x.bits()))
+
+
+def cos(x: Lanes) -> Lanes:
+    size = apply("abs", x)
+    shifted = fma(size, 1 / math.pi, 0.5) + _ROUNDER
+    return _sine(_less_half_turns(size, shifted - _ROUNDER - 0.5), shifted.bits() << 31)
+
+
+def tan(x: Lanes) -> Lanes:
+    size = apply("abs", x)
+    shifted = fma(size, 2 / math.pi, _ROUNDER)
+    r = _less_half_turns(size, (shifted - _ROUNDER) * 0.5)
+    near = _odd(r, r * r, _TAN)
+    return _with_signs(where(shifted.bits() << 31 < 0, apply("div", -1.0, near), near), x.bits())
+
+
+def _from_right_angle(x: Lanes, scale: float) -> Lanes:
+    """`pi/2 - scale*x`"""
+    return fma(x, -scale, _PI[1] / 2) + _PI[0] / 2
+
+
+def atan(x: Lanes) -> Lanes:
+    size = apply("abs", x)
+    z = where(size > 1.0, apply("div", 1.0, size), size)
+    angle = _odd(z, z * z, _ATAN)
+    return apply("copysign", where(size > 1.0, _from_right_angle(angle, 1.0), angle), x)
+
+
+def _reduced_arcsine(size: Lanes) -> Lanes:
+    """`asin(size)` up to 1/2, and `acos(size) / 2` above."""
+    square = where(size > 0.5, fma(size, -0.5, 0.5), size * size)
+    return _odd(where(size > 0.5, apply("sqrt", square), size), square, _ASIN)
+
+
+def asin(x: Lanes) -> Lanes:
+    size = apply("abs", x)
+    angle = _reduced_arcsine(size)
+    return apply("copysign", where(size > 0.5, _from_right_angle(angle, 2.0), angle), x)
+
+
+def acos(x: Lanes) -> Lanes:
+    size = apply("abs", x)
+    angle = apply("copysign", _reduced_arcsine(size), x)
+    far = fma(angle, 2.0, where(x < 0.0, constant(math.pi, F32), 0.0))
+    return where(size > 0.5, far, _from_right_angle(angle, 1.0))
+
+
 INLINE: dict[str, Callable[[Lanes], Lanes]] = {
-    f"math.{function.__name__}": function for function in (exp, tanh, erf, log)
+    f"math.{function.__name__}": function
+    for function in (exp, tanh, erf, log, log2, log10, sin, cos, tan, asin, acos, atan)
 }
