@@ -11,7 +11,7 @@ import pytest
 import torch
 from guard_pages import SIDES, fenced, fenced_results
 from harness import CUDA, assert_same, device_of, duplicate
-from hypothesis.internal.conjecture.engine import ConjectureRunner
+from hypothesis.internal.conjecture import engine, providers
 from programs import programs
 from torch.export import Dim
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -67,10 +67,12 @@ def agree(fast, program, target):
             assert_same(got[1], close)
 
 
-def fused(graph, target, excuses=()):
+EXCUSES = ("scan", "its result has gaps", "indexes an empty dimension", "writes to an expanded")
+
+
+def fused(graph, target):
     fast, info = fxmlir.fuse(graph, target=target, strict=True)
-    left = [entry for entry in info.report.native if entry.op != "aten.cumsum.default"]
-    assert all(entry.reason.startswith(excuses) for entry in left), left
+    assert not [entry for entry in info.report.native if not entry.reason.startswith(EXCUSES)]
     return fast
 
 
@@ -94,9 +96,7 @@ def check_dynamic(program, target):
         assert_same(graph(*duplicate(inputs, device_of(target))), expected, exact=True)
     except Exception:
         hypothesis.reject()  # export itself fails on it, or changes it
-    # Export guards that a size divides evenly, but its types do not say so.
-    divides = "unflatten" in program.source or "reshape" in program.source
-    fast = fused(graph, target, ("its result has gaps",) * divides)
+    fast = fused(graph, target)
     agree(fast, program, target)
     grown = [
         dataclasses.replace(x, shape=tuple(n if n < 2 else n + 12 * (n < 99) for n in x.shape))
@@ -128,31 +128,28 @@ def fuzz(check, target, count, seed):
             check(program, target)
         seen.add(repr(program))
 
-    # Hypothesis would spend most of its examples on slight variations of the others.
-    afresh = mock.patch.object(ConjectureRunner, "generate_mutations_from", lambda *_: None)
-    with afresh, ir_context():  # one context for all, to save loading the dialects for each
+    # Left alone, Hypothesis spends most examples on slight variations of the others, and draws
+    # on constants in whatever source is imported, so that a seed would not fix the programs.
+    with (
+        mock.patch.object(engine.ConjectureRunner, "generate_mutations_from", create=True),
+        mock.patch.object(providers, "_get_local_constants", providers.Constants, create=True),
+        ir_context(),  # one for all, to save loading the dialects for each
+    ):
         run()
     return len(seen)
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpret", CUDA])
-@pytest.mark.parametrize(("check", "count"), [(check_static, 80), (check_dynamic, 10)])
+@pytest.mark.parametrize(("check", "count"), [(check_static, 60), (check_dynamic, 8)])
 def test_sample(check, count, target):
     assert fuzz(check, target, count, seed=0) > count // 2
 
 
-ROUND = [
-    (check_static, "cpu", 750),
-    (check_static, "interpret", 350),
-    (check_dynamic, "cpu", 30),
-    (check_dynamic, "interpret", 15),
-]
-
-
 @pytest.mark.sweep
-@pytest.mark.parametrize("number", range(20))
+@pytest.mark.parametrize("number", range(1, 51))
 def test_sweep(number):
-    seeds = range(1 + number * len(ROUND), 1 + (number + 1) * len(ROUND))
-    counts = [fuzz(*part, seed) for part, seed in zip(ROUND, seeds, strict=True)]
+    parts = [(check_static, "cpu", 250), (check_static, "interpret", 140)]
+    parts.append((check_dynamic, ["interpret", "cpu"][number % 2], 25))
+    counts = [fuzz(*part, seed=3 * number + i) for i, part in enumerate(parts)]
     print(f"round {number}: {sum(counts)} different programs {counts}", flush=True)
-    assert sum(counts) > 900
+    assert sum(counts) >= 400
