@@ -51,7 +51,9 @@ def emit(name: str, result: Tensor, *operands: Value, **attrs: Any) -> Value:
 def rounded(value: float, dtype: DType) -> float:
     """A number as float16, bfloat16, float32 or float64 holds it."""
     if dtype is F64 or not math.isfinite(value):
-        return value
+        return float(value)
+    if isinstance(value, int) and abs(value) >> 53 and value & 0x7FF:
+        value = value & ~0x7FF | 0x800  # exact in float64, and on the same side of every tie
     try:
         value = float(struct.unpack("<f", struct.pack("<f", value))[0])
         if dtype is F16:
@@ -72,7 +74,7 @@ def full(shape: Sequence[Size], value: Number, dtype: DType) -> Value:
     if dtype.is_float and dtype.bits == 8:
         return full(shape, value, F32).to(dtype)
     if dtype.is_float:
-        value = rounded(float(value), dtype)
+        value = rounded(value, dtype)
     elif dtype is BOOL:
         value = int(bool(value))
     elif math.isfinite(value):
@@ -207,8 +209,8 @@ class Value:
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(self.shape))
         if any(self.shape[dim] == 0 for dim in dims):
             return full(shape, fx.identity(kind, self.dtype), self.dtype)
-        if not dims:
-            return self
+        if not dims:  # a sum starts from +0, so it is never -0
+            return self + 0 if kind == "sum" and self.dtype.is_float else self
         return emit("fx.reduce", Tensor(shape, self.dtype), self, kind=kind, dims=tuple(dims))
 
     def eq(self, other: Operand) -> Value:

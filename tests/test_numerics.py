@@ -64,6 +64,22 @@ def test_scalars_round_as_on_that_device(kind, dtype, target):
     check(f, *inputs, target=target, exact=True)
 
 
+EXTREMES = {
+    "sums of negative zeros": lambda x: [(x[:n].abs() * -0.0).sum(0) for n in (1, 2, 3, 64)],
+    "integers that round twice": lambda x: (x + (2**60 + 2**36 + 1), x * -(2**60 + 2**36 - 1)),
+    "far diagonals": lambda x: [x.view(8, 8).triu(n) for n in (-(2**63), 2**63 - 1)],
+    "an integer tensor of one element": lambda x: [
+        op(x.bfloat16(), x[:1].long() + 12345) for op in (torch.mul, torch.div, torch.add)
+    ],
+}
+
+
+@on_every_target
+@pytest.mark.parametrize("name", EXTREMES)
+def test_extreme_operands(name, target):
+    check(EXTREMES[name], torch.linspace(-3, 4, 64), target=target, exact=True)
+
+
 @on_every_target
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_integers_are_exact(dtype, target):

@@ -30,7 +30,8 @@ def _operands(
 
     def convert(x: Operand, cpu_keeps: bool) -> Value:
         is_number = not isinstance(x, Value)
-        if not dtype.is_narrow_float or (isinstance(x, Value) and (x.rank or x.dtype is dtype)):
+        is_plain = isinstance(x, Value) and (x.type.numel != 1 or x.dtype is dtype)
+        if is_plain or not dtype.is_narrow_float:
             return computable(x, dtype, shape)
         return site.per_device(
             lambda: (_unrounded if cpu_keeps else computable)(x, dtype, shape),

@@ -223,6 +223,8 @@ def select_scatter(site: Site, x: Value, source: Value, dim: int, index: Size) -
 
 
 def _triangle(side: int, site: Site, x: Value, diagonal: Size) -> Value:
+    if isinstance(diagonal, int):  # so that the distance cannot overflow
+        diagonal = max(-(2**62), min(diagonal, 2**62))
     distance = position(x.rank - 1) - position(x.rank - 2) - diagonal
     return where(iota(x.shape, side * distance) >= 0, x, 0)
 

@@ -142,7 +142,7 @@ def as_type(x: Operand, dtype: DType, shape: Shape = ()) -> Value:
 def computable(x: Operand, dtype: DType, shape: Shape = ()) -> Value:
     """An operand as eager computes on it: converted to the op's type, then widened."""
     if isinstance(x, int | float) and dtype.is_float and dtype.bits == 16:
-        return values.full(shape, values.rounded(float(x), dtype), F32)
+        return values.full(shape, values.rounded(x, dtype), F32)
     return as_type(x, dtype, shape).widen()
 
 

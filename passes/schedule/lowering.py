@@ -120,7 +120,10 @@ class _Lowering:
                     [self.names[axis] for axis in self.space.inner if axis in chosen]
                     for chosen in (point.reduces, point.axes)
                 )
-                return scalars.reduce(operands[0], definition.attrs["kind"], axes, within)
+                total = scalars.reduce(operands[0], definition.attrs["kind"], axes, within)
+                # Triton's sums do not start from +0, so that of -0s would keep its sign.
+                signed = self.options.form == "gpu" and definition.attrs["kind"] == "sum"
+                return scalars.apply("add", total, 0) if signed and dtype.is_float else total
         return scalars.apply(fx.POINTWISE[definition.name].name, *operands)
 
 
