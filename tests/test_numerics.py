@@ -247,6 +247,15 @@ def test_values_that_programs_count_on_are_exact():
     check(f, *inputs, exact=True)
 
 
+def test_angles_next_to_multiples_of_half_pi_keep_their_digits():
+    def f(x):
+        return x.sin(), x.cos(), x.tan()
+
+    x = (torch.arange(100_000, dtype=torch.float64) * math.pi / 2).float()
+    for got, exact in zip(build(f, (x,))(x), f(x.double()), strict=True):
+        torch.testing.assert_close(got.double(), exact, rtol=2.5 * 2**-23, atol=0)
+
+
 def test_sine_depends_on_no_other_element():
     """Large angles take another path."""
     x = torch.randn(256) * 100

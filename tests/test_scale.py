@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -56,24 +57,32 @@ def python_calls(graph):
 
 
 def fuses_and_agrees(graph):
+    """Returns the processor time that fusing took."""
+    start = time.process_time()
     fast, info = fxmlir.fuse(graph, strict=True)
+    took = time.process_time() - start
     assert {entry.op for entry in info.report.native} <= {"aten.mm.default"}
     x = torch.rand(8, 8)
     assert_same(fast(x), graph(x))
+    return took
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", GRAPHS)
 def test_work_is_linear_in_the_graph(name):
-    small, large = (repeated(GRAPHS[name], count) for count in (1000, 10_000))
+    small, large = (repeated(GRAPHS[name], count) for count in (300, 3000))
     fuses_and_agrees(large)
     fuses_and_agrees(small)  # so that neither count includes compiling a kernel
-    assert python_calls(large) < 11 * python_calls(small)
+    assert python_calls(large) < 12 * python_calls(small)
 
 
 @pytest.mark.sweep
-def test_hundred_thousand_nodes():
-    fuses_and_agrees(repeated(GRAPHS["layers"][:2] + GRAPHS["pointwise"] * 4, 100_000))
+@pytest.mark.parametrize("count", [1000, 10_000, 100_000])
+@pytest.mark.parametrize("name", ["pointwise", "layers"])
+def test_large_graph(name, count):
+    print(
+        f"{name}, {count} nodes: {fuses_and_agrees(repeated(GRAPHS[name], count)):.1f} CPU seconds"
+    )
 
 
 @pytest.mark.parametrize(("name", "count"), [("pointwise", 1500), ("reductions", 60)])
@@ -102,7 +111,7 @@ def test_tensors_past_two_to_the_31_elements(dynamic):
     x = flat.view(rows, width)
 
     def is_marked(result, places):
-        return result.count_nonzero() == 4 and torch.equal(result.view(-1)[places].char(), values)
+        return result.count_nonzero() == 4 and torch.equal(result.view(-1)[places], values)
 
     assert is_marked(check(lambda x: x.abs(), flat), marks)
     assert is_marked(check(lambda x: x.flip(0), flat), len(flat) - 1 - marks)

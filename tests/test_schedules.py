@@ -138,6 +138,16 @@ def test_one_compile_serves_every_size(name, target):
             compare(fast, function, (randn(shape),), target)
 
 
+@pytest.mark.parametrize("target", ["cpu", "interpret"])
+def test_dynamic_sizes_may_be_zero(target):
+    def f(x):
+        return x.sum(0), x.sum(1), x.softmax(1), x.mean(), torch.cat([x, x.flip(0)]).roll(1, 0)
+
+    fast = build(f, (randn(5, 7),), target, dynamic_shapes=({0: Dim("a"), 1: Dim("b")},))
+    for shape in [(0, 7), (5, 0), (0, 0)]:
+        compare(fast, f, (randn(shape),), target)
+
+
 @on_every_target
 @pytest.mark.parametrize("width", [5, 64, 1000, 4096, 40_000])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
