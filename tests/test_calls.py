@@ -154,6 +154,7 @@ def test_vmap_gives_eagers_answer(warm):
     torch.testing.assert_close(torch.vmap(warm(reads))(*inputs), torch.vmap(reads)(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_forward_derivatives_are_refused(warm):
     fast, x = warm(reads), randn(6, 40)
     with pytest.raises(RuntimeError, match="forward-mode"):

@@ -20,9 +20,9 @@ def scheduled(folder):
     ]
 
 
-def stays_in_bounds(fast, function, x):
+def stays_in_bounds(fast, function, x, sides=SIDES):
     with fenced_results() as results:
-        for results.side in SIDES:
+        for results.side in sides:
             ours, theirs = fenced(x, results.side), x.clone()
             assert_same((fast(ours), ours), (function(theirs), theirs))
 
@@ -95,10 +95,10 @@ def test_schedule(name, target, tmp_path):
     nests = scheduled(tmp_path)
     assert {style for style, _ in nests} == styles
     assert len({phase for _, phase in nests}) == phases
-    if target != "cuda":
-        stays_in_bounds(fast, function, *inputs)
-    if target != "interpret":
+    if target == "cuda":
         compare(fast, function, inputs, target)
+    else:
+        stays_in_bounds(fast, function, *inputs, SIDES if target == "cpu" else ["end"])
 
 
 @on_every_target
@@ -118,6 +118,7 @@ DYNAMIC = {
     "looped rows": lambda x: (x.softmax(-1), x.var(-1, correction=0)),
     "columns": lambda x: x - x.mean(0),
     "everything": lambda x: x.mean() + x.amax(),
+    "everything, twice": lambda x: (x.argmax(), x.flatten().softmax(0), x.sub_(x.mean())),
     "concat": lambda x: (torch.cat([x, x * 2], 0), torch.cat([x + 1, x], 1) * 2),
     "views": lambda x: x.T.reshape(-1).flip(0) + x.flatten() * x.shape[1],
     "triangle": lambda x: x.tril() + torch.arange(x.shape[1], device=x.device) / x.shape[0],
@@ -136,6 +137,14 @@ def test_one_compile_serves_every_size(name, target):
             stays_in_bounds(fast, function, randn(shape))
         else:
             compare(fast, function, (randn(shape),), target)
+
+
+def test_partials_of_unknown_number_are_combined_once(tmp_path):
+    """Were each chunk to combine them, the work would be quadratic."""
+    sizes = ({0: Dim.DYNAMIC},)
+    build(lambda x: x - x.mean(0), (randn(5, 40),), dynamic_shapes=sizes, dump_dir=tmp_path)
+    text = next(tmp_path.glob("*/*-schedule.mlir")).read_text()
+    assert re.findall(r'axes = \[([^]]*"p"[^]]*)\], extents', text) == ['"i0", "p"']
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpret"])

@@ -8,6 +8,7 @@ A softmax's sum and a variance would each need a phase of their own, after the m
 Instead they are taken against the chunk's own maximum or mean, and corrected when combined.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -116,6 +117,10 @@ class _Splitter:
             return chunk * expr.product(self.rows.values()) + row
         return row * self.count + chunk
 
+    def allocate(self, op: ir.Operation, per_row: Size) -> ir.Value:
+        type_ = Tensor((expr.product(self.rows.values()) * per_row,), scalars.dtype_of(op.result))
+        return ops.body(self.function).add_argument(types.to_ir(type_), op.location)
+
     def reduce_chunk(
         self, op: ir.Operation, copier: Copier, local: dict[ir.Operation, ir.Value]
     ) -> None:
@@ -141,10 +146,7 @@ class _Splitter:
                 mean,
                 count,
             ]
-        size = expr.product(self.rows.values()) * self.count
-        type_ = types.to_ir(Tensor((size,), scalars.dtype_of(op.result)))
-        block = ops.body(self.function)
-        self.scratch[op] = [block.add_argument(type_, op.location) for _ in partials]
+        self.scratch[op] = [self.allocate(op, self.count) for _ in partials]
         for buffer, partial in zip(self.scratch[op], partials, strict=True):
             scalars.store(buffer, partial, self.slot(_position(self.chunks)))
 
@@ -165,6 +167,19 @@ class _Splitter:
                 partial = apply("fma", apply("mul", gap, gap), rest[1], partial)
         return scalars.reduce(partial, attributes.get(op, "kind"), ["p"])
 
+    def combine_once(self, finished: Sequence[ir.Operation], phase: int) -> list[ir.Value]:
+        """Buffers that hold these reductions' results, from a nest of their own."""
+        extents = {**self.rows, "p": self.count}
+        made = kernel.create_nest(extents, len(self.rows), self.nest.style, phase)
+        copier, buffers = Copier(self.nest, self.axes, extents), []
+        with ir.InsertionPoint(ops.body(made)):
+            for op in finished:
+                with op.location:
+                    copier.copies[op] = self.combine(op, copier)
+                    buffers.append(self.allocate(op, 1))
+                    scalars.store(buffers[-1], copier.copies[op], _position(self.rows))
+        return buffers
+
     def emit(self, phase: int, tasks: Sequence[ir.Operation], *, per_chunk: bool) -> None:
         nest = self.nest
         roots = [c.x if (c := self.centred.get(op)) else op for op in tasks]
@@ -172,14 +187,25 @@ class _Splitter:
         finished = [op for op in self.centred if op in needed and self.phases[op] < phase]
         chunks, inner = (self.chunks, self.inner) if per_chunk else ({}, {})
         parallel = {**chunks, **self.rows} if nest.style == "columns" else {**self.rows, **chunks}
-        extents = {**parallel, **({"p": self.count} if finished else {}), **inner}
+        # Each chunk combines the partials for itself, unless there could be any number of them:
+        # that would take time quadratic in the extent.
+        totals: list[ir.Value] = []
+        if not isinstance(self.count, int):
+            phase *= 2
+            totals = self.combine_once(finished, phase - 1) if finished and per_chunk else []
+        extents = {**parallel, **({"p": self.count} if finished and not totals else {}), **inner}
         made = kernel.create_nest(extents, len(parallel), nest.style, phase)
         copier = Copier(nest, self.axes, extents)
         local: dict[ir.Operation, ir.Value] = {}
         with ir.InsertionPoint(ops.body(made)):
-            for op in finished:
+            for op, total in itertools.zip_longest(finished, totals):
                 with op.location:
-                    copier.copies[op] = self.combine(op, copier)
+                    dtype, row = scalars.dtype_of(op.result), _position(self.rows)
+                    copier.copies[op] = (
+                        scalars.addressed("kernel.load", dtype, [total], {}, row)
+                        if totals
+                        else self.combine(op, copier)
+                    )
             for op in tasks:
                 if op.name == "kernel.reduce":
                     with op.location:
