@@ -93,7 +93,8 @@ def test_unary_entries_on_every_16_bit_value(dtype, target):
             continue
         function = functools.partial(op.op, **op.sample_kwargs(device, dtype, every)[0])
         x = every[every > op.domain[0]] if op.name == "mvlgamma" else every
-        fast, info = fxmlir.fuse(make_fx(lambda x, f=function: f(x))(x), target=target, strict=True)
+        graph = make_fx(lambda x: function(x))(x)  # noqa: B023
+        fast, info = fxmlir.fuse(graph, target=target, strict=True)
         ran += bool(info.report.calls)
         results = (tree_leaves(f(x)) for f in (fast, function)) if info.report.calls else ([], [])
         for i, (got, want) in enumerate(zip(*results, strict=True)):

@@ -86,11 +86,10 @@ def only_if(condition: Lanes) -> Iterator[None]:
 def unless(condition: Lanes, usual: Lanes, rare: Callable[[], Lanes]) -> Lanes:
     """`where(condition, rare(), usual)`, which runs the code of `rare` only if a lane needs it."""
     op = ops.create("scf.if", [usual.ir.type], [condition.any().ir], regions=2)
-    for region, arm in zip(
-        op.regions, (lambda: where(condition, rare(), usual), lambda: usual), strict=True
-    ):
-        with ir.InsertionPoint(region.blocks.append()):
-            ops.create("scf.yield", operands=[arm().ir])
+    with ir.InsertionPoint(op.regions[0].blocks.append()):
+        ops.create("scf.yield", operands=[where(condition, rare(), usual).ir])
+    with ir.InsertionPoint(op.regions[1].blocks.append()):
+        ops.create("scf.yield", operands=[usual.ir])
     return Lanes(op.result, usual.dtype, usual.width)
 
 
