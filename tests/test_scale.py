@@ -70,10 +70,13 @@ def fuses_and_agrees(graph):
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", GRAPHS)
 def test_work_is_linear_in_the_graph(name):
-    small, large = (repeated(GRAPHS[name], count) for count in (300, 3000))
-    fuses_and_agrees(large)
-    fuses_and_agrees(small)  # so that neither count includes compiling a kernel
-    assert python_calls(large) < 12 * python_calls(small)
+    """Each further stretch costs what the last did, once the window of open groups is full."""
+    stretch = 120 if name in ("reductions", "layers") else 400  # a softmax is many primitives
+    graphs = [repeated(GRAPHS[name], n * stretch) for n in (1, 2, 3)]
+    for graph in graphs:  # so that no count includes compiling a kernel
+        fuses_and_agrees(graph)
+    first, second, third = map(python_calls, graphs)
+    assert third - second < 1.1 * (second - first)
 
 
 @pytest.mark.sweep
