@@ -113,6 +113,15 @@ def test_wide_softmax_with_masked_chunks(target):
     compare(build(f, (x,), target), f, (x,), target)
 
 
+@on_every_target
+def test_constant_summed_in_uneven_chunks(target):
+    def f(x):
+        return torch.ones_like(x).sum(0)
+
+    x = randn(257, 18)
+    compare(build(f, (x,), target), f, (x,), target, exact=True)
+
+
 DYNAMIC = {
     "pointwise": lambda x: (x * 2 + x[:1]).sigmoid(),
     "looped rows": lambda x: (x.softmax(-1), x.var(-1, correction=0)),
