@@ -126,7 +126,7 @@ ARITHMETIC = [
     *steps("torch.where(x > y, x, y)", "torch.where(y > 0, x, {s})", "x.masked_fill(y < 1, {s})"),
     *steps("x.maximum(y) + 0", "x.minimum(y) + 0", "x.clamp(-2, {n}) + 0", "x.nan_to_num()"),
     *steps("x & y", "x | y", "x ^ y", "~x", "x << {n}", "x >> y", "x.logical_and(y)"),
-    *steps("x.to({f})", "x.to({f})", "x.bool()", "x.to({f}).to({f2})", "x.float().sqrt()"),
+    *steps("x.to({f})", "x.to({f})", "x.bool()", "x.to({f}).to({f2})", "x.float().ceil()"),
     *steps("x.to({t})", "x.long()", holds=fits_a_byte),
     *steps("x // y", "x % y", "x.fmod(y)", "x // -{n}0", "x % {n}", holds=divides_integers),
     *steps("x.copysign(y)", "x.signbit()", "x.view({t})", holds=has_no_nan),
