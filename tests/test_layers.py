@@ -14,7 +14,7 @@ LAYERS = [
     {"diagnosis"},
     {"driver"},
     {"pipeline"},
-    {"api", "archive", "backend"},
+    {"api", "archive", "dynamo"},
     {"__init__"},
     {"tools"},
 ]

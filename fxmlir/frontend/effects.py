@@ -101,6 +101,8 @@ def _of_op(
         aliases = inputs[:1]
     elif name == "detach_":  # it changes no element
         writes = []
+    elif name == "set_":  # from here on it shares its source's storage
+        aliases = inputs
     elif name == _WAIT:  # it returns its argument, whose elements are there only afterwards
         writes, aliases, effect = inputs, inputs, native.ORDERED
     elif torch.Tag.nondeterministic_seeded in op.tags:

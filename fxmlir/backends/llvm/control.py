@@ -42,6 +42,13 @@ def load(address: ir.Value, dtype: DType, width: int = 0, mask: Lanes | None = N
     return loaded if width else loaded.first()
 
 
+def load_input(address: ir.Value, dtype: DType, width: int) -> Lanes:
+    """From memory that the kernel never writes, so LLVM may share equal work across stores."""
+    return make(
+        "llvm.load", dtype, width, address, alignment=dtype.bytes, invariant=ir.UnitAttr.get()
+    )
+
+
 def store(address: ir.Value, value: Lanes, mask: Lanes | None = None) -> None:
     if mask is None:
         ops.create("llvm.store", [], [value.ir, address], {"alignment": value.dtype.bytes})

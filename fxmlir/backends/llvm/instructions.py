@@ -7,7 +7,7 @@ from fxmlir.backends.llvm import host, lanes, narrow
 from fxmlir.backends.llvm.control import Externals, unless
 from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
 from fxmlir.backends.llvm.transcendentals import INLINE, MAX_ANGLE, PERIODIC
-from fxmlir.dialects import attributes, fx
+from fxmlir.dialects import attributes, fx, values
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BF16, F16, F32, F64, I16
 from fxmlir.dialects.kernel import Nest
@@ -20,6 +20,7 @@ _LIBRARY = {
 }
 # SLEEF's overflow before the result does. For a float32 operand, its float64 ones have room.
 _OVERFLOW_EARLY = ("math.sinh", "math.cosh", "math.asinh", "math.acosh")
+_KEEP_DIGITS = ("arith.select", "arith.negf", "math.absf", "arith.minimumf", "arith.maximumf")
 
 
 class Instructions:
@@ -40,6 +41,17 @@ class Instructions:
                     self.odd_nans.add(op)
         self.nest = nest
 
+    def fits_bfloat16(self, op: ir.Operation, depth: int = 4) -> bool:
+        """Whether rounding a float32 to bfloat16 is sure to change nothing."""
+        if op.name == "arith.extf":
+            return attributes.dtype_of(op.operands[0].type) is BF16
+        if op.name == "arith.constant":
+            number = attributes.get(op, "value")
+            return bool(values.rounded(number, BF16) == number)
+        sources = self.nest.sources(op)[op.name == "arith.select" :]
+        keeps = depth > 0 and op.name in _KEEP_DIGITS
+        return keeps and all(self.fits_bfloat16(source, depth - 1) for source in sources)
+
     def calls_out(self, op: ir.Operation) -> bool:
         inline = op.name in INLINE and attributes.dtype_of(op.result.type) is F32
         return op.name in _LIBRARY and not inline
@@ -55,6 +67,8 @@ class Instructions:
         if name == "arith.extf" and source.is_narrow_float:
             return narrow.widen(operands[0], source)
         if name == "arith.truncf" and dtype.is_narrow_float:
+            if dtype is BF16 and self.fits_bfloat16(*self.nest.sources(op)):
+                return operands[0]
             plain = self.odd_nans.isdisjoint(self.nest.sources(op))
             return narrow.round_to(operands[0], dtype, plain_nans=plain)
         if name == "arith.bitcast" and dtype.bits < 32:

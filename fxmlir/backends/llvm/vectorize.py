@@ -160,7 +160,10 @@ class NestEmitter:
             return narrow.from_bits(loaded, dtype)
         address, width, mask = self.locate(base, stored, kernel.offset(op), extra, mask)
         self.prefetch(op, address, stored, width)
-        loaded = control.load(address, stored, width, mask)
+        if mask is None and _role(op.operands[0]) == "in":
+            loaded = control.load_input(address, stored, width)
+        else:
+            loaded = control.load(address, stored, width, mask)
         return (
             narrow.from_pairs(loaded)
             if width and self.is_paired
@@ -279,7 +282,10 @@ class NestEmitter:
                 repeatable and nest.style != "columns" and nest.sizes.nonnegative(length - width)
             )
             whole = stop if even or overlaps else start + ((stop - start) & -width)
-            if not nest.sizes.nonnegative(width - 1 - length):
+            if length == width and not in_strips:  # with no loop, LLVM shares work among pieces
+                with self.nested({axis: start}, axis=axis, width=width, ranges=ranges):
+                    body()
+            elif not nest.sizes.nonnegative(width - 1 - length):
                 with control.loop(start, whole, width) as at:
                     at = apply("min", at, self.index(high - width)) if overlaps and not even else at
                     with self.nested({axis: at}, axis=axis, width=width, ranges=ranges):
@@ -393,6 +399,11 @@ class NestEmitter:
                 names["strip"] *= 0 if self.is_one_strip else self.strip
             with self.nested(names):
                 self.run(self.plan)
+
+
+def _role(buffer: ir.Value) -> str:
+    roles = attributes.get(buffer.owner.owner.operation, kernel.ROLES)
+    return str(roles[ir.BlockArgument(buffer).arg_number])
 
 
 def _larger_magnitude(a: Lanes, b: Lanes) -> Lanes:
