@@ -277,6 +277,7 @@ def dot(index: Sequence[Size], strides: Sequence[Size]) -> Size:
     return recombine(sum(i * stride for i, stride in zip(index, strides, strict=True)))
 
 
+_MAX_TERMS = 1000
 _OPERATORS: dict[type[ast.operator], Combine] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -299,12 +300,15 @@ def parse(text: int | str) -> Size:
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return -read(operand)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](read(left), read(right))
-            case ast.Call(func=ast.Name(id="min" | "max" as kind), args=[a, b], keywords=[]):
-                return COMBINE[kind](read(a), read(b))
+                a, b = read(left), read(right)
+                if isinstance(op, ast.Mult) and len(terms(a)) * len(terms(b)) > _MAX_TERMS:
+                    raise ValueError(f"a size expression may have at most {_MAX_TERMS:,} terms")
+                return _OPERATORS[type(op)](a, b)
+            case ast.Call(func=ast.Name(id="min" | "max" as kind), args=[left, right], keywords=[]):
+                return COMBINE[kind](read(left), read(right))
         raise SyntaxError
 
     try:
         return read(ast.parse(str(text), mode="eval").body)
-    except SyntaxError:
-        raise ValueError(f"{text!r} is not an integer expression") from None
+    except (SyntaxError, RecursionError, MemoryError):  # the last two from Python's own limits
+        raise ValueError(f"{text!r:.80} is not an integer expression") from None

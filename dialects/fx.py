@@ -122,7 +122,7 @@ def _register(name: str, operands: int, check: Check) -> None:
         require(result.dtype.category is not Category.OTHER, f"cannot compute on {result.dtype}")
         check(result, *map(tensor_of, op.operands), attributes.get_all(op))
 
-    CHECKS[f"fx.{name}"] = check
+    verify.__doc__, CHECKS[f"fx.{name}"] = check.__doc__, check
     ops.define(Dialect, name, operands, verify)
 
 

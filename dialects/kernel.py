@@ -76,6 +76,7 @@ def scalar_operands(op: ir.Operation) -> list[ir.Value]:
 
 
 def _verify_nest(op: ir.Operation) -> None:
+    """Loops over `axes` of `extents`, the first `parallel` of them on many threads."""
     attrs = attributes.get_all(op)
     require(len(attrs["axes"]) == len(attrs["extents"]), "needs an extent for each axis")
     require(0 <= attrs["parallel"] <= len(attrs["axes"]), "has more parallel axes than axes")
@@ -84,11 +85,13 @@ def _verify_nest(op: ir.Operation) -> None:
 
 
 def _verify_addressed(op: ir.Operation) -> None:
+    """Loads, stores or yields the index `at`. Where `when` fails, a load gives 0."""
     require("at" in op.attributes, "needs the attribute 'at'")
     expressions(op)
 
 
 def _verify_reduce(op: ir.Operation) -> None:
+    """Folds its operand over `axes`, by `kind`."""
     attrs = attributes.get_all(op)
     require(attrs["kind"] in fx.REDUCTIONS, f"needs a kind among {tuple(fx.REDUCTIONS)}")
     require(attrs["axes"], "needs an axis")
@@ -96,16 +99,18 @@ def _verify_reduce(op: ir.Operation) -> None:
 
 
 def _verify_check(op: ir.Operation) -> None:
+    """Makes the call fail with `error` where its operand is false."""
     require(attributes.get(op, "error") in fx.ERRORS, f"needs an error among {fx.ERRORS}")
 
 
 def _verify_when(op: ir.Operation) -> None:
+    """Whether every expression of `when` is at least 0."""
     require(conditions(op), "needs a condition")
 
 
 _NO_TERMINATOR = (ir.NoTerminatorTrait,)
 ops.define(Dialect, "nest", 0, _verify_nest, traits=_NO_TERMINATOR, result=False, region=True)
-# A nest reads no buffer after it writes it, so loads are pure. Where `when` fails, they give 0.
+# A nest reads no buffer after it writes it, so loads are pure.
 ops.define(Dialect, "load", 1, _verify_addressed, variadic=True)
 ops.define(Dialect, "store", 2, _verify_addressed, traits=(), result=False)
 ops.define(Dialect, "index", 0, _verify_addressed, variadic=True)

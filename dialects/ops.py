@@ -11,6 +11,8 @@ from fxmlir.dialects import attributes, errors
 from fxmlir.dialects.bindings import ext, ir
 from fxmlir.dialects.errors import Unsupported
 
+NOTES: dict[str, str] = {}  # on each op of our dialects, for docs/dialects.md
+
 
 def define(
     dialect: Any,
@@ -23,7 +25,8 @@ def define(
     result: bool = True,
     region: bool = False,
 ) -> None:
-    """Registers an op. `verify` raises to say what is wrong with one."""
+    """Registers an op. `verify` raises to say what is wrong with one, and documents it."""
+    NOTES[f"{dialect.DIALECT_NAMESPACE}.{name}"] = verify.__doc__ or ""
 
     def verify_invariants(op: ir.Operation) -> bool:
         try:

@@ -20,6 +20,7 @@ from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.expr import Size
 
 Shape: TypeAlias = tuple[Size, ...]
+MAX_RANK = 64  # as in torch's own kernels
 
 
 def contiguous_strides(shape: Sequence[Size]) -> Shape:
@@ -133,6 +134,8 @@ def from_ir(type_: ir.Type) -> Type:
 
 
 def _tensor_from_ir(type_: ir.RankedTensorType) -> Tensor:
+    if type_.rank > MAX_RANK:
+        raise ValueError(f"a tensor may have at most {MAX_RANK} dimensions")
     extra = {} if type_.encoding is None else attributes.decode(type_.encoding)
     if not isinstance(extra, dict) or len(extra.get("sizes", ())) != sum(
         size < 0 for size in type_.shape

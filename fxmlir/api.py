@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fxmlir import options as option_parsing
-from fxmlir import pipeline
+from fxmlir import pipeline, torch_internals
 from fxmlir.dialects.context import ir_context
 from fxmlir.pipeline import transforms as own_transforms
 from fxmlir.report import Report, TransformInfo
@@ -62,10 +62,11 @@ def compile(
             "For an ExportedProgram, call fxmlir.fuse."
         )
     wrapped = module if isinstance(module, torch.nn.Module) else as_module(module)
+    inputs = tuple(args), dict(kwargs or {})
+    if isinstance(dynamic_shapes, Mapping | Sequence):  # the other forms know the very tensors
+        inputs = torch_internals.without_bases(inputs)
     with ir_context():  # for its lock: export keeps its modes and patches in globals
-        exported = torch.export.export(
-            wrapped, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
-        )
+        exported = torch.export.export(wrapped, *inputs, dynamic_shapes=dynamic_shapes)
         fast = lean(steps.run(exported)[0])
     fast.meta.setdefault("fxmlir_report", Report())
     return fast

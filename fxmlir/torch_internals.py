@@ -34,9 +34,15 @@ empty_strided_cuda: Callable[..., torch.Tensor] = _guards._empty_strided_cuda
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 
 
-def is_watched() -> bool:
-    """Whether the profiler or forward-mode autograd needs to see every op."""
-    return bool(_is_profiling() or torch.autograd.forward_ad._current_level >= 0)
+def has_tangents() -> bool:
+    """Whether forward-mode autograd is on. Nothing that a guard checks shows a tensor's tangent."""
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def watched_source(constant: Callable[[Any], str]) -> str:
+    """Source for whether a tracer, the profiler or forward-mode autograd needs to see every op."""
+    tests = [f"{constant(test)}()" for test in (torch.compiler.is_compiling, _is_profiling)]
+    return " or ".join([*tests, f"{constant(torch.autograd.forward_ad)}._current_level >= 0"])
 
 
 def schema(op: OpOverload) -> Any:
@@ -86,6 +92,16 @@ def is_plain(tensor: torch.Tensor) -> bool:
     lazy = tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor()
     exact = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return exact and not lazy and not torch._is_functional_tensor(tensor)
+
+
+def without_bases(inputs: Any) -> Any:
+    """Detaches views. Export would guard on their bases' sizes, and fail on an input with none."""
+
+    def is_view(x: Any) -> bool:
+        return isinstance(x, torch.Tensor) and x._base is not None and not x.requires_grad
+
+    detached = {id(x): x.detach() for x in tree_leaves(inputs) if is_view(x)}
+    return tree_map(lambda x: detached.get(id(x), x), inputs) if detached else inputs
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from guard_pages import SIDES, fenced, fenced_results
 from harness import assert_same, build, duplicate
+from torch.autograd import forward_ad
 from torch.export import Dim, export
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -159,6 +160,9 @@ def test_forward_derivatives_are_refused(warm):
     fast, x = warm(reads), randn(6, 40)
     with pytest.raises(RuntimeError, match="forward-mode"):
         torch.func.jvp(fast, (x, x), (x, x))
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        fast(x, x)
+        fast(forward_ad.make_dual(x, x), x)
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpret"])

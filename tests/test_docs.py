@@ -7,13 +7,15 @@ import pytest
 
 import fxmlir
 from fxmlir.options import Options
-from fxmlir.tools import op_table
+from fxmlir.tools import reference
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_op_table_is_current():
-    assert (ROOT / "docs/ops.md").read_text() == op_table.markdown() + "\n"
+def test_generated_pages_are_current():
+    assert {
+        name: (ROOT / "docs" / name).read_text() for name in reference.pages()
+    } == reference.pages()
 
 
 def test_every_option_is_documented():

@@ -201,3 +201,33 @@ def test_users_text_stays_text(tmp_path):
     assert_same(fused(torch.ones(3)), traced(torch.ones(3)))
     lines = next(tmp_path.glob("*/*.py")).read_text().splitlines()
     assert [line.lstrip()[0] for line in lines if "import os" in line] == ["#"]
+
+
+def test_a_tensor_that_is_set_to_another_sees_its_writes():
+    def f(x):
+        y, z = x * 2, x + 1
+        y.set_(z)
+        z.add_(1)
+        return y * 3
+
+    fused, info = fxmlir.fuse(make_fx(f)(torch.ones(4)), strict=True)
+    assert info.num_matches and fused(torch.ones(4)).tolist() == [9] * 4
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_sliced_example_with_dynamic_sizes_is_fused(verify):
+    def f(x):
+        return (x * 2).softmax(-1), x.T[1:] + 1
+
+    shapes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
+    example = (torch.randn(6, 20)[:, :7],)
+    fast = fxmlir.compile(f, example, dynamic_shapes=shapes, strict=True, verify=verify)
+    assert not fast.meta["fxmlir_report"].native
+    for x in (*example, torch.randn(9, 50)[1:, :11], torch.randn(5, 9)[:, 1:].detach()):
+        torch.testing.assert_close(fast(x), f(x))
+
+
+def test_an_example_that_is_a_view_does_not_demand_views():
+    shapes, x = ({0: Dim.DYNAMIC},), torch.randn(9, 4)
+    fast = fxmlir.compile(lambda x: x.exp() * 2, (x[:5],), dynamic_shapes=shapes, strict=True)
+    torch.testing.assert_close(fast(x), x.exp() * 2)

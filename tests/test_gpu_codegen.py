@@ -84,8 +84,8 @@ def test_only_fast_numerics_contract_and_approximate(tmp_path):
 
 
 def test_sizes_that_divide_the_tile_need_no_mask(tmp_path):
-    examples = [torch.empty(64, 4096)]
-    assert "mask" not in compile_fake(lambda x: x.softmax(-1), examples, "sm_90", tmp_path)("py")
+    listing = compile_fake(lambda x: x.softmax(-1), [torch.empty(64, 4096)], "sm_90", tmp_path)
+    assert "mask" not in listing("py")
 
 
 @pytest.mark.parametrize(("rows", "wide"), [(2**18, False), (2**19 + 1, True)])

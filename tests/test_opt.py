@@ -209,6 +209,7 @@ def function(body):
 
 
 NEG = function('"aten.neg.default"(%x)')
+BLOWS_UP = "*".join(f"(a{i} + b{i})" for i in range(60))
 
 
 @pytest.mark.parametrize(
@@ -243,6 +244,12 @@ NEG = function('"aten.neg.default"(%x)')
         (b"ML\xefR\x0d", [], "in.mlir: error: "),
         (b"PK\x03\x04", [], "in.mlir: error: this is not a whole archive"),
         (None, [], "in.mlir: error: No such file"),
+        (NEG.replace("4x", "1x" * 65), [], "in.mlir:1:1: error: 'func.func' op a tensor may have"),
+        (
+            NEG.replace("<4xf32>", f'<?xf32, {{sizes = ["{BLOWS_UP}"]}}>'),
+            [],
+            "in.mlir:1:1: error: 'func.func' op a size expression may have at most 1,000 terms",
+        ),
         ("\n#a = " + "[" * 1_000_000, [], "in.mlir:2:134: error: brackets may nest at most 128"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",

@@ -83,10 +83,6 @@ def check_static(program, target):
 
 def check_dynamic(program, target):
     """One compile, and a call at other sizes too if the graph's guards admit them."""
-    # Export gives a slice strides that no size accounts for, and its users then stay native.
-    whole = (dataclasses.replace(x, layout="dense") for x in program.inputs)
-    program = dataclasses.replace(program, inputs=tuple(whole))
-    hypothesis.assume(program.is_promised())
     inputs = duplicate(program.arguments(), device_of(target))
     sizes = [{dim: Dim.AUTO for dim, n in enumerate(x.shape) if n > 1} for x in inputs]
     try:

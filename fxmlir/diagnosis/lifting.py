@@ -62,6 +62,9 @@ def learn_symbols(
             if (rest := expr.factor_out(size, unknown[0])[1]) != 0:
                 found = call(operator.sub, found, metadata.size_to_torch(rest, symbols, call))
             symbols[unknown[0]] = found if step == 1 else call(operator.floordiv, found, step)
+    for dim, stride in enumerate(type_.strides if isinstance(type_, types.Tensor) else ()):
+        if (name := str(stride)) in expr.symbols(stride) - symbols.keys():
+            symbols[name] = call(torch.ops.aten.sym_stride.int, value, dim)
 
 
 def _torch_op(name: str) -> Any:

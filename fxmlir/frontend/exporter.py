@@ -61,9 +61,7 @@ class _Exporter:
         self.fake_mode = next(fakes, None)
         self.symints: dict[str, Any] = {}
         for name, source in imported.sources.items():
-            val = source.node.meta["val"]
-            size = val if source.dim is None else val.shape[source.dim]
-            self.symints[name] = self.solve(name, size, self.symints, operator.call)
+            self.symints[name] = self.solve(name, source.symint, self.symints, operator.call)
 
     def body(self) -> list[ir.Operation]:
         return ops.children(program.graphs(self.imported.module.operation)[0])
@@ -86,8 +84,10 @@ class _Exporter:
             if source.node is original and name in self.needed:
                 size = node
                 if source.dim is not None:
-                    val = original.meta["val"].shape[source.dim]
-                    size = self.compute(torch.ops.aten.sym_size.int, node, source.dim, val=val)
+                    query = (
+                        torch.ops.aten.sym_stride if source.is_stride else torch.ops.aten.sym_size
+                    )
+                    size = self.compute(query.int, node, source.dim, val=source.symint)
                 self.symbols[name] = self.solve(name, size, self.symbols, self.compute)
 
     def copy(self, original: Node, operands: list[ir.Value]) -> Node:

@@ -25,11 +25,24 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 @dataclass(frozen=True)
 class Source:
-    """Where a symbol first appears: `size` is a node's value, or its size along `dim`."""
+    """Where a symbol first appears: `size` is a node's value, or its size along `dim`.
+
+    Or, for an input that is a slice of something larger, its stride.
+    """
 
     node: Node
     dim: int | None
     size: Size
+    is_stride: bool = False
+
+    @property
+    def symint(self) -> Any:
+        value = self.node.meta["val"]
+        return (
+            value
+            if self.dim is None
+            else (value.stride() if self.is_stride else value.shape)[self.dim]
+        )
 
 
 @dataclass(frozen=True)
@@ -127,23 +140,25 @@ class _Importer:
         type_ = self.types[node] = metadata.type_of(_value(node, self.root), self.device)
         return types.to_ir(type_)
 
-    def define_symbols(self, node: Node) -> bool:
+    def define_symbols(self, node: Node, *, from_strides: bool = False) -> bool:
         """Records the symbols that can be solved for from this node, and from no earlier one."""
-        type_, value = self.types[node], node.meta.get("val")
-        found: list[tuple[int | None, Size, Any]] = []
+        type_, found = self.types[node], list[Source]()
         if isinstance(type_, types.SymInt):
-            found = [(None, type_.value, value)]
-        elif isinstance(type_, types.Tensor) and isinstance(value, torch.Tensor):
-            found = [(dim, size, value.shape[dim]) for dim, size in enumerate(type_.shape)]
+            found = [Source(node, None, type_.value)]
+        elif isinstance(type_, types.Tensor) and "val" in node.meta:
+            sizes = type_.strides if from_strides else type_.shape
+            found = [Source(node, dim, size, from_strides) for dim, size in enumerate(sizes)]
         known = len(self.sources)
-        for dim, size, symint in found:
-            unknown = expr.symbols(size) - self.sources.keys()
+        for source in found:
+            unknown = expr.symbols(source.size) - self.sources.keys()
             if len(unknown) == 1:
                 (name,) = unknown
-                step = expr.stride_of(size, name)
-                if isinstance(step, int) and step > 0:
-                    self.sources[name] = Source(node, dim, size)
-                    self.symbols[name] = _facts(symint, name, is_size=dim is not None)
+                step = expr.stride_of(source.size, name)
+                # A caller may pass any strides, so there is no solving one for a symbol.
+                is_solvable = str(source.size) == name or not from_strides
+                if isinstance(step, int) and step > 0 and is_solvable:
+                    self.sources[name] = source
+                    self.symbols[name] = _facts(source.symint, name, is_size=source.dim is not None)
         return len(self.sources) > known
 
     def call(self, node: Node) -> None:
@@ -173,6 +188,8 @@ class _Importer:
         self.values.update(zip(inputs, ops.body(function).arguments, strict=True))
         for node in inputs:
             self.define_symbols(node)
+        for node in inputs:
+            self.define_symbols(node, from_strides=True)
         outputs: list[Node] = []
         with ir.InsertionPoint(ops.body(function)):
             for node in self.root.graph.nodes:

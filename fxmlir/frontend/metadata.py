@@ -95,7 +95,7 @@ def type_of(value: Any, default_device: str) -> types.Type:
             return tuple(type_of(item, default_device) for item in value)
         if isinstance(value, torch.SymInt) or type(value) is int:
             return types.SymInt(size_from_torch(value))
-        if not is_ordinary(value):
+        if not is_ordinary(value) or value.dim() > types.MAX_RANK:
             return None
         device = str(value.device)
         return types.strided(

@@ -108,10 +108,11 @@ class CallSite:
             through_dispatcher,
         )
         self.target, self.autotune, self.device = target, autotune, device
-        self.run: Callable[..., Any] = self._miss
+        self.run: Callable[..., Any] = self.miss
         self._known: dict[tuple[Any, ...], tuple[Callable[..., bool], Callable[..., Any]]] = {}
 
-    def _miss(self, *args: Any) -> Any:
+    def miss(self, *args: Any) -> Any:
+        """The way of a call that `run` does not recognise."""
         count = len(self.signature.inputs)
         tensors = args[:count]
         for position, tensor in enumerate(tensors):
@@ -128,7 +129,7 @@ class CallSite:
         if any(tensor.is_neg() for tensor in tensors):
             return self._with_signs_resolved(*args)
         key = (*(tensor.shape for tensor in tensors), *args[count:])
-        matches, run = self._known.get(key, (None, self._miss))
+        matches, run = self._known.get(key, (None, self.miss))
         if matches is None or not matches(*tensors):
             return self._prepare(*args, key=key)
         self.run = run
@@ -138,7 +139,7 @@ class CallSite:
         """The dispatcher can do this only for an op that returns what it writes."""
         count = len(self.signature.inputs)
         resolved = [tensor.resolve_neg() for tensor in args[:count]]
-        results = self._miss(*resolved, *args[count:])
+        results = self.miss(*resolved, *args[count:])
         for position in self.signature.written:
             args[position].copy_(resolved[position])
         return results
@@ -220,7 +221,7 @@ class CallSite:
         )
         spans = [_extent(tensor) for tensor in tensors]
         self.run = make(
-            matches, args[len(tensors) :], spans, launch, self._miss, self._prepare, *allocators
+            matches, args[len(tensors) :], spans, launch, self.miss, self._prepare, *allocators
         )
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()

@@ -73,7 +73,8 @@ class Kernel:
         return self._shared_site(None, **options).run(*args)
 
     def _run_at_autograd(self, *args: Any, **options: Any) -> Any:
-        return self._shared_site(self._redispatch, **options).run(*args)
+        site = self._shared_site(self._redispatch, **options)
+        return site.miss(*args) if torch_internals.has_tangents() else site.run(*args)
 
     def _redispatch(self, *args: Any, **options: Any) -> Any:
         tensors = args[: len(self.signature.inputs)]

@@ -152,8 +152,7 @@ class _Writer:
 
     def define(self, header: str, unless: list[str], instead: str) -> Any:
         """A function of the lines, which does something else while torch is watching."""
-        tests = (torch.compiler.is_compiling, torch_internals.is_watched)
-        watched = [f"{self.constant(test)}()" for test in tests]
+        watched = [torch_internals.watched_source(self.constant)]
         detour = f"if {' or '.join(watched + unless)}: return {instead}"
         name, source = (
             header.partition("(")[0],

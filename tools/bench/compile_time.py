@@ -10,7 +10,6 @@ import time
 
 import torch
 
-import fxmlir
 from fxmlir import torch_internals
 from fxmlir.tools.bench import zoo
 
@@ -24,7 +23,9 @@ def _measure(compiler: str, layers: int, device: str) -> dict[str, float]:
     peak, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     with torch.no_grad():
         if compiler == "fxmlir":
-            fxmlir.fuse(graph, strict=True)[0](*inputs).cpu()
+            from fxmlir import pipeline  # its imports are part of the time
+
+            pipeline.for_options({"strict": True}, None).run(graph)[0](*inputs).cpu()
         else:
             torch_internals.inductor_without_guards(graph, inputs)(*inputs).cpu()
     seconds, grown = (

@@ -71,7 +71,8 @@ def measure(name: str, rows: int, dtype: torch.dtype, device: str) -> Result:
         seconds = timing.race_graphs({**cycles, "copy": [copy() for _ in sets]})
         if rows == 1:  # the GPU keeps up, so this is the cost of a call in Python
             seconds |= {f"{label}_call": t for label, t in timing.race(calls, rounds=5).items()}
-    return Result(name, f"{rows} rows", str(dtype).removeprefix("torch."), seconds, moved)
+    group = f"{rows} row{'s' * (rows != 1)}"
+    return Result(name, group, str(dtype).removeprefix("torch."), seconds, moved)
 
 
 def run(

@@ -6,13 +6,14 @@ Kernels that reduce are not tuned: their tile fixes the order of additions.
 import dataclasses
 import hashlib
 import os
-import tempfile
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 import triton
 
+from fxmlir import files
 from fxmlir.backends.interface import Launch, Program
 from fxmlir.backends.triton.programs import GpuProgram
 from fxmlir.backends.triton.tiling import CANDIDATES
@@ -58,14 +59,15 @@ def bind(
         return program.bind_variant(variant, sizes, device)
 
     record = _record(name, sizes, device)
-    choice = record.read_text() if record.exists() else ""
+    choice = record.read_text(errors="replace") if os.access(record, os.R_OK) else ""
     if choice not in _CHOICES:
         if torch.cuda.is_current_stream_capturing():
             return program.bind(sizes, device), False
         with torch.cuda.device(device):
             choice = min(_CHOICES, key=lambda candidate: _time(bound(candidate), addresses))
-        record.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=record.parent, delete=False) as draft:
-            draft.write(choice)
-        os.replace(draft.name, record)
+        try:
+            record.parent.mkdir(parents=True, exist_ok=True)
+            files.write(record, choice)
+        except OSError as error:
+            warnings.warn(f"the next process will have to tune again: {error}", stacklevel=1)
     return bound(choice), True

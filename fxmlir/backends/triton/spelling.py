@@ -69,6 +69,7 @@ _CALLS = {
     "select": "tl.where({}, {}, {})",
     "divf": "{} / {}",
 }
+FOLDS = {"sum": "{} + {}", "prod": "{} * {}", "min": _CALLS["minimumf"], "max": _CALLS["maximumf"]}
 # On float32, Triton's defaults for these are approximations.
 _EXACT = {"divf": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 _FAST = {"sqrt": "tl.sqrt({})", "exp": "tl.exp({})"}

@@ -21,13 +21,6 @@ from fxmlir.dialects.dtypes import BOOL
 from fxmlir.dialects.expr import Atom, Size
 from fxmlir.dialects.kernel import Nest
 
-_FOLDS = {
-    "sum": "{} + {}",
-    "prod": "{} * {}",
-    "min": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
-    "max": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
-}
-
 
 class NestWriter:
     def __init__(
@@ -225,7 +218,9 @@ class NestWriter:
                 x = self.define("term", f"tl.where({valid}, {x}, {self.identity(task)})")
             if task in self.accumulators:
                 total = self.accumulators[task]
-                self.line(f"{total} = " + _FOLDS[attributes.get(task, "kind")].format(total, x))
+                self.line(
+                    f"{total} = " + spelling.FOLDS[attributes.get(task, "kind")].format(total, x)
+                )
             else:
                 # Only an operand that varies along every axis is sure to have the whole shape.
                 whole = all(dim in varying for dim in dims)
