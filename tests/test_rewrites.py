@@ -54,6 +54,7 @@ ADDMM = {
     "in place": (lambda a, b, c: (a @ b).add_(c), (4, 8), (6,), 1),
     "into a native op": (lambda a, b, c: (a @ b + c).T.cumsum(0), (4, 8), (6,), 1),
     "two users": (lambda a, b, c: ((p := a @ b) + c, p), (4, 8), (6,), 0),
+    "detached": (lambda a, b, c: (a @ b).detach() + c, (4, 8), (6,), 0),
     "added to itself": (lambda a, b, c: (p := a @ b) + p, (4, 8), (6,), 0),
     "addend of rank 3": (lambda a, b, c: a @ b + c, (4, 8), (1, 1, 6), 0),
     "product is broadcast": (lambda a, b, c: a @ b + c, (1, 8), (4, 6), 0),

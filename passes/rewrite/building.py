@@ -16,7 +16,7 @@ ATTENTION = "aten.scaled_dot_product_attention.default"
 RESHAPES = frozenset(
     {
         *("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
-        *("alias", "detach", "contiguous", "clone", "expand", "slice"),
+        *("alias", "contiguous", "clone", "expand", "slice"),
     }
 )
 
