@@ -17,13 +17,13 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.report import Report
 
 
-def _new_folder(parent: Path) -> Path:
+def _new_folder(parent: Path, stem: str) -> Path:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         parent /= f"rank-{torch.distributed.get_rank()}"
     parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count():
         with contextlib.suppress(FileExistsError):
-            (folder := parent / f"graph-{number:03}").mkdir()
+            (folder := parent / f"{stem}-{number:03}").mkdir()
             break
     return folder.absolute()
 
@@ -31,8 +31,8 @@ def _new_folder(parent: Path) -> Path:
 class Dumps:
     """Does nothing if it has no place to write. As a context, it finishes even on a failure."""
 
-    def __init__(self, parent: Path | None) -> None:
-        self.parent = parent
+    def __init__(self, parent: Path | None, stem: str = "graph") -> None:
+        self.parent, self.stem = parent, stem
         self.folder: Path | None = None
         self.report: Report | None = None
         self.failure: BaseException | None = None
@@ -49,7 +49,7 @@ class Dumps:
 
     def start(self, module: ir.Operation) -> None:
         if self.parent is not None:
-            self.folder, self.module, self._stages = _new_folder(self.parent), module, []
+            self.folder, self.module = _new_folder(self.parent, self.stem), module
             self._record("import", None)
 
     def start_clock(self) -> None:

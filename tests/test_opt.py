@@ -91,7 +91,7 @@ def dumps(tmp_path_factory):
     inputs = torch.randn(4, 8), torch.randn(8, 8), torch.zeros(5, 8)
     shapes = ({0: Dim.DYNAMIC}, None, None)
     fxmlir.compile(block, inputs, dynamic_shapes=shapes, strict=True, dump_dir=folder)
-    return sorted(max(folder.iterdir()).glob("[0-9]*.mlir"))
+    return sorted(folder.glob("graph-000/[0-9]*.mlir"))
 
 
 def test_each_dump_is_its_pass_run_on_the_one_before(dumps, run):

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fxmlir
 from fxmlir import pipeline
 from fxmlir.api import as_module
+from fxmlir.tools import opt
 
 randn = torch.randn
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -54,7 +55,6 @@ ADDMM = {
     "in place": (lambda a, b, c: (a @ b).add_(c), (4, 8), (6,), 1),
     "into a native op": (lambda a, b, c: (a @ b + c).T.cumsum(0), (4, 8), (6,), 1),
     "two users": (lambda a, b, c: ((p := a @ b) + c, p), (4, 8), (6,), 0),
-    "detached": (lambda a, b, c: (a @ b).detach() + c, (4, 8), (6,), 0),
     "added to itself": (lambda a, b, c: (p := a @ b) + p, (4, 8), (6,), 0),
     "addend of rank 3": (lambda a, b, c: a @ b + c, (4, 8), (1, 1, 6), 0),
     "product is broadcast": (lambda a, b, c: a @ b + c, (1, 8), (4, 6), 0),
@@ -76,6 +76,11 @@ def test_addmm(case, form):
     function, left, addend, count = ADDMM[case]
     inputs = randn(left), randn(8, 6), randn(addend)
     assert matches("fuse_addmm", form, function, inputs) == count
+
+
+def test_addmm_does_not_cross_a_detach():
+    inputs = randn(4, 8), randn(8, 6), randn(6)
+    assert matches("fuse_addmm", exported, lambda a, b, c: (a @ b).detach() + c, inputs) == 0
 
 
 @FORMS
@@ -110,6 +115,15 @@ def test_a_rewrite_can_be_switched_off():
     plain = fxmlir.compile(function, inputs, transforms={"fuse_addmm": {"enabled": False}})
     compare(plain, function, inputs, exact=True)
     assert native_ops(plain) == ["aten.matmul.default"]
+
+
+def test_a_rewrite_that_fires_has_a_dump_that_replays(tmp_path):
+    function, inputs = ADDMM["batched input"][0], (randn(2, 3, 8), randn(8, 6), randn(6))
+    fxmlir.compile(function, inputs, dump_dir=tmp_path, strict=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fuse-addmm-000", "graph-000"]
+    _, before, after = sorted(tmp_path.glob("fuse-addmm-000/*.mlir"))
+    opt.main([str(before), "--fuse-addmm", "--mlir-print-debuginfo", "-o", str(tmp_path / "out")])
+    assert (tmp_path / "out").read_text() == after.read_text()
 
 
 def repeat_kv(x, times=3):

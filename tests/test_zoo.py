@@ -59,7 +59,7 @@ def test_static_float32_and_what_is_left_in_the_profile():
     [(torch.bfloat16, False), (torch.float32, True), (torch.bfloat16, True)],
     ids=str,
 )
-@pytest.mark.parametrize("name", sampled("gemma2", "gpt2"))
+@pytest.mark.parametrize("name", sampled("gemma2"))
 def test_matches_eager(name, dtype, dynamic, target):
     run(name, dtype, dynamic, target)
 

@@ -60,7 +60,7 @@ def _run_pass(
     body = ops.children(program.graphs(imported.module.operation)[0])
     marked = [ops.node_name(op.location) for op in body if attributes.get(op, mark) in ("", True)]
     if marked and config.dump_dir is not None:
-        run(Dumps(config.dump_dir))
+        run(Dumps(config.dump_dir, name))
     return imported, [name for name in marked if name]
 
 
