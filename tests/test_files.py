@@ -7,6 +7,7 @@ import resource
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -28,7 +29,8 @@ def disk_with_room_for(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        with mock.patch.object(sys, "dont_write_bytecode", True):  # or it would cache half a module
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
@@ -67,6 +69,7 @@ print(flush=True), sys.stdin.readline()
 for _ in range(4):
     fast = fxmlir.compile(torch.nn.LayerNorm(4096), x, dump_dir=folder, strict=True)
     fxmlir.save(fast, folder + "/model.pt2")
+sys.dont_write_bytecode = True
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # so it is killed, 20 kB into the next save
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
