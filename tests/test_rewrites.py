@@ -207,7 +207,7 @@ def test_sdpa_decomposed_by_export_with_dynamic_lengths(count):
         with sdpa_kernel(SDPBackend.MATH):
             return exported(*arguments).run_decompositions()
 
-    shapes = ({2: Dim("queries", max=64)}, *[{2: Dim("keys", max=64)}] * 2)
+    shapes = ({2: Dim.DYNAMIC},) * 3
     with sdpa_kernel(SDPBackend.MATH):
         other = [heads(count, 2, 9, 20)]
         assert matches("fold_repeated_kv", core_aten, f, heads(count), shapes, other) == 2

@@ -32,6 +32,8 @@ def assert_matches(got, want):
 
 
 def run(name, dtype, dynamic, target):
+    if dynamic and torch.__version__ < "2.14":
+        pytest.skip("this torch cannot export attention with a named dynamic length")
     module, inputs = zoo.MODELS[name](dtype)
     module, inputs = module.to(device_of(target)), [x.to(device_of(target)) for x in inputs]
     shapes = zoo.DYNAMIC[name] if dynamic else None
