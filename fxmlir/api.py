@@ -50,7 +50,6 @@ def compile(
     The result is called like `module`, shares its parameters, and launches its kernels directly.
     `transforms` changes keys of that pipeline's transforms, or adds others to it.
     """
-    option_parsing.parse(options)
     steps = pipeline.for_options(options, transforms)
     if not isinstance(args, tuple | list):
         raise TypeError(

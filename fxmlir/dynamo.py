@@ -5,7 +5,6 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxmlir import options as option_parsing
 from fxmlir import pipeline, torch_internals
 from fxmlir.frontend import upsampling
 from fxmlir.runtime.module import boxed
@@ -22,7 +21,6 @@ def backend(
         raise ValueError(f"mode={mode!r} is Inductor's; fxmlir takes options={{...}}")
     options = dict(options or {})
     changes = {"reinplace_scatters": {"enabled": True}, **(options.pop("transforms", None) or {})}
-    option_parsing.parse(options)
     transforms = pipeline.for_options(options, changes)
 
     def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

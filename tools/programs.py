@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 
 import fxmlir
-from fxmlir import options, pipeline
+from fxmlir import pipeline
 from fxmlir.diagnosis import verify as verification
 from fxmlir.dialects import errors
 from fxmlir.dialects.errors import CompileError
@@ -21,9 +21,8 @@ def _compile(
     exported: ExportedProgram, args: argparse.Namespace, **more: Any
 ) -> tuple[Any, Report]:
     given = {name: value for name in _OPTIONS if (value := getattr(args, name, None))} | more
-    options.parse(given)
-    fused, infos = pipeline.for_options(given, None).run(exported)
-    return fused, sum((info.report for info in infos.values()), Report())
+    fused, _ = pipeline.for_options(given, None).run(exported)
+    return fused, fused.meta["fxmlir_report"]
 
 
 def explain(args: argparse.Namespace) -> None:

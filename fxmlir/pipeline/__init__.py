@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.nn import Module
 
+from fxmlir import options as option_parsing
 from fxmlir.pipeline import config as configuration
 from fxmlir.pipeline import graphs, transforms  # noqa: F401
 from fxmlir.pipeline.config import STAGES, PipelineFile, TransformConfig
@@ -166,6 +167,7 @@ class Pipeline:
 
 def for_options(options: Mapping[str, Any], changes: Mapping[str, Any] | None) -> Pipeline:
     """The default pipeline as `compile` runs it: with these options, and these keys on top."""
+    option_parsing.parse(options)  # so that a wrong one is not blamed on a transform
     # Our passes drop dead code themselves, and know more of effects than a cleanup does.
     shared = {"requires_clean_graph": False, "run_graph_cleanup": False, **options}
     merged: dict[str, Any] = {name: {**keys, **shared} for name, keys in _defaults().items()}

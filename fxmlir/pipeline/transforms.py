@@ -82,9 +82,7 @@ def _evaluate(root: GraphModule, wanted: list[Node]) -> list[torch.Tensor]:
     needed = set(wanted)
     for node in reversed(root.graph.nodes):
         needed.update(node.all_input_nodes if node in needed else ())
-    graph, copies = torch.fx.Graph(), dict[Node, Node]()
-    for node in filter(needed.__contains__, root.graph.nodes):
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph, copies = graphs.copy_nodes(filter(needed.__contains__, root.graph.nodes))
     graph.output([copies[node] for node in wanted])
     with torch.no_grad():
         return list(Interpreter(root, graph=graph).run())
