@@ -94,7 +94,8 @@ def strided(
     def larger(a: Size, b: Size) -> Size:
         """Torch has `max(size, 1)` in strides, but those of an empty tensor mean nothing."""
         size = b if a == 1 else a
-        return size if 1 in (a, b) and size in shape else expr.maximum(a, b)
+        empties = any(expr.exact_quotient(n, size) is not None for n in shape)
+        return size if 1 in (a, b) and empties else expr.maximum(a, b)
 
     combine = {**expr.COMBINE, "max": larger}
     strides = [s if isinstance(s, int) else expr.substitute(s, {}, combine) for s in strides]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from itertools import zip_longest
 from typing import Any, TypeAlias
@@ -25,16 +25,29 @@ Number: TypeAlias = bool | int | float | Expr
 
 
 _device: ContextVar[str | None] = ContextVar("device", default=None)
+_example: ContextVar[Callable[[Size], Size]] = ContextVar("example", default=lambda size: size)
 
 
 @contextlib.contextmanager
-def on_device(device: str | None) -> Iterator[None]:
-    """Marks new primitives as not on the module's device, so that CSE keeps them apart."""
-    token = _device.set(device)
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _device.reset(token)
+        variable.reset(token)
+
+
+def on_device(device: str | None) -> contextlib.AbstractContextManager[None]:
+    """Marks new primitives as not on the module's device, so that CSE keeps them apart."""
+    return _setting(_device, device)
+
+
+def with_examples(example: Callable[[Size], Size]) -> contextlib.AbstractContextManager[None]:
+    """Lets sizes meet that were equal in the example inputs, such as the halves of a `chunk`.
+
+    Tracing has put a guard on those, which no type shows. So a kernel compares them when called.
+    """
+    return _setting(_example, example)
 
 
 def emit(name: str, result: Tensor, *operands: Value, **attrs: Any) -> Value:
@@ -96,10 +109,11 @@ def position(dim: int) -> Expr:
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
-        stretched = set(sizes) - {1}
+        stretched = {_example.get()(size): size for size in reversed(sizes)}
+        stretched.pop(1, None)
         if len(stretched) > 1:
             raise Unsupported(f"cannot broadcast {' with '.join(map(format_shape, shapes))}")
-        result.append(stretched.pop() if stretched else 1)
+        result.append(next(iter(stretched.values()), sizes[0]))
     return tuple(reversed(result))
 
 
@@ -137,6 +151,7 @@ def concat(pieces: Sequence[Value], dim: int) -> Value:
         return pieces[0]
     half = len(pieces) // 2
     a, b = concat(pieces[:half], dim), concat(pieces[half:], dim)
+    b = b.conform(a.resized(dim, b.shape[dim]))
     shape = a.resized(dim, a.shape[dim] + b.shape[dim])
     return emit("fx.concat", Tensor(shape, a.dtype), a, b, dim=dim)
 
@@ -185,13 +200,22 @@ class Value:
         shape = tuple(shape)
         return self if shape == self.shape else emit("fx.reshape", Tensor(shape, self.dtype), self)
 
+    def conform(self, shape: Sequence[Size]) -> Value:
+        """Takes on those sizes of `shape` that only a guard makes equal to its own."""
+        x, example = self, _example.get()
+        for dim, (have, want) in enumerate(zip(self.shape, shape, strict=False)):
+            if have != want and example(have) == example(want):
+                x = x.reshape(x.resized(dim, want))
+        return x
+
     def permute(self, dims: Sequence[int]) -> Value:
         shape = tuple(self.shape[dim] for dim in dims)
         return emit("fx.permute", Tensor(shape, self.dtype), self, dims=tuple(dims))
 
     def expand(self, shape: Sequence[Size]) -> Value:
         shape = tuple(shape)
-        x = self.reshape((1,) * (len(shape) - self.rank) + self.shape)
+        x = self.reshape((1,) * (len(shape) - self.rank) + self.shape).conform(shape)
+        x = x.conform([have if have == n else 1 for have, n in zip(x.shape, shape, strict=False)])
         return x if x.shape == shape else emit("fx.broadcast", Tensor(shape, x.dtype), x)
 
     def slice(self, dim: int, start: Size, length: Size, step: Size = 1) -> Value:

@@ -283,6 +283,34 @@ def test_derived_sizes_and_integer_inputs(target):
         compare(fast, f, (randn(rows, 3), start), target)
 
 
+GUARDED = {
+    "halves": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+    "glu": lambda x: F.glu(x),
+    "pairs": lambda x: torch.stack((-x[:, 1::2], x[:, ::2]), -1).flatten(1) * x,
+    "cat": lambda x: torch.cat([x[:, ::2] * 2, x[:, 1::2]]),
+    "a last piece of one": lambda x: torch.where(x.chunk(2)[1] > 0, x, 3),
+}
+
+
+@on_every_target
+@pytest.mark.parametrize("name", GUARDED)
+def test_sizes_that_only_a_guard_makes_equal_are_fused(name, target):
+    shapes = ({0: Dim.AUTO, 1: Dim.AUTO},)
+    fast = build(GUARDED[name], (randn(3, 16),), target, kernels=1, dynamic_shapes=shapes)
+    for width in (16, 22):
+        compare(fast, GUARDED[name], (randn(3, width),), target)
+
+
+@pytest.mark.parametrize("name", ["halves", "cat"])
+def test_kernel_compares_those_sizes_if_the_guard_is_gone(name):
+    shapes = ({1: Dim.AUTO},)
+    exported = torch.export.export(as_module(GUARDED[name]), (randn(3, 16),), dynamic_shapes=shapes)
+    unguarded = exported.module(check_guards=False)
+    unguarded.validate_inputs = False
+    with pytest.raises(RuntimeError, match="a view does not fit"):
+        fuse(unguarded, strict=True)[0](randn(3, 7))
+
+
 def test_slice_past_the_end_of_a_table_is_an_error_not_a_read():
     def f(x, table):
         return x + table[: x.shape[0]]

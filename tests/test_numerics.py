@@ -8,7 +8,6 @@ import torch
 from harness import CUDA, build, check, device_of, on_every_target
 
 import fxmlir
-from fxmlir.backends.llvm.transcendentals import INLINE
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -194,18 +193,19 @@ ULP_BOUNDS = {
 def worst_ulps(name, target, step):
     """Over every `step`th float32."""
     function, device, worst = getattr(torch, name), device_of(target), 0.0
-    count = min((1 << 32) // step, 1 << 22)
+    count = min((1 << 32) // step, 1 << (24 if device == "cuda" else 16))
     fast = build(lambda x: function(x), (torch.empty(count),), target)
-    for first in range(0, 1 << 32, count * step):
-        x = (first + step * torch.arange(count, device=device)).int().view(torch.float32)
+    steps = (step * torch.arange(count, device=device)).int()
+    for first in range(-(1 << 31), 1 << 31, count * step):
+        x = (steps + first).view(torch.float32)
         got, exact = fast(x), function(x.double())
-        ordinary = exact.float().isfinite()
-        torch.testing.assert_close(got[~ordinary], exact.float()[~ordinary], equal_nan=True)
-        spacing = (
-            2.0
-            ** (torch.frexp(exact).exponent.where(exact != 0, -200).clamp(min=-125) - 24).double()
-        )
-        worst = max(worst, ((got - exact).abs() / spacing).where(ordinary, 0).max().item())
+        binade = (exact.view(torch.int64) & 0x7FF << 52).view(torch.float64).clamp_(min=2.0**-126)
+        errors = (got - exact).abs_().div_(binade)
+        if not (most := errors.max().item()) < math.inf:  # a NaN or an infinity must be exact
+            rounded = exact.float()
+            same = (got == rounded) & got.isinf() | got.isnan() & rounded.isnan()
+            most = errors.masked_fill_(same, 0).nan_to_num_(math.inf).max().item()
+        worst = max(worst, most * 2**23)
     return worst
 
 
@@ -230,10 +230,11 @@ def test_transcendentals_of_every_16_bit_value_are_rounded_once(dtype, target):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", [name.removeprefix("math.") for name in INLINE])
-def test_inline_polynomials_on_every_float32(name):
-    worst = worst_ulps(name, "cpu", step=1)
-    print(f"{name}: {worst:.2f} ULP")
+@pytest.mark.parametrize("target", ["cpu", CUDA])
+@pytest.mark.parametrize("name", ULP_BOUNDS)
+def test_transcendentals_on_every_float32(name, target):
+    worst = worst_ulps(name, target, step=1)
+    print(f"{name}: {worst:.3f} ULP")
     assert worst <= ULP_BOUNDS[name]
 
 

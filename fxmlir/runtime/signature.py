@@ -106,7 +106,7 @@ class Signature:
         for options in interface.requires:
             if all(expr.evaluate(option, sizes) < 0 for option in options):
                 raise RuntimeError(
-                    f"fxmlir.{self.name}: a view would be out of range, since it needs "
+                    f"fxmlir.{self.name}: a view does not fit, since it needs "
                     f"{options[0]} >= 0 and the sizes are {dict(sizes)}"
                 )
 

@@ -40,7 +40,12 @@ def run(module: ir.Operation) -> None:
             if native.is_native(op.name) and op.name not in (native.PARAMETER, native.ATTRIBUTE):
                 tensors = types.tensors_in(types.type_of(op.result))
                 device = tensors[0].device if tensors else None
-                with ir.InsertionPoint(op), op.location, values.on_device(device):
+                with (
+                    ir.InsertionPoint(op),
+                    op.location,
+                    values.on_device(device),
+                    values.with_examples(settings.typical),
+                ):
                     decomposer.visit(op)
         for op in reversed(decomposer.replaced):
             op.erase()
@@ -192,6 +197,7 @@ def _conform(result: Any, declared: types.Type) -> Any:
     if declared.numel == 0:
         return values.full(declared.shape, 0, declared.dtype)
     require(isinstance(result, Value), f"gives no tensor where its type says {declared}")
+    result = result.conform(declared.shape)
     same = (result.shape, result.dtype) == (declared.shape, declared.dtype)
     require(same, f"gives {result.type} where its type says {declared}")
     return result

@@ -211,8 +211,8 @@ def lower(site: Site, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
         positional, named = with_defaults(step.op, _map(concrete, step.args), named)
         inner = dataclasses.replace(site, result=step.result, traced=True)
         made = native.leaves(rule(inner, *positional, **named))
-        require(
-            [x.type for x in made] == inner.outputs, f"the rule for {step.op} gives other types"
-        )
+        made = [x.conform(out.shape) for x, out in zip(made, inner.outputs, strict=True)]
+        same = [x.type for x in made] == inner.outputs
+        require(same, f"the rule for {step.op} gives other types")
         slots += made
     return _map(concrete, result)

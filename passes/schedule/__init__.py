@@ -34,7 +34,7 @@ def _requirements(definition: Definition, definitions: Definitions) -> list[list
     if definition.name in ("fx.reshape", "fx.slice", "fx.gather"):
         source, needs = definitions[definition.operands[0]].type, []
         if definition.name == "fx.reshape":
-            needs = [source.numel - result.numel]
+            needs = [source.numel - result.numel, result.numel - source.numel]
         elif definition.name == "fx.gather":
             needs = [source.shape[definition.attrs["dim"]] - 1]
         else:
