@@ -198,7 +198,13 @@ def worst_ulps(name, target, step):
     steps = (step * torch.arange(count, device=device)).int()
     for first in range(-(1 << 31), 1 << 31, count * step):
         x = (steps + first).view(torch.float32)
-        got, exact = fast(x), function(x.double())
+        got, exact = fast(x), function(x[:: count - 1].double())
+        # Over neighbouring floats, a function whose ends agree in float64 is constant. That spares
+        # the reference its slowest arguments.
+        if step > 1 or not torch.equal(*exact.view(torch.int64)):
+            exact = function(x.double())
+        else:
+            got, exact = got.view(torch.int32).unique_consecutive().view(torch.float32), exact[:1]
         binade = (exact.view(torch.int64) & 0x7FF << 52).view(torch.float64).clamp_(min=2.0**-126)
         errors = (got - exact).abs_().div_(binade)
         if not (most := errors.max().item()) < math.inf:  # a NaN or an infinity must be exact
