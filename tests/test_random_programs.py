@@ -72,7 +72,8 @@ EXCUSES = ("scan", "its result has gaps", "indexes an empty dimension", "writes 
 
 def fused(graph, target):
     fast, info = fxmlir.fuse(graph, target=target, strict=True)
-    assert not [entry for entry in info.report.native if not entry.reason.startswith(EXCUSES)]
+    left = [entry for entry in info.report.native if not entry.reason.startswith(EXCUSES)]
+    assert not left, left
     return fast
 
 
