@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import shutil
 from collections.abc import Iterator
 from os import fsync
 from pathlib import Path
@@ -19,6 +20,8 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
     draft = path if is_special else final.with_name(f".fxmlir-{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("wb") as stream:
+            if path.is_file():
+                shutil.copymode(path, draft)
             yield stream
             if durable and not is_special:
                 stream.flush()

@@ -45,6 +45,14 @@ def test_a_full_dump_folder_is_named_and_holds_no_half_file(tmp_path):
         opt.main([str(path), "-o", os.devnull])
 
 
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    path = tmp_path / "private.pt2"
+    path.touch(0o600)
+    fxmlir.save(build(layer(), X), path)
+    assert path.stat().st_size
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").write_text("mine")
     with pytest.raises(OSError, match="file/dumps"):
