@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import fxmlir
+from fxmlir.api import as_module
 from fxmlir.dialects import ops, program
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
@@ -231,3 +232,28 @@ def test_an_example_that_is_a_view_does_not_demand_views():
     shapes, x = ({0: Dim.DYNAMIC},), torch.randn(9, 4)
     fast = fxmlir.compile(lambda x: x.exp() * 2, (x[:5],), dynamic_shapes=shapes, strict=True)
     torch.testing.assert_close(fast(x), x.exp() * 2)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        torch.cartesian_prod,
+        torch.ops.aten.conj_physical,
+        torch.Tensor.to_dense,
+        lambda x: torch.einsum("i->i", x),
+    ],
+)
+def test_views_that_no_schema_declares_survive_a_saved_program(view, tmp_path):
+    """Loading gives every fake tensor a storage of its own."""
+
+    def f(x):
+        y = x * 2
+        alias = view(y)
+        y.add_(1)
+        return alias * 3
+
+    x = torch.randn(8)
+    torch.export.save(torch.export.export(as_module(f), (x,)), tmp_path / "f.pt2")
+    fast, info = fxmlir.fuse(torch.export.load(tmp_path / "f.pt2"), strict=True)
+    assert info.num_matches
+    assert torch.equal(fast(x), f(x))

@@ -27,6 +27,7 @@ _UNDECLARED_VIEWS = frozenset(
     {
         *("_unsafe_view", "unsafe_split", "unsafe_chunk", "unsafe_split_with_sizes", "lift"),
         *("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "data"),
+        *("cartesian_prod", "conj_physical", "histogramdd", "to_dense"),
     }
 )
 _DROPOUTS = frozenset({"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"})
@@ -113,7 +114,7 @@ def _of_op(
         source, result = type_of[inputs[0]], type_of[node]
         sums = name == "sum_to_size" and source != result
         aliases = [] if sums or named.get("copy") or _must_copy(source, result) else inputs[:1]
-    elif name in _UNDECLARED_VIEWS:
+    elif name in _UNDECLARED_VIEWS or (name == "einsum" and len(operands(node)) == 1):
         aliases = inputs
     elif name in _NORMS_WITH_STATE and named.get("training", named.get("use_input_stats", True)):
         writes = _nodes([named.get("running_mean"), named.get("running_var")])
