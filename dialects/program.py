@@ -34,6 +34,7 @@ class Settings:
     device: str = "cpu"
     target: str = "auto"
     numerics: str = "eager"
+    default_dtype: str = "float32"  # in which an integer tensor meets a Python float
     bypass_ops: tuple[str, ...] = ()
     implicit_fallbacks: bool = True
     failed_nodes: tuple[str, ...] = ()  # nodes whose kernel did not compile

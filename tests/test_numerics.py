@@ -6,6 +6,7 @@ import operator
 import pytest
 import torch
 from harness import CUDA, build, check, device_of, on_every_target
+from torch.testing._internal.common_utils import set_default_dtype
 
 import fxmlir
 
@@ -330,3 +331,14 @@ def test_fitted_special_functions_on_every_17th_float32_up_to_one(name):
         worst = max(worst, ((fast(x) - exact).abs() / (exact.abs() + 2**-126)).max().item())
     print(f"{name}: {worst * 2**22:.2f} of the bound")
     assert worst <= 2**-22
+
+
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
+def test_integers_meet_numbers_in_the_default_dtype(default):
+    def f(n):
+        return n > 2**24 + 0.5, n == 257.0, n * 0.1, n / 3, n.sinc()
+
+    n = torch.tensor([256, 257, 2**24, 2**24 + 1])
+    check(f, n)
+    with set_default_dtype(default):
+        check(f, n)

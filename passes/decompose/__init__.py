@@ -169,7 +169,7 @@ class _Decomposer:
         named = native.arguments(op)
         args = self.argument(op, native.leading(op, named))
         kwargs = {key: self.argument(op, value) for key, value in named.items()}
-        site = Site(result_type, device, self.settings.ranges)
+        site = Site(result_type, device, self.settings)
         try:
             args, kwargs = with_defaults(target, args, kwargs)
             if str(target) not in DECOMPOSITIONS and (rule := find_rule(target)) is not None:

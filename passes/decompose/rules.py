@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from fxmlir import torch_internals
-from fxmlir.dialects import dtypes, types, values
+from fxmlir.dialects import dtypes, program, types, values
 from fxmlir.dialects.dtypes import BOOL, F32, I64, DType
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.ops import require
@@ -33,8 +33,12 @@ class Site:
 
     result: types.Type
     device: str  # `cpu`, `cuda`, or `meta` if it could be either
-    ranges: Ranges
+    settings: program.Settings
     traced: bool = False  # whether it is a step inside another op
+
+    @property
+    def ranges(self) -> Ranges:
+        return self.settings.ranges
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -56,7 +60,7 @@ class Site:
 
     def promote(self, *operands: Operand, to_float: bool = False) -> DType:
         """`torch.result_type`: 0-dim tensors, then numbers, count only by a higher category."""
-        default = self.dtype if self.dtype.is_float else F32
+        default = self.dtype if self.dtype.is_float else dtypes.named(self.settings.default_dtype)
         tiers: list[list[DType]] = [[], [], []]
         for x in operands:
             if isinstance(x, Value):

@@ -147,6 +147,7 @@ class _Call:
     kwargs: dict[str, Any] = dataclasses.field(compare=False)
     text: str
     registered: tuple[Callable[..., Any], ...]  # a new decomposition makes it another call
+    default_dtype: torch.dtype = dataclasses.field(default_factory=torch.get_default_dtype)
 
 
 def _map(function: Any, value: Any) -> Any:

@@ -15,6 +15,7 @@ from fxmlir.dialects.ops import require
 from fxmlir.passes import manager
 
 _EFFECTS = (native.RANDOM, native.ORDERED, native.UNKNOWN)
+_DEFAULT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _MIXED_UP = (
     ("needs a value, not a tensor in memory", "fx.read gives a tensor's value"),
     ("needs a tensor in memory, not a value", "fx.materialize stores a value"),
@@ -44,6 +45,7 @@ def _module(op: ir.Operation) -> None:
         require(fits, f"needs 'fx.{name}' to be a {wanted}")
     for name in ("target", "numerics"):
         _choice(f"fx.{name}", getattr(settings, name), manager.OPTIONS[name])
+    _choice("fx.default_dtype", settings.default_dtype, _DEFAULT_DTYPES)
     _symbols(settings.symbols)
 
 
