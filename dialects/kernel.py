@@ -85,7 +85,7 @@ def _verify_nest(op: ir.Operation) -> None:
 
 
 def _verify_addressed(op: ir.Operation) -> None:
-    """Loads, stores or yields the index `at`. Where `when` fails, a load gives 0."""
+    """Loads, stores or yields the index `at`. Where `when` fails, a load gives any value."""
     require("at" in op.attributes, "needs the attribute 'at'")
     expressions(op)
 

@@ -4,17 +4,18 @@ import ctypes
 import re
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
 import triton
+import triton.language as tl
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fxmlir
 from fxmlir import torch_internals
 from fxmlir.backends.interface import words
-from fxmlir.backends.triton import driver
+from fxmlir.backends.triton import device, driver, emulation, internals
 from fxmlir.tools.bench.patterns import PATTERNS
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
@@ -45,6 +46,9 @@ def test_sm90_code_is_vectorised_exact_and_unspilled(name, tmp_path):
     ptx = compile_pattern(name, "sm_90", tmp_path)("ptx")
     assert re.search(r"ld\.global[.\w:]*\.v4\.b32", ptx)
     assert not re.search(r"div\.(full|approx)|\batom\.|\bred\.", ptx)
+    assert not re.search(r"\b(add|sub|mul|div|sqrt|cvt)(\.\w+)*\.ftz", ptx)
+    for entry in ptx.split(".entry")[1:]:
+        assert entry.index("griddepcontrol.wait") < entry.index("ld.global")
     for cubin in tmp_path.glob("*/*.cubin"):
         usage = subprocess.check_output([CUOBJDUMP, "-res-usage", cubin], text=True)
         assert "STACK:0 " in usage
@@ -81,6 +85,43 @@ def test_only_fast_numerics_contract_and_approximate(tmp_path):
     assert "fma.rn" not in exact
     assert "fma.rn" in fast
     assert "div.full" in fast
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((1, 37), 1), ((19, 1001), 1), ((2, 5, 12), (1, 2)), ((300, 45), 0)]
+)
+def test_no_sum_leaves_its_order_to_the_layout(shape, dim, tmp_path):
+    """Triton lays blocks out by their alignment, which the number of rows can change."""
+    read = compile_fake(lambda x: x.sum(dim), [torch.empty(shape)], "sm_90", tmp_path)
+    reductions = r'"tt.reduce".*?axis = (\d+).*?\}\) : \(tensor<([\dx]+)xf32'
+    found = re.findall(reductions, read("ttir"), re.DOTALL)
+    assert {sizes.split("x")[int(axis)] for axis, sizes in found} - {"1"} == {"2"}
+
+
+@pytest.mark.parametrize(
+    "arguments", [(1, 2, 1 << 14, 1), (1, 2, 1 << 14, 4), (1, 1, 4, 2), (0, 0, 2, 1), (2, 2, 1, 1)]
+)
+def test_the_gpus_tree_has_the_order_of_its_emulation(arguments):
+    helpers = {name: getattr(device, name).fn for name in ("_kept", "_volume", "_levels")}
+    names = {**helpers, "tl": tl, "reduce": emulation.reduce}
+    results = []
+
+    def kernel():
+        x = internals.from_array(torch.randn(4, 16, 8).numpy(), tl.float32)
+        for tree in (FunctionType(device.tree.fn.__code__, names), emulation.tree):
+            results.append(internals.to_array(tree(x, "sum", *arguments)).tolist())
+
+    internals.interpret(kernel, 1, {})
+    assert results[0] == results[1]
+
+
+def test_a_cast_out_of_range_is_not_poison(tmp_path):
+    def f(x, y):
+        return x.int(), x.long(), y.int(), y.long(), x.sum().short(), x.half().byte()
+
+    read = compile_fake(f, [torch.empty(8), torch.empty(8).double()], "sm_90", tmp_path)
+    assert "fptosi" not in read("llir")
+    assert len(set(re.findall(r"cvt\.rzi\.s\d+\.f\d+", read("ptx")))) == 4
 
 
 def test_sizes_that_divide_the_tile_need_no_mask(tmp_path):

@@ -3,6 +3,9 @@
 `emulation` has the same names, for the interpreter.
 """
 
+import math
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice as libdevice
@@ -25,24 +28,61 @@ def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
 
 
-@jit
-def reduce_sum(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    return tl.sum(x, axis, keep_dims=True)
+@triton.constexpr_function
+def _kept(shape: Any, first: int, last: int) -> list[int]:
+    return [1 if first <= axis <= last else size for axis, size in enumerate(shape)]
+
+
+@triton.constexpr_function
+def _volume(shape: Any, start: int, stop: int) -> int:
+    return int(math.prod(shape[start:stop]))
+
+
+@triton.constexpr_function
+def _levels(size: int) -> int:
+    return size.bit_length() - 1
 
 
 @jit
-def reduce_prod(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    return tl.reduce(x, axis, _multiply, keep_dims=True)
+def reduce(x: tl.tensor, kind: tl.constexpr, axis: tl.constexpr) -> tl.tensor:
+    """In an order that follows the layout, which Triton picks by alignment."""
+    if kind == "sum":
+        return tl.sum(x, axis, keep_dims=True)
+    elif kind == "prod":
+        return tl.reduce(x, axis, _multiply, keep_dims=True)
+    elif kind == "min":
+        return tl.reduce(x, axis, _minimum, keep_dims=True)
+    else:
+        return tl.reduce(x, axis, _maximum, keep_dims=True)
 
 
 @jit
-def reduce_min(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    return tl.reduce(x, axis, _minimum, keep_dims=True)
+def tree(
+    x: tl.tensor,
+    kind: tl.constexpr,
+    first: tl.constexpr,
+    last: tl.constexpr,
+    spread: tl.constexpr,
+    gathered: tl.constexpr,
+) -> tl.tensor:
+    """A sum or product over the axes `first` to `last`, in one order whatever the layout.
 
-
-@jit
-def reduce_max(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    return tl.reduce(x, axis, _maximum, keep_dims=True)
+    It combines halves until `spread` elements are left, and then neighbours. `gathered` changes no
+    bit: the last so many go through shared memory together, rather than once for each level.
+    """
+    kept: tl.constexpr = _kept(x.shape, first, last)
+    outer: tl.constexpr = _volume(x.shape, 0, first)
+    size: tl.constexpr = _volume(x.shape, first, last + 1)
+    inner: tl.constexpr = x.numel // outer // size
+    for level in tl.static_range(_levels(size)):
+        if size >> level > spread:
+            x = reduce(x.reshape(outer, 2, size >> level + 1, inner), kind, 1)
+        elif size >> level > gathered:
+            x = reduce(x.reshape(outer, size >> level + 1, 2, inner), kind, 2)
+        else:
+            a, b = x.reshape(outer, size >> level + 1, 2, inner).permute(0, 1, 3, 2).split()
+            x = a + b if kind == "sum" else a * b
+    return x.reshape(kept)
 
 
 @jit

@@ -8,6 +8,7 @@ import builtins
 import ctypes
 import ctypes.util
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ _NARROW = {
     "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
     "fp8e5": (torch.float8_e5m2, torch.uint8),
 }
+_COMBINE = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
 class FailedCheck(Exception):
@@ -37,18 +39,19 @@ def range(*bounds: Any) -> builtins.range:
     return builtins.range(*(b if isinstance(b, int) else to_array(b).item() for b in bounds))
 
 
-def _reduce(operation: np.ufunc, x: Any, axis: int) -> Any:
-    """By halving, since NumPy's order depends on the shape of the block."""
-    block = to_array(x)
-    while block.shape[axis] > 1:
-        block = operation(*np.split(block, 2, axis))
-    return from_array(block, x.dtype)
+def tree(x: Any, kind: str, first: int, last: int, spread: int = 1, gathered: int = 1) -> Any:
+    shape, combine = to_array(x).shape, _COMBINE[kind]
+    block = to_array(x).reshape(math.prod(shape[:first]), -1, math.prod(shape[last + 1 :]))
+    while block.shape[1] > spread:
+        block = combine(*np.split(block, 2, axis=1))
+    while block.shape[1] > 1:
+        block = combine(block[:, ::2], block[:, 1::2])
+    kept = [1 if first <= axis <= last else size for axis, size in enumerate(shape)]
+    return from_array(block.reshape(kept), x.dtype)
 
 
-reduce_sum = functools.partial(_reduce, np.add)
-reduce_prod = functools.partial(_reduce, np.multiply)
-reduce_min = functools.partial(_reduce, np.minimum)
-reduce_max = functools.partial(_reduce, np.maximum)
+def reduce(x: Any, kind: str, axis: int) -> Any:
+    return tree(x, kind, axis, axis)
 
 
 def scalar(x: Any) -> Any:

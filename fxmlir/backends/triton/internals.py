@@ -13,6 +13,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fxmlir.dialects.errors import CompileError, describe
+
 # The interpreter patches `triton.language` while it runs, and keeps its position in a global.
 _lock = threading.RLock()
 
@@ -42,9 +44,13 @@ def compile_for(
     attrs = {position: [["tt.divisibility", 16]] for position in positions}
     with _lock:
         source = ASTSource(function, dict(signature), attrs=attrs)
-        return triton.compile(
-            source, target=target, options={"sanitize_overflow": False, **options}
-        )
+        try:
+            return triton.compile(source, target, {"sanitize_overflow": False, **options})
+        except triton.CompilationError as error:
+            cause: BaseException = error
+            while cause.__cause__:  # its own message stops at the outermost call
+                cause = cause.__cause__
+            raise CompileError(f"{describe(cause)}, {error}") from error
 
 
 def interpret(function: Callable[..., Any], programs: int, arguments: Mapping[str, Any]) -> None:
@@ -59,7 +65,15 @@ def interpret(function: Callable[..., Any], programs: int, arguments: Mapping[st
             interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
         )
 
-    with _lock, np.errstate(all="ignore"), mock.patch.object(builder, "binary_op", binary_op):
+    def create_masked_load(pointers: Any, mask: Any, other: Any, *hints: Any) -> Any:
+        """It gives 0 in a lane that is masked off, which a GPU does not promise."""
+        result = type(builder).create_masked_load(builder, pointers, mask, other, *hints)
+        bits = result.data.view(f"u{result.data.itemsize}")
+        np.invert(bits, out=bits, where=~mask.data.astype(bool))
+        return result
+
+    patches: dict[str, Any] = {"binary_op": binary_op, "create_masked_load": create_masked_load}
+    with _lock, np.errstate(all="ignore"), mock.patch.multiple(builder, **patches):
         try:
             interpreter.GridExecutor(function, list(arguments), (programs,))(*arguments.values())
         except interpreter.InterpreterError as error:

@@ -80,7 +80,6 @@ class GpuProgram(_TritonProgram):
     def __init__(self, function: ir.Operation, arch: str) -> None:
         super().__init__(function)
         self.arch = arch
-        self._overlap = arch.startswith("sm_") and int(arch[3:]) >= 90
         self._fast = attributes.get(function, program.KERNEL)["numerics"] == "fast"
         self._compiled: dict[Variant, tuple[Source, list[Any]]] = {}
         self._loaded: dict[tuple[Variant, int], list[driver.Function]] = {}
@@ -90,7 +89,7 @@ class GpuProgram(_TritonProgram):
         if variant not in self._compiled:
             with self.function() as function:
                 code = source.write(
-                    function, wide=variant.wide, overlap=self._overlap, tuning=variant.tuning
+                    function, wide=variant.wide, arch=self.arch, tuning=variant.tuning
                 )
             functions = internals.load(code.text, {"device": device})
             aligned = [
@@ -129,7 +128,11 @@ class GpuProgram(_TritonProgram):
         values = [sizes[name] for name in self.interface.symbols]
         phases = list(zip(self._loaded[key], grids, strict=True))
         return driver.launcher(
-            phases, len(self.interface.buffers), values, device.index, overlap=self._overlap
+            phases,
+            len(self.interface.buffers),
+            values,
+            device.index,
+            overlap=source.can_overlap(self.arch),
         )
 
     def listings(self) -> dict[str, Any]:
@@ -147,13 +150,13 @@ class InterpretedProgram(_TritonProgram):
 
     def __init__(self, function: ir.Operation) -> None:
         super().__init__(function)
-        self._sources = {False: source.write(function, wide=False, overlap=False)}
+        self._sources = {False: source.write(function, wide=False)}
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
         wide = self.variant(sizes).wide
         if wide not in self._sources:
             with self.function() as function:
-                self._sources[wide] = source.write(function, wide=wide, overlap=False)
+                self._sources[wide] = source.write(function, wide=wide)
         code = self._sources[wide]
         functions = internals.load(code.text, {"device": emulation, "range": emulation.range})
         integers = {

@@ -31,6 +31,11 @@ class Source:
     has_checks: bool
 
 
+def can_overlap(arch: str) -> bool:
+    """Whether a GPU has programmatic dependent launch."""
+    return arch.startswith("sm_") and int(arch[3:]) >= 90
+
+
 def _signature(interface: Interface, *, wide: bool) -> dict[str, str]:
     seen: Counter[str] = Counter()
     signature = {}
@@ -60,19 +65,20 @@ def _dispatch(names: Sequence[str], counts: Sequence[Size], arguments: str) -> l
 
 
 def write(
-    function: ir.Operation, *, wide: bool, overlap: bool, tuning: tiling.Tuning | None = None
+    function: ir.Operation, *, wide: bool, arch: str = "", tuning: tiling.Tuning | None = None
 ) -> Source:
-    """`wide` asks for 64-bit indices, and `overlap` for programmatic dependent launch."""
+    """`wide` asks for 64-bit indices. With no `arch`, it is for the interpreter."""
     signature = _signature(Interface.read(function), wide=wide)
     buffers = dict(zip(ops.body(function).arguments, signature, strict=False))
     fast = attributes.get(function, program.KERNEL)["numerics"] == "fast"
+    style = spelling.Style(wide, fast, ptx=arch.startswith("sm_"))
     arguments, lines, phases = ", ".join(signature), [], []
 
     def define(name: str, parameters: str, body: list[str]) -> None:
         lines.extend(["", "", "@device.jit", f"def {name}({parameters}):", *body])
 
     def body(nest: Nest, tile: tiling.Tile) -> list[str]:
-        return NestWriter(nest, tile, buffers, wide=wide, fast=fast).write()
+        return NestWriter(nest, tile, buffers, style).write()
 
     for number, nests in enumerate(kernel.phases(function)):
         name = program.name_of(function).removesuffix("_gpu") + (
@@ -80,7 +86,7 @@ def write(
         )
         tiles = [tiling.choose(nest, tuning) for nest in nests]
         start = ["    program = tl.program_id(0)" + ".to(tl.int64)" * wide]
-        start += ["    device.follow_previous_kernel()"] * overlap
+        start += ["    device.follow_previous_kernel()"] * can_overlap(arch)
         if len(nests) == 1:
             define(name, arguments, start + body(nests[0], tiles[0]))
         else:

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fxmlir.backends.interface import e4m3_saturates
 from fxmlir.dialects import attributes, fx, kernel
@@ -73,6 +74,14 @@ FOLDS = {"sum": "{} + {}", "prod": "{} * {}", "min": _CALLS["minimumf"], "max": 
 # On float32, Triton's defaults for these are approximations.
 _EXACT = {"divf": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 _FAST = {"sqrt": "tl.sqrt({})", "exp": "tl.exp({})"}
+_REGISTERS = {I32: "r", I64: "l", F32: "f", F64: "d"}  # in PTX
+
+
+@dataclass(frozen=True)
+class Style:
+    wide: bool  # 64-bit indices
+    fast: bool  # numerics
+    ptx: bool
 
 
 def constant(value: float, dtype: DType, shape: str = "[]") -> str:
@@ -125,7 +134,7 @@ def _narrow(x: str, dtype: DType) -> str:
     return f"device.narrow({x}, {name})"
 
 
-def spell(op: ir.Operation, operands: Sequence[str], *, fast: bool) -> str:
+def spell(op: ir.Operation, operands: Sequence[str], style: Style) -> str:
     short, dtype = op.name.partition(".")[2], attributes.dtype_of(op.result.type)
     if short == "constant":
         return constant(attributes.get(op, "value"), dtype)
@@ -143,11 +152,17 @@ def spell(op: ir.Operation, operands: Sequence[str], *, fast: bool) -> str:
             return _narrow(x, dtype)
         case "extui" if source is I8:
             return f"{x}.to(tl.uint8, bitcast=True).to({name})"
+        case "fptosi" if style.ptx:  # out of range, this saturates where `to` is LLVM's poison
+            instruction = f"cvt.rzi.s{dtype.bits}.f{source.bits} $0, $1;"
+            registers = f"={_REGISTERS[dtype]},{_REGISTERS[source]}"
+            return (
+                f"tl.inline_asm_elementwise({instruction!r}, {registers!r}, [{x}], {name}, True, 1)"
+            )
         case "extf" | "truncf" | "extui" | "extsi" | "trunci" | "sitofp" | "fptosi":
             return f"{x}.to({name})"
         case "bitcast":
             return f"{x}.to({name}, bitcast=True)"
-    templates = {**_CALLS, **(_FAST if fast else _EXACT)} if dtype is F32 else _CALLS
+    templates = {**_CALLS, **(_FAST if style.fast else _EXACT)} if dtype is F32 else _CALLS
     if short in templates:
         return templates[short].format(*operands)
     return f"device.libdevice.{_LIBDEVICE[op.name]}({', '.join(operands)})"

@@ -36,6 +36,12 @@ class Tile:
     grid: tuple[Dim, ...]
     inner: tuple[Dim, ...]
     warps: int
+    spread: int = _IN_REGISTERS  # this and the next are arguments of `device.tree`
+    gathered: int = 1
+
+    def has_one_layout(self, block: Sequence[Dim]) -> bool:
+        """Whether a block is one line of one row, with at most an element for each thread."""
+        return self.grid[0].block == len(block) == 1 and block[0].block <= 32 * self.warps
 
     @property
     def programs(self) -> Size:
@@ -119,13 +125,14 @@ def _rows(nest: Nest) -> Tile:
     )
     row = _volume(nest, inner)
     warps = _clamp(row // 512, 4, 16)
-    return Tile((_flattened(nest, "x", nest.parallel, max(1024 // row, 1)),), inner, warps)
+    rows = _flattened(nest, "x", nest.parallel, max(1024 // row, 1))
+    return Tile((rows,), inner, warps, gathered=row // (32 * _vector(nest)))
 
 
 def _columns(nest: Nest) -> Tile:
     inner = _inner_dims(nest, 128, 128)
     block = _clamp(4096 // _volume(nest, inner), 32, 256)
-    return Tile((_flattened(nest, "x", nest.parallel, block),), inner, 8)
+    return Tile((_flattened(nest, "x", nest.parallel, block),), inner, 8, spread=32, gathered=8)
 
 
 def choose(nest: Nest, tuning: Tuning | None = None) -> Tile:

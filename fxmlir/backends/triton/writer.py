@@ -24,9 +24,9 @@ from fxmlir.dialects.kernel import Nest
 
 class NestWriter:
     def __init__(
-        self, nest: Nest, tile: Tile, buffers: Mapping[ir.Value, str], *, wide: bool, fast: bool
+        self, nest: Nest, tile: Tile, buffers: Mapping[ir.Value, str], style: spelling.Style
     ) -> None:
-        self.nest, self.tile, self.buffers, self.wide, self.fast = nest, tile, buffers, wide, fast
+        self.nest, self.tile, self.buffers, self.style = nest, tile, buffers, style
         self.lines: list[str] = []
         self.depth = 1
         self.values: ChainMap[ir.Operation, str] = ChainMap()
@@ -97,7 +97,10 @@ class NestWriter:
         return str([dim.block if dim in dims else 1 for dim in self.frame(dims)])
 
     def lanes(self, dim: Dim) -> str:
-        text, frame = f"tl.arange(0, {dim.block})" + ".to(tl.int64)" * self.wide, self.frame([dim])
+        text, frame = (
+            f"tl.arange(0, {dim.block})" + ".to(tl.int64)" * self.style.wide,
+            self.frame([dim]),
+        )
         places = ", ".join(":" if other is dim else "None" for other in frame)
         return f"{text}[{places}]" if len(frame) > 1 else text
 
@@ -105,7 +108,7 @@ class NestWriter:
         def spell(atom: Atom) -> str:
             if atom.kind == "symbol":
                 name = extra[atom] if extra and atom in extra else str(atom)
-                return f"{name}.to(tl.int64)" if wide and not self.wide else name
+                return f"{name}.to(tl.int64)" if wide and not self.style.wide else name
             a, b = (expr.grouped(arg, spell) for arg in atom.args)
             if atom.kind in ("min", "max"):
                 return self.define("index", f"tl.{atom.kind}imum({a}, {b})")
@@ -169,7 +172,7 @@ class NestWriter:
 
     def emit(self, op: ir.Operation, operands: list[str]) -> str:
         if op.name == "arith.constant":
-            return spelling.spell(op, operands, fast=self.fast)
+            return spelling.spell(op, operands, self.style)
         self.annotate(op)
         stem = re.sub(r"_\d+$|\W", "", ops.node_name(op.location) or "", flags=re.ASCII)
         stem = stem if stem[:1].isalpha() else "value"
@@ -177,7 +180,7 @@ class NestWriter:
             numbers = [spelling.literal(source) for source in self.nest.sources(op)]
             if spelling.takes_literal(op) and numbers[1] is not None:
                 operands[1] = numbers[1]
-            return self.define(stem, spelling.spell(op, operands, fast=self.fast))
+            return self.define(stem, spelling.spell(op, operands, self.style))
         extra = dict(zip(kernel.index_operands(op), operands, strict=True))
         if op.name == "kernel.when":
             return self.conjunction(self.tests(op, extra)) or ""
@@ -213,7 +216,7 @@ class NestWriter:
             self.line(f"device.check({ok}, {attributes.get(task, 'error')!r})")
         else:
             self.annotate(task)
-            dims, varying = self.reduced(task), self.dims_of(self.nest.axes[source])
+            dims = self.reduced(task)
             if valid := self.conjunction([test for dim in dims for test in self.in_range(dim)]):
                 x = self.define("term", f"tl.where({valid}, {x}, {self.identity(task)})")
             if task in self.accumulators:
@@ -221,18 +224,25 @@ class NestWriter:
                 self.line(
                     f"{total} = " + spelling.FOLDS[attributes.get(task, "kind")].format(total, x)
                 )
-            else:
-                # Only an operand that varies along every axis is sure to have the whole shape.
-                whole = all(dim in varying for dim in dims)
+            else:  # an expanded operand has one element where it must count for many
                 shape = self.shape([*dims, *self.dims_of(self.nest.axes[task])])
-                self.finish(
-                    task, x if whole else self.define("term", f"tl.broadcast_to({x}, {shape})")
-                )
+                self.finish(task, self.define("term", f"tl.broadcast_to({x}, {shape})"))
 
     def finish(self, op: ir.Operation, x: str) -> None:
-        kind = attributes.get(op, "kind")
-        for dim in reversed(self.reduced(op)):
-            x = self.define(kind, f"device.reduce_{kind}({x}, {self.frame([dim]).index(dim)})")
+        kind, dims, tile = attributes.get(op, "kind"), self.reduced(op), self.tile
+        frame = self.frame(dims)
+        axes = [frame.index(dim) for dim in dims]
+        rounds = kind in ("sum", "prod") and attributes.dtype_of(op.result.type).is_float
+        if not rounds or tile.has_one_layout(frame):
+            calls = [f"reduce({{}}, {kind!r}, {axis})" for axis in axes]
+        else:
+            together = bool(axes) and axes[-1] - axes[0] < len(axes)
+            spans = [(axes[0], axes[-1])] if together else zip(axes, axes, strict=True)
+            calls = [
+                f"tree({{}}, {kind!r}, {a}, {b}, {tile.spread}, {tile.gathered})" for a, b in spans
+            ]
+        for call in reversed(calls):
+            x = self.define(kind, f"device.{call.format(x)}")
         if not self.dims_of(self.nest.axes[op]):  # or its operand would take its users' layout
             x = self.define(kind, f"device.scalar({x})")
         self.values[op] = x
