@@ -1,12 +1,14 @@
 """Every schedule, with tails, against eager. Each first checks that its schedule was chosen."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from guard_pages import SIDES, fenced, fenced_results
-from harness import assert_same, build, compare, device_of, duplicate, on_every_target
+from harness import assert_same, build, check, compare, device_of, duplicate, on_every_target
 from torch.export import Dim
 
 randn = torch.randn
@@ -192,6 +194,26 @@ def test_a_columns_bits_depend_on_no_other_column(shape, target):
     for fast, count in ((build(f, (x[:, :2].clone(),), target), 2), (dynamic, 2), (dynamic, 37)):
         for got, want in zip(fast(x[:, :count].clone()), many, strict=True):
             assert torch.equal(got, want[:count])
+
+
+@on_every_target
+def test_nested_sums_count_every_copy_of_an_expanded_row(target):
+    def f(x):
+        return x.count_nonzero(0).sum(), x.amax(0).sum()
+
+    check(f, torch.tensor([[1.0], [0.0], [3.0]]).expand(3, 4), target=target, exact=True)
+
+
+def test_rows_kept_on_the_stack_do_not_add_up():
+    def f(x):
+        return [x[:, i:].sin().softmax(-1) for i in range(10)]
+
+    x, before = randn(1, 16_000), threading.stack_size(512 << 10)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert_same(pool.submit(build(f, (x,)), x).result(), f(x))
+    finally:
+        threading.stack_size(before)
 
 
 def test_bits_depend_on_neither_the_thread_count_nor_the_run():

@@ -33,23 +33,38 @@ _LOWERING = (
 _WORTH_THREADS = 1 << 19  # scalar ops, which take about as long as waking the pool does
 
 
-def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Externals) -> None:
-    """`name(block, status, thread, threads)` does one thread's share of a phase."""
+def _shared_function(name: str) -> ir.Operation:
+    """`name(block, status, thread, threads)`, which is to do one thread's share of some work."""
     word = lanes_type(I64, 0)
     function = ops.create_function(name, [pointer_type(), pointer_type(), word, word])
-    attributes.put(
-        function, "llvm.passthrough", ["noinline"]
-    )  # or LLVM compiles it for each caller
+    attributes.put(function, "llvm.passthrough", ["noinline"])
+    return function
+
+
+def _nest(name: str, source: ir.Operation, nest: Nest, externals: Externals) -> None:
+    function = _shared_function(name)
     block, status, thread, threads = ops.body(function).arguments
     facts, arguments = attributes.get(source, program.KERNEL), list(ops.body(source).arguments)
     with ir.InsertionPoint(ops.body(function)):
         slots = (control.element(block, I64, i) for i in itertools.count())
         buffers = {argument: control.load_pointer(next(slots)) for argument in arguments}
         sizes = {symbol: control.load(next(slots), I64) for symbol in facts["symbols"]}
-        for nest in nests:
-            instructions = Instructions(nest, externals, fast=facts["numerics"] == "fast")
-            emitter = NestEmitter(nest, function, buffers, sizes, status, instructions)
-            emitter.share_of(Lanes(thread, I64, 0), Lanes(threads, I64, 0))
+        instructions = Instructions(nest, externals, fast=facts["numerics"] == "fast")
+        emitter = NestEmitter(nest, function, buffers, sizes, status, instructions)
+        emitter.share_of(Lanes(thread, I64, 0), Lanes(threads, I64, 0))
+    ops.finish_function(function, [])
+
+
+def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Externals) -> None:
+    """Each nest is a function of its own, so that the rows they keep on the stack do not add up."""
+    if len(nests) == 1:
+        _nest(name, source, nests[0], externals)
+        return
+    function = _shared_function(name)
+    for number, nest in enumerate(nests):
+        _nest(f"{name}_{number}", source, nest, externals)
+        with ir.InsertionPoint(ops.body(function)):
+            control.call(f"{name}_{number}", [], *ops.body(function).arguments)
     ops.finish_function(function, [])
 
 
