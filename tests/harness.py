@@ -52,6 +52,13 @@ def _sharing(tensors):
     }
 
 
+def has_strides_of(got, want):
+    """Symbolic strides count as their examples."""
+    ours = [s.node.hint if isinstance(s, torch.SymInt) else s for s in got.stride()]
+    strides = zip(want.shape, ours, want.stride(), strict=True)
+    return not want.numel() or all(n == 1 or a == b for n, a, b in strides)
+
+
 def assert_same(actual, expected, *, exact=False, **tolerance):
     """Values, dtypes, strides and shared storage. `exact` includes the signs of zeros."""
     actual, expected = (tree_leaves(x) for x in (actual, expected))
@@ -61,9 +68,7 @@ def assert_same(actual, expected, *, exact=False, **tolerance):
             assert got == want
             continue
         assert (got.dtype, got.shape, got.device) == (want.dtype, want.shape, want.device)
-        if want.numel():
-            strides = zip(want.shape, got.stride(), want.stride(), strict=True)
-            assert all(n == 1 or a == b for n, a, b in strides), (got.stride(), want.stride())
+        assert has_strides_of(got, want), (got.stride(), want.stride())
         if want.dtype.is_floating_point and want.element_size() == 1:
             got, want, exact = got.float(), want.float(), True
         limits = {"rtol": 0, "atol": 0} if exact else tolerance

@@ -10,12 +10,12 @@ import hypothesis
 import pytest
 import torch
 from guard_pages import SIDES, fenced, fenced_results
-from harness import CUDA, assert_same, device_of, duplicate
+from harness import CUDA, assert_same, device_of, duplicate, has_strides_of
 from hypothesis.internal.conjecture import engine, providers
 from programs import programs
 from torch.export import Dim
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxmlir
 from fxmlir.api import as_module
@@ -91,8 +91,10 @@ def check_dynamic(program, target):
         graph = graph.module()
         expected = program.function(*duplicate(inputs, device_of(target)))
         assert_same(graph(*duplicate(inputs, device_of(target))), expected, exact=True)
+        recorded = [node.meta["val"] for node in tree_leaves(graph.graph.output_node().args)]
+        assert all(map(has_strides_of, recorded, tree_leaves(expected)))
     except Exception:
-        hypothesis.reject()  # export itself fails on it, or changes it
+        hypothesis.reject()  # export itself fails on it, changes it, or records other strides
     fast = fused(graph, target)
     agree(fast, program, target)
     grown = [
