@@ -7,7 +7,7 @@ What an op does besides computing its result is in attributes too, so no pass ne
 
 from typing import Any
 
-from fxmlir.dialects import attributes
+from fxmlir.dialects import attributes, types
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
 
@@ -65,6 +65,11 @@ def aliased(op: ir.Operation) -> list[ir.Value]:
     if op.name == "fx.after":
         return [op.operands[0]]
     return [op.operands[i] for i in attributes.get(op, ALIASES, ())]
+
+
+def makes_tensors(op: ir.Operation) -> bool:
+    """Whether it returns or writes one, unlike a size query or an assert."""
+    return bool(types.tensors_in(tuple(map(types.type_of, op.results))) or written(op))
 
 
 def is_pure(op: ir.Operation) -> bool:

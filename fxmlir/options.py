@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -56,13 +56,21 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
         )
 
 
+def unknown(kind: str, given: object, known: Iterable[str]) -> str:
+    """A message for a wrong name, with the nearest right one."""
+    known = list(known)
+    nearest = difflib.get_close_matches(str(given).lower(), known, 1, 0)[0]
+    return (
+        f"unknown {kind} {given!r}. Did you mean {nearest!r}? The {kind}s are {', '.join(known)}."
+    )
+
+
 def parse(given: Mapping[str, Any]) -> Options:
     try:
         return Options.model_validate(given)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-    name, known = str(problem["loc"][0]), list(Options.model_fields)
+    name = str(problem["loc"][0])
     if problem["type"] != "extra_forbidden":
         raise ValueError(f"{name}={given[name]!r}: {problem['msg'].removeprefix('Value error, ')}")
-    guess = "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, known, 1))
-    raise TypeError(f"unknown option {name!r}.{guess} The options are {', '.join(known)}.")
+    raise TypeError(unknown("option", name, Options.model_fields))

@@ -114,7 +114,7 @@ class Ledger:
                 node = ops.node_name(op.location) or ""
                 origin = self.origins[node]
                 after += origin.cost
-                if types.tensors_in(types.type_of(op.result)) or native.written(op):
+                if native.makes_tensors(op):
                     left.append(NativeOp(node, origin.op, reason, origin.source))
         before = sum((origin.cost for origin in self.origins.values()), Cost())
         return Report(tuple(calls), tuple(left), before, after)

@@ -56,12 +56,9 @@ def learn_symbols(
     elif isinstance(type_, types.Tensor):
         sizes = enumerate(type_.shape)
     for dim, size in sizes:
-        unknown = list(expr.symbols(size) - symbols.keys())
-        if len(unknown) == 1 and isinstance(step := expr.stride_of(size, unknown[0]), int):
+        if name := metadata.solvable(size, symbols):
             found = value if dim is None else call(torch.ops.aten.sym_size.int, value, dim)
-            if (rest := expr.factor_out(size, unknown[0])[1]) != 0:
-                found = call(operator.sub, found, metadata.size_to_torch(rest, symbols, call))
-            symbols[unknown[0]] = found if step == 1 else call(operator.floordiv, found, step)
+            symbols[name] = metadata.solve(size, name, found, symbols, call)
     for dim, stride in enumerate(type_.strides if isinstance(type_, types.Tensor) else ()):
         if (name := str(stride)) in expr.symbols(stride) - symbols.keys():
             symbols[name] = call(torch.ops.aten.sym_stride.int, value, dim)

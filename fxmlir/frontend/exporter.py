@@ -61,17 +61,12 @@ class _Exporter:
         self.fake_mode = next(fakes, None)
         self.symints: dict[str, Any] = {}
         for name, source in imported.sources.items():
-            self.symints[name] = self.solve(name, source.symint, self.symints, operator.call)
+            self.symints[name] = metadata.solve(
+                source.size, name, source.symint, self.symints, operator.call
+            )
 
     def body(self) -> list[ir.Operation]:
         return ops.children(program.graphs(self.imported.module.operation)[0])
-
-    def solve(self, name: str, size: Any, known: Mapping[str, Any], call: Any) -> Any:
-        """A symbol, from the size in which it first appears."""
-        step, rest = expr.factor_out(self.imported.sources[name].size, name)
-        if rest != 0:
-            size = call(operator.sub, size, metadata.size_to_torch(rest, known, call))
-        return size if step == 1 else call(operator.floordiv, size, step)
 
     def compute(self, function: Any, *args: Any, val: Any = None) -> Node:
         """Adds arithmetic on sizes."""
@@ -88,7 +83,9 @@ class _Exporter:
                         torch.ops.aten.sym_stride if source.is_stride else torch.ops.aten.sym_size
                     )
                     size = self.compute(query.int, node, source.dim, val=source.symint)
-                self.symbols[name] = self.solve(name, size, self.symbols, self.compute)
+                self.symbols[name] = metadata.solve(
+                    source.size, name, size, self.symbols, self.compute
+                )
 
     def copy(self, original: Node, operands: list[ir.Value]) -> Node:
         nodes = (self.values[value] for value in operands)

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals
-from fxmlir.dialects import context, expr, native, ops, program, types
+from fxmlir.dialects import context, native, ops, program, types
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import DType
@@ -150,15 +150,11 @@ class _Importer:
             found = [Source(node, dim, size, from_strides) for dim, size in enumerate(sizes)]
         known = len(self.sources)
         for source in found:
-            unknown = expr.symbols(source.size) - self.sources.keys()
-            if len(unknown) == 1:
-                (name,) = unknown
-                step = expr.stride_of(source.size, name)
-                # A caller may pass any strides, so there is no solving one for a symbol.
-                is_solvable = str(source.size) == name or not from_strides
-                if isinstance(step, int) and step > 0 and is_solvable:
-                    self.sources[name] = source
-                    self.symbols[name] = _facts(source.symint, name, is_size=source.dim is not None)
+            name = metadata.solvable(source.size, self.sources)
+            # A caller may pass any strides, so there is no solving one for a symbol.
+            if name and (str(source.size) == name or not from_strides):
+                self.sources[name] = source
+                self.symbols[name] = _facts(source.symint, name, is_size=source.dim is not None)
         return len(self.sources) > known
 
     def call(self, node: Node) -> None:

@@ -79,6 +79,23 @@ def size_to_torch(
     return functools.reduce(functools.partial(call, operator.add), parts) if parts else 0
 
 
+def solvable(size: Size, known: Mapping[str, Any]) -> str | None:
+    """The symbol that a size gives away, if only one of its symbols is not known."""
+    unknown = list(expr.symbols(size) - known.keys())
+    step = expr.stride_of(size, unknown[0]) if len(unknown) == 1 else None
+    return unknown[0] if isinstance(step, int) and step > 0 else None
+
+
+def solve(
+    size: Size, name: str, value: Any, known: Mapping[str, Any], call: Callable[..., Any]
+) -> Any:
+    """Computes that symbol from the size's value, as `size_to_torch` computes a size."""
+    step, rest = expr.factor_out(size, name)
+    if rest != 0:
+        value = call(operator.sub, value, size_to_torch(rest, known, call))
+    return value if step == 1 else call(operator.floordiv, value, step)
+
+
 def is_ordinary(value: Any) -> bool:
     """Whether it is a tensor that is fully described by its type and its data."""
     return (

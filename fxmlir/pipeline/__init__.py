@@ -117,7 +117,7 @@ class Pipeline:
             PipelineFile, given, "pipeline"
         ).transforms.items():
             if name not in TRANSFORMS:
-                raise ValueError(configuration.unknown("transform", name, TRANSFORMS))
+                raise ValueError(option_parsing.unknown("transform", name, TRANSFORMS))
             stage = {"stage": _defaults()[name]["stage"]} if name in _defaults() else {}
             transform = TRANSFORMS[name]
             checked = configuration.validate(transform.config, stage | (keys or {}), name)

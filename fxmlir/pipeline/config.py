@@ -1,10 +1,12 @@
 """What a pipeline file may say. The keys and stages are those of TensorRT-LLM's AutoDeploy."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, get_args
 
 import pydantic
+
+from fxmlir.options import unknown
 
 Stage = Literal[
     "factory",
@@ -48,15 +50,6 @@ class OpenConfig(TransformConfig, frozen=True, extra="allow"):
 
 class PipelineFile(pydantic.BaseModel, extra="forbid"):
     transforms: dict[str, dict[str, Any] | None]
-
-
-def unknown(kind: str, given: object, known: Iterable[str]) -> str:
-    """A message for a wrong name, with the nearest right one."""
-    known = list(known)
-    nearest = difflib.get_close_matches(str(given).lower(), known, 1, 0)[0]
-    return (
-        f"unknown {kind} {given!r}. Did you mean {nearest!r}? The {kind}s are {', '.join(known)}."
-    )
 
 
 def validate(model: type[Model], given: Any, place: str) -> Model:

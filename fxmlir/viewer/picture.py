@@ -22,10 +22,6 @@ def type_text(value: ir.Value) -> str:
     return ", ".join(map(str, types.tensors_in(type_)))
 
 
-def _holds_tensors(values: Sequence[ir.Value]) -> bool:
-    return bool(types.tensors_in(tuple(map(types.type_of, values))))
-
-
 def boxes(function: ir.Operation, calls: Sequence[KernelCall]) -> list[dict[str, Any]]:
     """In the order in which they run. `from` has the positions of those that feed each."""
     found: list[dict[str, Any]] = []
@@ -46,7 +42,9 @@ def boxes(function: ir.Operation, calls: Sequence[KernelCall]) -> list[dict[str,
             }
         )
 
-    for argument in filter(lambda a: _holds_tensors([a]), ops.body(function).arguments):
+    for argument in filter(
+        lambda a: types.tensors_in(types.type_of(a)), ops.body(function).arguments
+    ):
         add("input", [], [argument], name=ops.node_name(argument.location) or "input")
     for op in ops.children(function):
         inputs = list({i: None for value in op.operands for i in feeds.get(value, ())})
@@ -69,7 +67,7 @@ def boxes(function: ir.Operation, calls: Sequence[KernelCall]) -> list[dict[str,
             feeds[op.result] = [attributes.get(op, "py.target", node)]
         elif op.name == "fx.after" or native.is_view(op):
             feeds[op.result] = inputs
-        elif _holds_tensors(results) or native.written(op):
+        elif native.makes_tensors(op):
             name, reason = native.torch_name(op.name), attributes.get(op, native.REASON)
             add(
                 "native",

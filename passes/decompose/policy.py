@@ -94,7 +94,7 @@ def is_likely_fused(op: ir.Operation, settings: program.Settings) -> bool:
 def refuse_fallback(op: ir.Operation, settings: program.Settings) -> None:
     """Raises if an op is left to compute tensors natively, and nobody asked for that."""
     reason = attributes.get(op, native.REASON)
-    if not reason or not (types.tensors_in(types.type_of(op.result)) or native.written(op)):
+    if not reason or not native.makes_tensors(op):
         return
     name = native.torch_name(op.name)
     if not (_family_of(op) or is_bypassed(name, settings) or name.startswith("fxmlir.")):
