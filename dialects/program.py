@@ -29,7 +29,7 @@ def ranges_of(symbols: Symbols) -> Ranges:
 
 @dataclass(frozen=True)
 class Settings:
-    """The module's `fx.*` attributes."""
+    """A module's attributes hold what passes read besides ops, and are absent at their defaults."""
 
     device: str = "cpu"
     target: str = "auto"
