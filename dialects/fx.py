@@ -211,7 +211,8 @@ def _per_device(result: Tensor, on_cpu: Tensor, on_gpu: Tensor, attrs: Attrs) ->
 def _reshape(result: Tensor, x: Tensor, attrs: Attrs) -> None:
     """Sizes that are not visibly equal are compared when the kernel is called."""
     gap = result.numel - x.numel
-    possible = gap == 0 or any(atom.args for atom in expr.atoms(gap))
+    signs = {coefficient > 0 for _, coefficient in expr.terms(gap)}
+    possible = gap == 0 or len(signs) > 1 or any(atom.args for atom in expr.atoms(gap))
     require(possible and x.dtype is result.dtype, f"cannot make {result} of {x}")
 
 

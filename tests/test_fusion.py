@@ -301,6 +301,15 @@ def test_sizes_that_only_a_guard_makes_equal_are_fused(name, target):
         compare(fast, GUARDED[name], (randn(3, width),), target)
 
 
+def test_a_product_of_sizes_that_a_guard_fixes_is_fused():
+    def f(x):
+        return torch.where(x.flatten()[47:] > 0, x, 3)
+
+    fast = build(f, (randn(3, 16),), kernels=1, dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
+    for shape in ((3, 16), (8, 6)):
+        compare(fast, f, (randn(shape),))
+
+
 @pytest.mark.parametrize("name", ["halves", "cat"])
 def test_kernel_compares_those_sizes_if_the_guard_is_gone(name):
     shapes = ({1: Dim.AUTO},)

@@ -63,7 +63,11 @@ def copy(site: Site, x: Value, source: Operand, non_blocking: bool = False) -> V
 @rule("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 @rule("view_copy", "prims.reshape", "prims.squeeze", "prims.split_dim", "prims.collapse_view")
 def reshape(site: Site, x: Value, *_: Any) -> Value:
-    return x.reshape(site.shape)
+    result, settings = x.reshape(site.shape), site.settings
+    gap = result.type.numel - x.type.numel
+    if all("example" in settings.symbols.get(name, {}) for name in expr.symbols(gap)):
+        require(settings.typical(gap) == 0, f"cannot make {result.type} of {x.type}")
+    return result
 
 
 @rule("expand", "expand_as", "broadcast_to")
