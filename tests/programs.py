@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 DTYPES = [*FLOATS, torch.int64, torch.int32, torch.bool, torch.uint8, torch.int8, torch.int16]
 _SIZES = [3, 4, 2, 1, 5, 6, 8, 12, 17, 32, 33, 64, 70, 128, 257, 1030, 0]
+_LONG = [40_001, 16_385, 32_768, 32_769, 20_000, 65_537, 131_100, 4097, 2049, 1100, 300, 129, 65]
 _EDGES = [0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-40, 6e-8, 65504.0, 3e38]
 _SCALARS = [2, 0.5, 1, 0, -1, 3, 0.1, -0.0, -2.5, 300, 1e-3, 70000.0, True, "torch.inf"]
 _MOST_ELEMENTS = 40_000
@@ -195,7 +196,8 @@ class Line:
             if self.step.holds(x, y):
                 with warnings.catch_warnings(action="ignore"):
                     result = eval(self.step.text, {**NAMES, "x": x, "y": y})
-                return result if result.numel() <= _MOST_ELEMENTS and result.dim() <= 6 else None
+                most = max(_MOST_ELEMENTS, 3 * values[0].numel())
+                return result if result.numel() <= most and result.dim() <= 6 else None
         return None
 
 
@@ -261,10 +263,12 @@ def _fields(x, a):
 
 
 @st.composite
-def _inputs(draw):
-    shape, room = [], 6000
-    for _ in range(draw(st.sampled_from([2, 1, 3, 2, 3, 4, 0, 5, 6]))):
-        shape.append(draw(st.sampled_from([n for n in _SIZES if n <= room])))
+def _inputs(draw, large):
+    shape, room = [], 400_000 if large else 6000
+    ranks = [2, 3, 2, 1, 4] if large else [2, 1, 3, 2, 3, 4, 0, 5, 6]
+    for _ in range(draw(st.sampled_from(ranks))):
+        sizes = [n for n in _LONG if large and n <= room] or [n for n in _SIZES if n <= room]
+        shape.append(draw(st.sampled_from(sizes)))
         room //= max(shape[-1], 1)
     shape, usual, found = draw(st.permutations(shape)), draw(st.sampled_from(FLOATS + DTYPES)), []
     for i in range(draw(st.integers(1, 3))):
@@ -285,12 +289,14 @@ def _inputs(draw):
 
 
 @st.composite
-def programs(draw, most_steps=12):
-    inputs, seed = draw(_inputs()), draw(st.integers(0, 999))
+def programs(draw, large=False):
+    """Large ones mostly reduce, along sizes at which schedules split, loop and leave a tail."""
+    families, most_steps = ([REDUCTIONS, CLOSE] * 3 + _FAMILIES, 6) if large else (_FAMILIES, 12)
+    inputs, seed = draw(_inputs(large)), draw(st.integers(0, 999))
     values = list(Program(inputs, seed, (), (), ()).arguments())
     lines, usable, close = [], list(range(len(values))), []
     for _ in range(draw(st.integers(2, most_steps))):
-        step = draw(st.sampled_from(draw(st.sampled_from(_FAMILIES))))
+        step = draw(st.sampled_from(draw(st.sampled_from(families))))
         x = draw(st.just(usable[-1]) | st.sampled_from(usable[::-1]))
         y = draw(st.sampled_from(usable))
         fields = _fields(values[x], draw(st.integers(0, max(values[x].dim() - 1, 0))))

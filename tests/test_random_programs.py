@@ -110,7 +110,7 @@ def check_dynamic(program, target):
         agree(fast, other, target)
 
 
-def fuzz(check, target, count, seed):
+def fuzz(check, target, count, seed, large=False):
     """Returns how many different programs ran."""
     seen = set()
 
@@ -121,7 +121,7 @@ def fuzz(check, target, count, seed):
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(programs())
+    @hypothesis.given(programs(large))
     def run(program):
         with warnings.catch_warnings(action="ignore"):
             check(program, target)
@@ -152,3 +152,16 @@ def test_sweep(number):
     counts = [fuzz(*part, seed=3 * number + i) for i, part in enumerate(parts)]
     print(f"round {number}: {sum(counts)} different programs {counts}", flush=True)
     assert sum(counts) >= 400
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["cpu", "interpret", CUDA])
+@pytest.mark.parametrize("number", range(1, 6))
+def test_large_tensors(number, target):
+    parts = [(check_static, 40 if target == "interpret" else 120), (check_dynamic, 20)]
+    counts = [
+        fuzz(check, target, n, seed=2 * number + i, large=True)
+        for i, (check, n) in enumerate(parts)
+    ]
+    print(f"round {number} on {target}: {sum(counts)} different programs {counts}", flush=True)
+    assert sum(counts) >= 50

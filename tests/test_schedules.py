@@ -78,6 +78,7 @@ SCHEDULES = {
     "columns": (lambda x: x - x.mean(0), (37, 1100), {"columns"}, 1),
     "columns, in the middle": (lambda x: x.log_softmax(1), (3, 19, 45), {"columns"}, 1),
     "columns, split": (lambda x: (x * 2, x.amax(0), x.var(0)), (700, 45), {"columns"}, 2),
+    "columns, in looped chunks": (lambda x: x - x.amax(0), (313 * 128, 3), {"columns"}, 2),
     "wide softmax": (lambda x: (x * 4).log_softmax(-1), (2, 40_003), {"rows"}, 2),
     "wide logsumexp": (lambda x: (x * 4).logsumexp(-1), (2, 40_003), {"rows"}, 2),
     "wide norm": (lambda x: F.layer_norm(x + 3, (40_003,)), (2, 40_003), {"rows"}, 2),
@@ -194,6 +195,28 @@ def test_a_columns_bits_depend_on_no_other_column(shape, target):
     for fast, count in ((build(f, (x[:, :2].clone(),), target), 2), (dynamic, 2), (dynamic, 37)):
         for got, want in zip(fast(x[:, :count].clone()), many, strict=True):
             assert torch.equal(got, want[:count])
+
+
+@on_every_target
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [
+        ((2, 16_000), 1),
+        ((2, 400_001), 1),
+        ((64, 1100), 0),
+        ((40_001, 20), 0),
+        ((99, 4, 70), (0, 2)),
+    ],
+)
+def test_long_sums_of_equal_terms_do_not_drift(shape, dim, dynamic, target):
+    """Their rounding errors all point one way."""
+    x = torch.full(shape, 0.1, device=device_of(target))
+    sizes = (dict.fromkeys(range(x.ndim), Dim.DYNAMIC),) if dynamic else None
+    fast = build(lambda x: x.sum(dim), (x,), target, dynamic_shapes=sizes)
+    torch.testing.assert_close(fast(x).double(), x.double().sum(dim), rtol=5e-7, atol=0)
+    x.view(-1)[[0, -1]] = torch.tensor([torch.inf, torch.nan], device=x.device)
+    assert_same(fast(x), x.sum(dim))
 
 
 @on_every_target

@@ -6,9 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fxmlir.dialects import kernel
+from fxmlir.dialects import attributes, kernel
 from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import F32
 from fxmlir.dialects.kernel import Nest
+
+RUN = 32  # float32 terms that one lane adds in a row; a hundred equal ones drift past eager's sum
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,14 @@ def tasks_in(stages: Sequence[Stage]) -> Iterator[ir.Operation]:
         for loop in stage.loops:
             yield from tasks_in(loop.stages)
         yield from stage.tasks
+
+
+def must_carry(nest: Nest, op: ir.Operation, lanes: int) -> bool:
+    """Whether a reduction on so many lanes must set its total aside after each `RUN`."""
+    if attributes.get(op, "kind") != "sum" or attributes.dtype_of(op.result.type) is not F32:
+        return False
+    terms = nest.sizes.upper(nest.volume(attributes.get(op, "axes")))
+    return terms is None or terms > RUN * lanes
 
 
 def plan(nest: Nest) -> list[Stage]:

@@ -14,12 +14,13 @@ from dataclasses import dataclass, replace
 
 from fxmlir.backends import stages
 from fxmlir.backends.llvm import control, narrow, reuse, steps
+from fxmlir.backends.llvm.accumulators import Accumulator, CarryingSum
 from fxmlir.backends.llvm.instructions import Instructions
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, make, shuffle, where
 from fxmlir.backends.stages import Loop, Stage
 from fxmlir.dialects import attributes, expr, fx, kernel, types
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, BOOL, F32, F64, I32, I64, DType
+from fxmlir.dialects.dtypes import BF16, BOOL, F32, I32, I64, DType
 from fxmlir.dialects.expr import Atom, Size
 from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.ranges import Ranges
@@ -27,7 +28,6 @@ from fxmlir.dialects.ranges import Ranges
 _STRIP = {"flat": 4096, "tiled": 64, "columns": 1024}
 _MAX_SPACING = 4  # elements
 _AHEAD, _CACHE_LINE = 1024, 64  # bytes
-_EXACT_ENOUGH = 512  # the most float32 terms that one accumulator lane adds up
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class NestEmitter:
         self.plan = stages.plan(nest)
         self.across = nest.parallel[-1] if nest.parallel and nest.style != "rows" else None
         self.strip = _STRIP.get(nest.style, 0)
-        self.accumulators: dict[ir.Operation, tuple[ir.Value, DType, int]] = {}
+        self.accumulators: dict[ir.Operation, Accumulator] = {}
         self.finished: set[ir.Operation] = set()  # reductions whose results lie in a strip buffer
         self.kept = reuse.kept_values(nest, self.plan)
         self.rows: dict[ir.Operation, tuple[ir.Value, DType]] = {}
@@ -194,11 +194,12 @@ class NestEmitter:
         return self.locate(*self.rows[op], at, {}, None)
 
     def accumulator(self, op: ir.Operation) -> tuple[ir.Value, DType, int]:
-        base, dtype, width = self.accumulators[op]
+        running = self.accumulators[op]
         if self.across is None:
-            return base, dtype, width
+            return running.address, running.dtype, running.width
         position = self.scope.names[self.across] - self.scope.names["strip"]
-        return control.element(base, dtype, position), dtype, self.scope.width
+        address = control.element(running.address, running.dtype, position)
+        return address, running.dtype, self.scope.width
 
     def combiner(self, op: ir.Operation) -> Callable[[Lanes, Lanes], Lanes]:
         kind, (source,) = attributes.get(op, "kind"), self.nest.sources(op)
@@ -213,9 +214,7 @@ class NestEmitter:
         if total.width and self.is_paired:  # so that pairing changes no order of additions
             order = narrow.paired_order(total.width)
             total = shuffle(total, total, sorted(range(total.width), key=order.__getitem__))
-        total = total.fold(self.combiner(op)) if self.across is None else total
-        dtype = attributes.dtype_of(op.result.type)
-        return total if total.dtype is dtype else total.convert("truncf", dtype)
+        return total.fold(self.combiner(op)) if self.across is None else total
 
     # Tasks
 
@@ -237,7 +236,7 @@ class NestEmitter:
         else:
             address, dtype, width = self.accumulator(task)
             so_far = control.load(address, dtype, width)
-            total = self.combiner(task)(so_far, x if x.dtype is dtype else x.convert("extf", dtype))
+            total = self.combiner(task)(so_far, x)
             control.store(address, total if mask is None else where(mask, total, so_far))
 
     def perform_all(self, tasks: Sequence[ir.Operation]) -> None:
@@ -314,37 +313,20 @@ class NestEmitter:
 
     def start(self, op: ir.Operation, stage: Stage) -> None:
         """Gives a reduction its accumulator: a vector, or a strip of them."""
-        nest, dtype, axes = (
-            self.nest,
-            attributes.dtype_of(op.result.type),
-            attributes.get(op, "axes"),
-        )
+        nest, room, used = self.nest, 0, None
         if self.across is None:
-            width = (
-                self.width_along(axes[-1])
-                if nest.style == "rows" and _is_innermost(op, stage.loops)
-                else 0
-            )
+            is_vector = nest.style == "rows" and _is_innermost(op, stage.loops)
+            width = self.width_along(attributes.get(op, "axes")[-1]) if is_vector else 0
         else:
-            width = self.width_along(self.across)
-        terms = nest.sizes.upper(nest.volume(axes))
-        lanes = 1 if self.across else max(width, 1)
-        if (
-            dtype is F32
-            and attributes.get(op, "kind") == "sum"
-            and (terms is None or terms > _EXACT_ENOUGH * lanes)
-        ):
-            dtype = F64
+            width, extent = self.width_along(self.across), nest.extents[self.across]
+            room = min(nest.sizes.upper(extent) or self.strip, self.strip)
+            used = apply("min", self.index(extent), room)
+        dtype = attributes.dtype_of(op.result.type)
         identity = constant(fx.identity(attributes.get(op, "kind"), dtype), dtype, width)
+        carries = stages.must_carry(nest, op, lanes=1 if self.across else max(width, 1))
+        kind = CarryingSum if carries else Accumulator
+        self.accumulators[op] = kind(self.function, identity, room, used)
         self.finished.discard(op)
-        if self.across is None:
-            self.accumulators[op] = control.allocate(self.function, dtype, 1, width), dtype, width
-            control.store(self.accumulators[op][0], identity)
-            return
-        count = width + min(nest.sizes.upper(nest.extents[self.across]) or self.strip, self.strip)
-        self.accumulators[op] = control.allocate(self.function, dtype, count + width), dtype, width
-        with control.loop(constant(0, I64), constant(count, I64), width) as at:
-            control.store(control.element(self.accumulators[op][0], dtype, at), identity)
 
     def run(self, plan: Sequence[Stage]) -> None:
         for stage in plan:
@@ -354,6 +336,7 @@ class NestEmitter:
                 self.outermost = loop if plan is self.plan else self.outermost
                 self.loop(loop)
             for op in stage.reductions:
+                self.accumulators[op].finish()
                 if self.across is None:
                     self.scope.values[op] = self.result(op)
                 else:
@@ -365,6 +348,8 @@ class NestEmitter:
                 self.vector_loop(
                     self.across, stage.tasks, functools.partial(self.perform_all, stage.tasks)
                 )
+            for op in (task for task in stage.tasks if task.name == "kernel.reduce"):
+                self.accumulators[op].step()
 
     def loop(self, loop: Loop) -> None:
         tasks = list(stages.tasks_in(loop.stages))

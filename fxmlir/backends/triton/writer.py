@@ -7,6 +7,7 @@ row that fits is held whole, so its stages follow each other with no loop and sh
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from fxmlir.backends.triton import spelling
 from fxmlir.backends.triton.tiling import Dim, Tile
 from fxmlir.dialects import attributes, expr, fx, kernel, ops, sources
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL
+from fxmlir.dialects.dtypes import BOOL, I32
 from fxmlir.dialects.expr import Atom, Size
 from fxmlir.dialects.kernel import Nest
 
@@ -33,6 +34,7 @@ class NestWriter:
         self.variables: ChainMap[str, str] = ChainMap()  # by the text that they were set to
         self.counts: Counter[str] = Counter()
         self.accumulators: dict[ir.Operation, str] = {}
+        self.carries: dict[ir.Operation, tuple[str, str]] = {}  # finished runs' total, and a count
         self.last_source: str | None = None
         # A grid dimension that takes one point at a time is a scalar, not part of the blocks.
         self.dims = [dim for dim in tile.grid if dim.block > 1] + list(tile.inner)
@@ -220,13 +222,37 @@ class NestWriter:
             if valid := self.conjunction([test for dim in dims for test in self.in_range(dim)]):
                 x = self.define("term", f"tl.where({valid}, {x}, {self.identity(task)})")
             if task in self.accumulators:
-                total = self.accumulators[task]
-                self.line(
-                    f"{total} = " + spelling.FOLDS[attributes.get(task, "kind")].format(total, x)
-                )
+                self.accumulate(task, x)
             else:  # an expanded operand has one element where it must count for many
-                shape = self.shape([*dims, *self.dims_of(self.nest.axes[task])])
-                self.finish(task, self.define("term", f"tl.broadcast_to({x}, {shape})"))
+                self.finish(task, self.define("term", f"tl.broadcast_to({x}, {self.terms(task)})"))
+
+    def terms(self, op: ir.Operation) -> str:
+        """The shape of the block that a reduction takes in."""
+        return self.shape([*self.reduced(op), *self.dims_of(self.nest.axes[op])])
+
+    def start(self, op: ir.Operation) -> None:
+        self.accumulators[op] = running = self.fresh("running")
+        self.line(f"{running} = {self.identity(op, self.terms(op))}")
+        if stages.must_carry(self.nest, op, math.prod(dim.block for dim in self.reduced(op))):
+            self.carries[op] = carried, steps = self.fresh("carried"), self.fresh("steps")
+            self.line(f"{carried} = {self.identity(op, self.terms(op))}")
+            self.line(f"{steps} = {spelling.constant(0, I32)}")
+
+    def accumulate(self, op: ir.Operation, x: str) -> None:
+        running = self.accumulators[op]
+        self.line(f"{running} = " + spelling.FOLDS[attributes.get(op, "kind")].format(running, x))
+        if op in self.carries:
+            carried, steps = self.carries[op]
+            self.line(f"{steps} += 1")
+            self.line(f"if {steps} % {stages.RUN} == 0:")
+            self.line(f"    {carried} += {running}")
+            self.line(f"    {running} = {self.identity(op, self.terms(op))}")
+
+    def accumulated(self, op: ir.Operation) -> str:
+        running = self.accumulators.pop(op)
+        if op in self.carries:
+            self.line(f"{running} += {self.carries.pop(op)[0]}")
+        return running
 
     def finish(self, op: ir.Operation, x: str) -> None:
         kind, dims, tile = attributes.get(op, "kind"), self.reduced(op), self.tile
@@ -249,17 +275,13 @@ class NestWriter:
 
     def run(self, plan: Sequence[Stage]) -> None:
         for stage in plan:
-            carried = [op for op in stage.reductions if any(d.looped for d in self.reduced(op))]
-            for op in carried:
-                shape = self.shape(
-                    self.dims_of(self.nest.axes[op].union(attributes.get(op, "axes")))
-                )
-                self.accumulators[op] = self.fresh("running")
-                self.line(f"{self.accumulators[op]} = {self.identity(op, shape)}")
+            looped = [op for op in stage.reductions if any(d.looped for d in self.reduced(op))]
+            for op in looped:
+                self.start(op)
             for loop in stage.loops:
                 self.loop(loop)
-            for op in carried:
-                self.finish(op, self.accumulators.pop(op))
+            for op in looped:
+                self.finish(op, self.accumulated(op))
             for task in stage.tasks:  # every load comes before a store that may overwrite it
                 self.value(self.nest.sources(task)[0])
             for task in stage.tasks:
@@ -270,7 +292,9 @@ class NestWriter:
         if not dim.looped:
             self.run(loop.stages)
             return
-        stop = self.index(dim.extent)
+        # A tile may hold chunks of different lengths, and a loop has one bound.
+        varies = bool(self.dims_of(frozenset(expr.symbols(dim.extent))))
+        stop = self.nest.sizes.upper(dim.extent) if varies else self.index(dim.extent)
         start = self.fresh(f"{dim.name}_start")
         self.line(f"for {start} in range(0, {stop}, {dim.block}):")
         with self.indented():

@@ -1,0 +1,76 @@
+"""The running values of a reduction, on the stack."""
+
+import contextlib
+from collections.abc import Iterator
+
+from fxmlir.backends import stages
+from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm.lanes import Lanes, constant
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import F32, F64, I64
+
+
+class Accumulator:
+    """One vector or, given `room`, a strip of up to so many elements, of which `used` count."""
+
+    def __init__(
+        self, function: ir.Operation, identity: Lanes, room: int = 0, used: Lanes | None = None
+    ) -> None:
+        self.function, self.room, self.used = function, room, used
+        self.dtype, self.width = identity.dtype, identity.width
+        self.address = self._filled(identity)
+
+    def _filled(self, value: Lanes) -> ir.Value:
+        if self.used is None:
+            base = control.allocate(self.function, value.dtype, 1, self.width)
+            control.store(base, value)
+            return base
+        count = self.room + self.width  # a tail reads a whole vector
+        base = control.allocate(self.function, value.dtype, count + self.width)
+        with control.loop(constant(0, I64), constant(count, I64), self.width) as at:
+            control.store(control.element(base, value.dtype, at), value)
+        return base
+
+    def step(self) -> None:
+        """Follows each term."""
+
+    def finish(self) -> None:
+        """Follows the last term, and leaves the totals at `address`."""
+
+
+class CarryingSum(Accumulator):
+    """A float32 sum that is emptied into a float64 one after each `stages.RUN` of terms."""
+
+    def __init__(
+        self, function: ir.Operation, identity: Lanes, room: int = 0, used: Lanes | None = None
+    ) -> None:
+        super().__init__(function, identity, room, used)
+        self.zero, self.carried = identity, self._filled(constant(0, F64, self.width))
+        self.steps = control.allocate(function, I64, 1)
+        control.store(self.steps, constant(0, I64))
+
+    @contextlib.contextmanager
+    def _each_vector(self) -> Iterator[tuple[ir.Value, ir.Value, Lanes]]:
+        """Its two addresses, and the sum of what they hold."""
+        with (
+            contextlib.nullcontext(0)
+            if self.used is None
+            else control.loop(constant(0, I64), self.used, self.width)
+        ) as at:
+            narrow = control.element(self.address, F32, at)
+            wide = control.element(self.carried, F64, at)
+            run = control.load(narrow, F32, self.width).convert("extf", F64)
+            yield narrow, wide, control.load(wide, F64, self.width) + run
+
+    def step(self) -> None:
+        steps = control.load(self.steps, I64) + 1
+        control.store(self.steps, steps)
+        is_due = (steps & stages.RUN - 1) < 1
+        with control.only_if(is_due), self._each_vector() as (narrow, wide, total):
+            control.store(wide, total)
+            control.store(narrow, self.zero)
+
+    def finish(self) -> None:
+        has_carried = control.load(self.steps, I64) >= stages.RUN
+        with control.only_if(has_carried), self._each_vector() as (narrow, _, total):
+            control.store(narrow, total.convert("truncf", F32))
