@@ -5,7 +5,7 @@ import operator
 
 import pytest
 import torch
-from harness import CUDA, build, check, device_of, on_every_target
+from harness import CUDA, assert_same, build, check, device_of, on_every_target
 from torch.testing._internal.common_utils import set_default_dtype
 
 import fxmlir
@@ -243,6 +243,17 @@ def test_transcendentals_on_every_float32(name, target):
     worst = worst_ulps(name, target, step=1)
     print(f"{name}: {worst:.3f} ULP")
     assert worst <= ULP_BOUNDS[name]
+
+
+@on_every_target
+@pytest.mark.parametrize("dim", [0, -1])
+def test_glu_rounds_once_as_in_eager(dim, target):
+    x = torch.randn(64, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+    x = x.to(device_of(target))
+    got = build(lambda x: torch.nn.functional.glu(x, dim), (x,), target, kernels=1)(x)
+    want = torch.nn.functional.glu(x, dim)
+    assert_same(got, want)
+    assert (got != want).sum() <= 4  # only where the last bit of an exponential tips it
 
 
 def test_values_that_programs_count_on_are_exact():

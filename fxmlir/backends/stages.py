@@ -11,7 +11,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import F32
 from fxmlir.dialects.kernel import Nest
 
-RUN = 32  # float32 terms that one lane adds in a row; a hundred equal ones drift past eager's sum
+RUN = 32  # the most float32 terms that a lane adds in a row, since the error grows with each
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from fxmlir.dialects.values import Value, apply, full, where
-from fxmlir.passes.decompose.rules import Site, computable, pointwise, rule
+from fxmlir.passes.decompose.rules import Site, computable, pointwise, rule, wrap_dim
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -12,6 +12,13 @@ _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 @pointwise("sigmoid", to_float=True)
 def sigmoid(x: Value, /) -> Value:
     return 1 / (1 + apply("exp", -x))
+
+
+@rule("glu")
+def glu(site: Site, x: Value, dim: int) -> Value:
+    dim = wrap_dim(dim, x.rank)
+    half, wide = site.shape[dim], x.widen()
+    return (wide.slice(dim, 0, half) * sigmoid(wide.slice(dim, half, half))).round_to(x.dtype)
 
 
 @rule("logit")
