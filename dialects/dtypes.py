@@ -38,6 +38,11 @@ class DType:
         return self.is_float and self.bits < 32
 
     @property
+    def is_quantised(self) -> bool:
+        """Whether weights of this type are codes, which have to be scaled."""
+        return self.category is Category.INT or (self.is_float and self.bits == 8)
+
+    @property
     def widened(self) -> DType:
         """The type that arithmetic on this one is done in."""
         if self.bits >= 32:

@@ -93,6 +93,8 @@ POINTWISE = {
 
 # Each kind of reduction, and the primitive that it folds with.
 REDUCTIONS = {"sum": "fx.add", "prod": "fx.mul", "min": "fx.min", "max": "fx.max"}
+PART = "part"  # on an `fx.materialize` in a kernel
+
 # What `fx.check` can report.
 ERRORS = ("index", "zero_division")
 
@@ -266,6 +268,20 @@ def _reduce(result: Tensor, x: Tensor, attrs: Attrs) -> None:
 
 
 @_op
+def _contract(result: Tensor, left: Tensor, right: Tensor, attrs: Attrs) -> None:
+    """Element `[b, m, n]` sums `left[b, m, k] * right[b, n, k]` over `k`, in any order.
+
+    Where `right` is unpacked from narrower elements, it need not be rounded to 16 bits on the way.
+    """
+    require(result.dtype in (F32, F64, I32), f"is not defined on {result.dtype}")
+    require(len(left.shape) == len(right.shape) == 3, "needs two batches of matrices")
+    (batch, rows, depth), columns = left.shape, right.shape[1]
+    require(depth not in (0, 1), "needs more than one term in a sum")
+    _alike(right, Tensor((batch, columns, depth), left.dtype))
+    _alike(result, Tensor((batch, rows, columns), left.dtype))
+
+
+@_op
 def _read(result: Tensor, memory: Tensor, attrs: Attrs) -> None:
     """The value that a tensor holds at this point of the program."""
     _alike(result, memory)
@@ -273,7 +289,14 @@ def _read(result: Tensor, memory: Tensor, attrs: Attrs) -> None:
 
 @_op
 def _materialize(result: Tensor, x: Tensor, attrs: Attrs) -> None:
-    """A new tensor that holds a value. `identity` keeps CSE from merging it with an equal one."""
+    """A new tensor that holds a value. `identity` keeps CSE from merging it with an equal one.
+
+    A kernel stores those of one `part` before it starts on the next, which may read them. One that
+    it does not return is scratch.
+    """
+    require(
+        type(attrs.get(PART, 0)) is int and attrs.get(PART, 0) >= 0, "needs a part of 0 or more"
+    )
     _alike(result, x)
     require(result.is_dense, "needs a dense layout")
 

@@ -13,7 +13,7 @@ expression that must be at least 0.
 that is `vectors`: its strips, lanes, tails and pairing. For a GPU it is `tile`. A sum with
 `carry_every` sets its total aside after so many terms. A value with `kernel.kept_by` is stored by
 that outermost loop of its row and loaded by later ones, and an access with `prefetch` asks for
-memory so many bytes ahead.
+memory so many bytes ahead. A `kernel.product` stands among the nests, in a phase of its own.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping, Sequence
 from typing import TypeVar
 
-from fxmlir.dialects import attributes, expr, fx, ops, program, traits
+from fxmlir.dialects import attributes, expr, fx, ops, products, program, traits
 from fxmlir.dialects.bindings import ext, ir
 from fxmlir.dialects.dtypes import F32, DType
 from fxmlir.dialects.errors import Unsupported
@@ -46,6 +46,7 @@ SUITS = "kernel.suits"  # expressions that are at least 0 at the sizes that its 
 CARRY_EVERY = "carry_every"
 KEPT_BY = "kernel.kept_by"
 PREFETCH = "prefetch"
+LIBRARIES = ("blas", "onednn")
 
 # How a nest maps to hardware. `flat` has no inner axes; `tiled` neither, but its last two axes are
 # each contiguous for some operand. `rows` and `columns` put vector lanes along the innermost inner
@@ -93,6 +94,10 @@ def expressions(op: ir.Operation) -> list[Size]:
     return ([offset(op)] if "at" in op.attributes else []) + conditions(op)
 
 
+def prefetch_distance(op: ir.Operation) -> Size:
+    return expr.parse(attributes.get(op, PREFETCH, 0))
+
+
 def scalar_operands(op: ir.Operation) -> list[ir.Value]:
     return list(op.operands)[op.name in ("kernel.load", "kernel.store") :]
 
@@ -123,7 +128,7 @@ def _verify_scope(op: ir.Operation) -> None:
     axes, symbols = attributes.get(nest, "axes"), _symbols_around(nest)
     for name in operands:
         require(name not in axes and name not in symbols, f"has an operand that hides {name}")
-    _require_in_scope(expressions(op), axes, symbols, operands)
+    _require_in_scope([*expressions(op), prefetch_distance(op)], axes, symbols, operands)
 
 
 def _verify_nest(op: ir.Operation) -> None:
@@ -158,12 +163,13 @@ def _verify_nest(op: ir.Operation) -> None:
 def _verify_addressed(op: ir.Operation) -> None:
     """Loads, stores or yields the index `at`. Where `when` fails, a load gives any value."""
     require("at" in op.attributes, "needs the attribute 'at'")
-    require(attributes.get(op, PREFETCH, 0) >= 0, "cannot prefetch behind itself")
+    ahead = prefetch_distance(op)
+    require(not isinstance(ahead, int) or ahead >= 0, "cannot prefetch behind itself")
     _verify_scope(op)
 
 
 def _verify_reduce(op: ir.Operation) -> None:
-    """Folds its operand over `axes`, by `kind`."""
+    """Folds its operand over `axes`, by `kind`. With `dot`, it sums products unrounded."""
     attrs = attributes.get_all(op)
     require(attrs["kind"] in fx.REDUCTIONS, f"needs a kind among {tuple(fx.REDUCTIONS)}")
     require(attrs["axes"], "needs an axis")
@@ -172,6 +178,11 @@ def _verify_reduce(op: ir.Operation) -> None:
         is_float32_sum = attrs["kind"] == "sum" and dtype_moved(op) is F32
         require(is_float32_sum, "can carry only a sum of float32")
         require(run > 0 and run.bit_count() == 1, "needs to carry after a power of two of terms")
+    if products.DOT in attrs:
+        require(attrs[products.DOT] in products.DOTS, f"needs a dot among {products.DOTS}")
+        term = ops.producer(op.operands[0])
+        multiplies = term is not None and term.name in ("arith.mulf", "arith.muli")
+        require(multiplies and attrs["kind"] == "sum", "is a dot, so it needs a sum of products")
     nest = _nest_around(op)
     inner = attributes.get(nest, "axes")[attributes.get(nest, "parallel") :]
     for axis in (*attrs["axes"], *attrs.get("within", ())):
@@ -187,6 +198,21 @@ def _verify_when(op: ir.Operation) -> None:
     """Whether every expression of `when` is at least 0."""
     require(conditions(op), "needs a condition")
     _verify_scope(op)
+
+
+def _verify_product(op: ir.Operation) -> None:
+    """Has a `library` multiply two matrices into a third, which is contiguous.
+
+    `sizes` are the rows, columns and depth. `left` and `right` are each an offset, and the strides
+    of its rows or columns and of its depth.
+    """
+    attrs = attributes.get_all(op)
+    require(op.parent.name == "func.func", "must stand directly in a function")
+    require(attrs["library"] in LIBRARIES, f"needs a library among {LIBRARIES}")
+    require(attrs["phase"] >= 0, "needs a phase of 0 or more")
+    for key in ("sizes", "left", "right"):
+        require(len(attrs[key]) == 3, f"needs three sizes for '{key}'")
+        _require_in_scope(map(expr.parse, attrs[key]), _symbols_around(op))
 
 
 def verify_function(function: ir.Operation) -> None:
@@ -214,6 +240,7 @@ ops.define(Dialect, "store", 2, _verify_addressed, traits=(), result=False)
 ops.define(Dialect, "index", 0, _verify_addressed, variadic=True)
 ops.define(Dialect, "when", 0, _verify_when, variadic=True)
 ops.define(Dialect, "reduce", 1, _verify_reduce)
+ops.define(Dialect, "product", 3, _verify_product, traits=(), result=False)
 ops.define(Dialect, "check", 1, _verify_check, traits=(), result=False)
 
 
@@ -242,6 +269,7 @@ class Nest:
         self.body = ops.children(op)
         kinds = [(child, traits.of(child.name)) for child in self.body]
         self.reductions = [child for child, row in kinds if row.reduces]
+        self.dots = [child for child in self.reductions if products.DOT in child.attributes]
         self.writes = [child for child, row in kinds if row.writes]  # stores and checks
         definitions = {child.result: child for child in self.body if child.results}
         self._sources = {c: [definitions[v] for v in scalar_operands(c)] for c in self.body}
@@ -378,6 +406,10 @@ class Nest:
 
 def nests(function: ir.Operation) -> list[Nest]:
     return [Nest(op) for op in ops.children(function) if op.name == "kernel.nest"]
+
+
+def library_calls(function: ir.Operation) -> list[ir.Operation]:
+    return [op for op in ops.children(function) if op.name == "kernel.product"]
 
 
 def phases(function: ir.Operation) -> list[list[Nest]]:

@@ -28,6 +28,13 @@ CONSTANT = "fx.weights_only"  # its result can be computed before the first call
 
 GETITEM = "py.getitem"
 PARAMETER, ATTRIBUTE = "py.parameter", "py.attribute"
+# How an exported graph takes a plain tensor out of a subclass, such as a quantised weight.
+INNER_TENSOR = "custom.export.access_subclass_inner_tensor.default"
+# These of torchao's are pure, and eager runs them as ATen ops.
+QUANTISERS = tuple(
+    f"custom.torchao.{name}_affine.default" for name in ("quantize", "dequantize", "choose_qparams")
+)
+
 _NAMESPACES = ("aten.", "prims.", "custom.", "py.")
 
 

@@ -42,7 +42,9 @@ class Settings:
     device: str = "cpu"
     target: str = "auto"
     vector_bits: int = CPU.vector_bits  # of the CPU that `schedule` arranges loops for
+    features: tuple[str, ...] = ()  # of that CPU
     numerics: str = "eager"
+    products: str = "native"
     default_dtype: str = "float32"  # in which an integer tensor meets a Python float
     bypass_ops: tuple[str, ...] = ()
     implicit_fallbacks: bool = True

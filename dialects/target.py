@@ -3,7 +3,8 @@
 `TARGETS` describes a typical machine of each kind, in figures that are the same wherever the
 compiler runs. They are all that `decompose` and `fuse` see, so a graph is cut into the same kernels
 on every host, and an archive does not depend on the one that saved it. Only `schedule` and the back
-ends are told of an actual machine, by `fxmlir/machine.py`: its `arch` and its `vector_bits`.
+ends are told of an actual machine, by `fxmlir/machine.py`: its `arch`, `vector_bits` and
+`features`.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ class Target:
     launch_cost: int  # the bytes that it could move in the time that a launch takes
     vector_bits: int  # of a CPU's registers, or of the widest access by one thread of a GPU
     arch: str | None = None  # a GPU's instruction set, such as `sm_90`
+    features: tuple[str, ...] = ()  # of a CPU, among `products.FEATURES`
 
     @property
     def is_on_gpu(self) -> bool:

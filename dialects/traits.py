@@ -105,6 +105,7 @@ TABLE: dict[str, Traits] = {
     "fx.concat": Traits(Kind.LOOKUP, cost=1, safe_to_repeat=True, complicates_index=True),
     "fx.gather": Traits(Kind.LOOKUP, cost=1, safe_to_repeat=True, reads_part=True),
     "fx.reduce": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=True),
+    "fx.contract": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=True),
     "fx.materialize": Traits(Kind.WRITE, cost=1, safe_to_repeat=False),  # each is a new tensor
     "fx.write": _WRITE,
     "fx.after": Traits(Kind.STRUCTURE, cost=0, safe_to_repeat=True),
@@ -122,6 +123,7 @@ TABLE: dict[str, Traits] = {
     "kernel.reduce": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=False),  # it would count twice
     "kernel.store": _WRITE,
     "kernel.check": _WRITE,
+    "kernel.product": Traits(Kind.STRUCTURE, cost=0, safe_to_repeat=True, has_effects=True),
     "kernel.nest": Traits(Kind.STRUCTURE, cost=0, safe_to_repeat=False, has_effects=True),
 }
 

@@ -156,6 +156,18 @@ def concat(pieces: Sequence[Value], dim: int) -> Value:
     return emit("fx.concat", Tensor(shape, a.dtype), a, b, dim=dim)
 
 
+def contract(left: Value, right: Value) -> Value:
+    """`[b, m, k]` and `[b, n, k]` give `[b, m, n]`."""
+    batch, rows, depth = left.shape
+    right = right.conform((batch, right.shape[1], depth))
+    result = Tensor((batch, rows, right.shape[1]), left.dtype)
+    if depth == 0:
+        return full(result.shape, 0, result.dtype)
+    if depth == 1:
+        return left * right.permute((0, 2, 1))
+    return emit("fx.contract", result, left, right)
+
+
 class Value:
     """The result of a primitive. `==` is identity; `eq` and `ne` compare elements."""
 

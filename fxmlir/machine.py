@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from fxmlir.dialects import products
 from fxmlir.dialects.errors import CompileError
 from fxmlir.dialects.target import Target
 
@@ -14,6 +15,18 @@ def vector_bits() -> int:
     """Of the widest CPU registers that torch uses."""
     capability = torch.backends.cpu.get_cpu_capability()
     return {"AVX512": 512, "AVX2": 256}.get(capability, 128)
+
+
+@functools.cache
+def features() -> tuple[str, ...]:
+    """MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not."""
+    has, is_wide = torch.cpu.get_capabilities(), vector_bits() == 512
+    is_amd = has.get("sse4a", False)
+    found = {
+        products.BFLOAT16_DOT: is_wide and has.get("avx512_bf16", False),
+        products.FAST_ONEDNN: is_wide and is_amd and torch.backends.mkldnn.is_available(),
+    }
+    return tuple(name for name, is_present in found.items() if is_present)
 
 
 @functools.cache
@@ -30,7 +43,7 @@ def actual(target: Target, device: torch.device, arch: str | None = None) -> Tar
     `arch` stands in for a GPU's own. A target that has no instruction set to choose ignores it.
     """
     if target.processor == "cpu":
-        return replace(target, vector_bits=vector_bits())
+        return replace(target, vector_bits=vector_bits(), features=features())
     if target.arch is None:
         return target
     return target.with_arch(arch or (gpu_arch(device) if target.is_on_gpu else target.arch))

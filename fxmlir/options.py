@@ -37,6 +37,8 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     target: Literal[CHOICES] = "auto"  # type: ignore[valid-type]
     arch: Annotated[str, pydantic.Field(pattern=r"^(sm_\d{2,3}|gfx[0-9a-f]{3,4})$")] | None = None
     numerics: Literal["eager", "fast"] = "eager"
+    products: Literal["native", "fused"] = "native"
+    freeze: bool = False
     bypass_ops: tuple[Annotated[str, pydantic.BeforeValidator(_op_name)], ...] = ()
     implicit_fallbacks: bool = True
     strict: bool = False
@@ -60,12 +62,18 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
         return folder and folder.expanduser()
 
     @property
+    def fuses_products(self) -> bool:
+        return self.freeze or self.products == "fused"
+
+    @property
     def settings(self) -> Settings:
         """The options that passes read."""
         return Settings(
             target=self.target,
             vector_bits=machine.vector_bits(),
+            features=machine.features() if self.fuses_products else (),
             numerics=self.numerics,
+            products="fused" if self.fuses_products else "native",
             bypass_ops=self.bypass_ops,
             default_dtype=str(torch.get_default_dtype()).removeprefix("torch."),
             implicit_fallbacks=self.implicit_fallbacks,

@@ -57,7 +57,10 @@ def _scheduled(
         declared = attributes.get(source, program.KERNEL)["symbols"]
         symbols = {name: {"example": examples[name]} for name in declared if name in examples}
         settings = program.Settings(
-            target=target.kind, vector_bits=target.vector_bits, symbols=symbols
+            target=target.kind,
+            vector_bits=target.vector_bits,
+            features=target.features,
+            symbols=symbols,
         )
         settings.write(module)
         _make_contiguous(source, contiguous)

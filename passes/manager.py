@@ -33,7 +33,7 @@ PASSES = {
     "decompose": Pass(
         "rewrite ATen ops into fx primitives",
         "decompose",
-        ("bypass-ops", "implicit-fallbacks", "target"),
+        ("bypass-ops", "implicit-fallbacks", "products", "target"),
     ),
     "canonicalize": Pass("apply exact simplifications and drop dead code", "canonicalize"),
     "cse": Pass("merge equal pure ops (upstream)"),
@@ -53,6 +53,7 @@ OPTIONS: Mapping[str, tuple[str, ...]] = {
     "bypass-ops": (),
     "implicit-fallbacks": ("true", "false"),
     "numerics": ("eager", "fast"),
+    "products": ("native", "fused"),
     "target": target.CHOICES,
 }
 

@@ -79,7 +79,7 @@ class Ledger:
         for op in reversed(ops.children(kernel)[:-1]):
             if traits.is_store(op.name):
                 share[op.operands[-1]] = 1
-                stored += size(op.operands[-1])
+                stored += size(op.operands[-1]) * (1 + round(share[op.result]))  # scratch is read
                 continue
             for operand in dict.fromkeys(op.operands):
                 part = share[op.result]

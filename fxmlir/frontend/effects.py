@@ -85,6 +85,10 @@ def _must_copy(source: types.Type, result: types.Type) -> bool:
     return source.runs != result.runs and source.numel == result.numel != 0
 
 
+def _has_no_dropout(name: str, named: Mapping[str, Any]) -> bool:
+    return "scaled_dot_product" in name and not named.get("dropout_p")
+
+
 def _of_op(
     node: Node, op: OpOverload, named: Mapping[str, Any], type_of: Mapping[Node, types.Type]
 ) -> tuple[list[Node], list[Node], str | None]:
@@ -101,8 +105,12 @@ def _of_op(
         aliases = inputs
     elif name == _WAIT:  # it returns its argument, whose elements are there only afterwards
         writes, aliases, effect = inputs, inputs, native.ORDERED
-    elif torch.Tag.nondeterministic_seeded in op.tags:
+    elif torch.Tag.nondeterministic_seeded in op.tags and not _has_no_dropout(name, named):
         effect = native.RANDOM
+    elif native.op_name(str(op)) == native.INNER_TENSOR:
+        aliases = inputs
+    elif native.op_name(str(op)) in native.QUANTISERS or op.namespace == "fxmlir_library":
+        pass
     elif op.namespace not in ("aten", "prims") or not returns:
         effect = native.ORDERED
     elif name in views.VIEW_OR_COPY and inputs:

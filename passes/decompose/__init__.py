@@ -22,11 +22,13 @@ from fxmlir.passes.canonicalize import erase_dead
 from fxmlir.passes.decompose import (
     activations,  # noqa: F401
     arithmetic,  # noqa: F401
+    attention,  # noqa: F401
     indexing,  # noqa: F401
     movement,  # noqa: F401
     norms,  # noqa: F401
     policy,
     probes,
+    products,
     reductions,  # noqa: F401
     small_sizes,
     special,  # noqa: F401
@@ -228,7 +230,8 @@ class _Decomposer:
         site = Site(result_type, device, self.settings, host_scalars)
         try:
             args, kwargs = with_defaults(target, args, kwargs)
-            if str(target) not in DECOMPOSITIONS and (rule := find_rule(target)) is not None:
+            rule = products.RULES.get(str(target)) or find_rule(target)
+            if str(target) not in DECOMPOSITIONS and rule is not None:
                 result = rule(site, *args, **kwargs)
             else:
                 result = tracing.lower(site, target, args, kwargs)

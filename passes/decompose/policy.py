@@ -8,6 +8,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import CompileError, Unsupported
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.target import TARGETS
+from fxmlir.passes.decompose import products
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 
 # The ops that are never decomposed. A bare name is an ATen op, whose own kernel is better than any
@@ -57,7 +58,9 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
     require(not is_bypassed(name, settings), "is in bypass_ops")
     failed = settings.failed_nodes and native.node_of(op) in settings.failed_nodes
     require(not failed, "its kernel failed to compile")
-    if native.torch_name(name) in DECOMPOSITIONS:
+    if native.torch_name(name) in DECOMPOSITIONS or name in native.QUANTISERS:
+        return
+    if settings.products == "fused" and name in products.RULES:
         return
     if kind := _family_of(op):
         why = "PyTorch has a better kernel" if name.startswith("aten.") else "keeps its place"
@@ -79,7 +82,8 @@ def refuse_fallback(op: ir.Operation, settings: program.Settings) -> None:
     if not reason or not native.makes_tensors(op):
         return
     name = native.torch_name(op.name)
-    if not (_family_of(op) or is_bypassed(name, settings) or name.startswith("fxmlir.")):
+    is_ours = name.startswith(("fxmlir.", "fxmlir_library.")) or op.name == native.INNER_TENSOR
+    if not (_family_of(op) or is_bypassed(name, settings) or is_ours):
         raise CompileError(
             f"{name} (node {native.node_of(op)}) would run unfused: {reason}",
             where=ops.source_line(op.location),

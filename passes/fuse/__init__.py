@@ -4,11 +4,13 @@
    wherever one would exceed the `limits`.
 2. `grouping` merges trees into `groups` where `cost` says that one kernel beats two. Trees and
    groups of the same `structure` are planned once.
-3. `outline` makes a function of each group, with `symbols` of its own, named by a hash of its IR.
+3. `chaining` joins a matrix product with the groups around it, which `products` keeps apart from it.
+4. `outline` makes a function of each chain, with `symbols` of its own, named by a hash of its IR.
 """
 
 from fxmlir.dialects import program
 from fxmlir.dialects.bindings import ir
+from fxmlir.passes.fuse.chaining import chain
 from fxmlir.passes.fuse.grouping import group
 from fxmlir.passes.fuse.outline import outline
 from fxmlir.passes.fuse.trees import Forest
@@ -18,4 +20,4 @@ def run(module: ir.Operation) -> None:
     settings = program.Settings.read(module)
     for function in program.graphs(module):
         forest = Forest(function, settings)
-        outline(function, forest, group(forest))
+        outline(function, forest, chain(group(forest)))

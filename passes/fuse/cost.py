@@ -18,6 +18,7 @@ from fxmlir.passes.space import Point, Space
 
 _BYTES_PER_ADDITION = 0.125
 _NOT_OVERLAPPED = 0.25  # arithmetic and memory traffic mostly hide each other
+_LANES = 8  # that a CPU leaves idle in what follows a product, which it does an element at a time
 _SHORT_ROW = 1 << 14  # elements
 
 
@@ -46,12 +47,14 @@ def _nest(space: Space, target: Target) -> float:
     loaded: dict[ir.Value, int] = defaultdict(int)  # bytes, from each buffer
     held: dict[ir.Value, int] = {}  # bytes, in each buffer; to load more than that hits the cache
     loads: list[Point] = []
-    additions = 0
+    additions, has_products = 0, target.processor == "cpu" and bool(space.products)
     for point in space.unique_points():
         type_, axes = point.definition.type, point.axes.union(point.reduces)
         repeated = rows if space.inner else frozenset().union(*(outer[a] for a in axes))
         if point.buffer is None:
-            additions += point.definition.traits.cost * volume(axes | repeated)
+            is_scalar = has_products and axes <= rows
+            each = point.definition.traits.cost * (_LANES if is_scalar else 1)
+            additions += each * volume(axes | repeated)
         else:
             if not any(_overlap(point, other, extents) for other in loads):
                 loaded[point.buffer] += volume(axes) * type_.dtype.bytes

@@ -160,7 +160,7 @@ class _Grouper:
             for producer in self.producers(group):
                 self.place(producer)
             self.open.remove(group)
-            self.order += [group, *group.views]
+            self.order.append(group)
 
     def visit(self, op: ir.Operation) -> None:
         """Places a native op, or lets a view wait with the group that makes its tensor."""
@@ -178,7 +178,10 @@ class _Grouper:
 
 
 def group(forest: Forest) -> list[ir.Operation | Group]:
-    """The native ops and the groups of a graph, in the order in which they are to run."""
+    """The native ops and the groups of a graph, in the order in which they are to run.
+
+    The `views` of a group are not listed. They are to follow it.
+    """
     grouper = _Grouper(forest)
     for op in forest.body:
         if op in forest.trees:

@@ -9,7 +9,7 @@ from fxmlir.dialects import types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.locks import cached_property
 from fxmlir.passes import space
-from fxmlir.passes.fuse import cost, limits, structure
+from fxmlir.passes.fuse import cost, limits, products, structure
 from fxmlir.passes.fuse.trees import Forest, Tree
 from fxmlir.passes.space import Illegal, Output
 
@@ -38,6 +38,14 @@ class Group:
     def inside(self) -> set[ir.Value]:
         """The values that it computes."""
         return set().union(*(tree.inside for tree in self.trees))
+
+    @cached_property
+    def products(self) -> list[ir.Operation]:
+        return [tree.op for tree in self.trees if tree.op.name == "fx.contract"]
+
+    @property
+    def writes(self) -> bool:
+        return any(tree.op.name == "fx.write" for tree in self.trees)
 
     @cached_property
     def inputs(self) -> list[ir.Value]:
@@ -123,5 +131,7 @@ class Group:
             raise Illegal(str(excess)) from None
         if is_merged and sum(len(s.unique_points()) for s in spaces) > limits.GROUP_POINTS:
             raise Illegal(limits.TOO_LARGE)
+        if is_merged and self.products:
+            products.check(spaces)
         forest.costs[key] = cost.kernel(spaces, subgraph.target)
         return forest.costs[key]

@@ -19,6 +19,7 @@ from fxmlir.passes.space import Definition, Index, Walk
 TOO_LARGE = "one kernel would be too large"
 TREE_OPS, TREE_TENSORS = 128, 40
 GROUP_OPS, GROUP_TENSORS = 256, 56
+CHAIN_PARTS = 8
 # Code grows faster than the ops do: a value is computed again for each index that it is read at,
 # and for each reduction that comes after it.
 GROUP_POINTS, GROUP_CHAINED_REDUCTIONS = 768, 8

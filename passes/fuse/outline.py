@@ -1,4 +1,4 @@
-"""Moves each group into a function, and calls it. Groups with the same IR share one function.
+"""Moves each chain into a function, and calls it. Those with the same IR share one function.
 
 A kernel reads its arguments, computes, and ends in its stores:
 
@@ -14,13 +14,14 @@ A kernel reads its arguments, computes, and ends in its stores:
 import hashlib
 from collections.abc import Mapping, Sequence
 
-from fxmlir.dialects import attributes, expr, ops, program, traits, types
+from fxmlir.dialects import attributes, expr, fx, ops, program, traits, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.types import SymInt
 from fxmlir.passes.fuse import symbols
+from fxmlir.passes.fuse.chaining import Chain
 from fxmlir.passes.fuse.groups import Group
-from fxmlir.passes.fuse.trees import Forest
-from fxmlir.passes.space import Definition
+from fxmlir.passes.fuse.trees import Forest, Tree
+from fxmlir.passes.space import Definition, Output
 
 
 def kernel_name(kernel: ir.Operation) -> str:
@@ -47,6 +48,57 @@ def _attributes(definition: Definition, names: Mapping[str, str]) -> dict[str, o
     return attrs
 
 
+class _Body:
+    """Fills a kernel. `loads` has the operand that holds each value from outside it."""
+
+    def __init__(
+        self,
+        forest: Forest,
+        kernel: ir.Operation,
+        loads: Mapping[ir.Value, ir.Value],
+        operands: Sequence[ir.Value],
+        names: Mapping[str, str],
+    ) -> None:
+        self.forest, self.block, self.names = forest, ops.body(kernel), names
+        self.arguments = dict(zip(operands, self.block.arguments, strict=True))
+        self.loads = {value: self.arguments[tensor] for value, tensor in loads.items()}
+        self.stores: dict[Tree, ir.Value] = {}
+        self.handed_on: dict[ir.Value, ir.Value] = {}  # tensors, for the roots of earlier parts
+
+    def copy(self, value: ir.Value, copies: Mapping[ir.Value, ir.Value]) -> ir.Value:
+        definition = self.forest.definitions[value]
+        type_ = types.rename_symbols(value.type, self.names)
+        if value in self.loads:
+            with ir.Location.name(f"read{self.loads[value].arg_number}"):
+                return ops.create("fx.read", [type_], [self.loads[value]]).result
+        with definition.op.location:
+            if value in self.handed_on:
+                return ops.create("fx.read", [type_], [self.handed_on[value]]).result
+            inputs, attrs = (
+                [copies[x] for x in definition.operands],
+                _attributes(definition, self.names),
+            )
+            return ops.create(definition.name, [type_], inputs, attrs).result
+
+    def store(self, output: Output, value: ir.Value, tree: Tree, part: int) -> ir.Operation:
+        if output.target is not None:
+            inputs = [self.arguments[tree.op.operands[0]], value]
+            return ops.create("fx.write", [types.to_ir(None)], inputs)
+        type_ = types.rename_symbols(types.to_ir(output.type), self.names)
+        return ops.create("fx.materialize", [type_], [value], {fx.PART: part} if part else None)
+
+    def add_part(self, group: Group, part: int) -> None:
+        copies: dict[ir.Value, ir.Value] = {}
+        with ir.InsertionPoint(self.block):
+            for value in group.values:
+                copies[value] = self.copy(value, copies)
+            for tree, output in group.outputs.items():
+                with tree.op.location:
+                    self.stores[tree] = self.store(output, copies[output.value], tree, part).result
+        for tree in filter(group.is_wanted_elsewhere, group.trees):
+            self.handed_on[tree.value] = self.stores[group.sink_holding(tree.value) or tree]
+
+
 class _Outliner:
     def __init__(self, function: ir.Operation, forest: Forest) -> None:
         self.module, self.forest = function.parent.operation, forest
@@ -54,47 +106,60 @@ class _Outliner:
         self.tensors: dict[ir.Value, ir.Value] = {}  # the tensor that holds a root's value
         self.end = forest.body[-1]
 
-    def loads(self, group: Group) -> dict[ir.Value, ir.Value]:
-        """The values that a group loads, each with the tensor that it is loaded from."""
+    def loads(self, group: Group, chain: Chain) -> dict[ir.Value, ir.Value]:
+        """The values that a group loads from outside its kernel, each with its tensor."""
         found = {}
         for value in group.values:
             definition = self.forest.definitions[value]
-            if value not in group.inside:
-                found[value] = self.tensors[value]
-            elif definition.traits.is_load:
+            if value in group.inside and definition.traits.is_load:
                 found[value] = definition.op.operands[0]
+            elif not any(value in part.inside for part in chain.groups):
+                found[value] = self.tensors[value]
         return found
 
-    def call(self, group: Group) -> None:
-        loads = self.loads(group)
-        targets = [tree.op.operands[0] for tree in group.outputs if tree.op.name == "fx.write"]
+    def exports(self, chain: Chain) -> dict[ir.Value, Tree]:
+        """The roots that other kernels load, each with the tree whose result holds it."""
+        own = {tree for group in chain.groups for tree in group.trees}
+        return {
+            tree.value: group.sink_holding(tree.value) or tree
+            for group in chain.groups
+            for tree in group.trees
+            if not tree.is_sink and not own.issuperset(self.forest.consumers[tree.value])
+        }
+
+    def call(self, chain: Chain) -> None:
+        groups, exports = chain.groups, self.exports(chain)
+        stored = {tree: output for group in groups for tree, output in group.outputs.items()}
+        returned = {t: o for t, o in stored.items() if t.is_sink or t.value in exports}
+        loads = {value: x for group in groups for value, x in self.loads(group, chain).items()}
+        targets = [tree.op.operands[0] for tree in stored if tree.op.name == "fx.write"]
         operands = list(dict.fromkeys([*loads.values(), *targets]))
         inputs = [types.tensor_of(operand) for operand in operands]
         names = symbols.canonical_names(
-            [*inputs, *(output.type for output in group.outputs.values())],
-            [self.forest.definitions[value] for value in group.values if value in group.inside],
+            [*inputs, *(output.type for output in stored.values())],
+            [self.forest.definitions[v] for g in groups for v in g.values if v in g.inside],
         )
         given = {str(size) for tensor in inputs for size in tensor.shape}
-        results = [
-            types.to_ir(output.type if output.target is None else None)
-            for output in group.outputs.values()
-        ]
-        with ir.InsertionPoint(self.end), group.trees[-1].op.location:
+        results = [types.to_ir(o.type if o.target is None else None) for o in returned.values()]
+        with ir.InsertionPoint(self.end), groups[-1].trees[-1].op.location:
             for name in (name for name in names if name not in given):
                 size = types.to_ir(SymInt(expr.symbol(name)))
                 operands.append(ops.create("fx.size", [size]).result)
             kernel = self.create_kernel(operands, names)
-            self.fill(kernel, group, loads, operands, names)
-            attrs = {"callee": ir.FlatSymbolRefAttr.get(self.name(kernel)), **self.describe(group)}
+            body = _Body(self.forest, kernel, loads, operands, names)
+            for number, group in enumerate(groups):
+                body.add_part(group, number)
+            ops.finish_function(kernel, [body.stores[tree] for tree in returned])
+            attrs: dict[str, object] = {"callee": ir.FlatSymbolRefAttr.get(self.name(kernel))}
+            attrs |= self.describe(chain, returned)
             if names:
                 attrs[program.SYMBOLS] = {own: theirs for theirs, own in names.items()}
             call = ops.create(program.CALL, results, operands, attrs)
-        made = dict(zip(group.outputs, call.results, strict=True))
+        made = dict(zip(returned, call.results, strict=True))
         for tree, result in made.items():
             if tree.is_sink:
                 tree.op.result.replace_all_uses_with(result)
-        for tree in filter(group.is_wanted_elsewhere, group.trees):
-            self.tensors[tree.value] = made[group.sink_holding(tree.value) or tree]
+        self.tensors.update({value: made[holder] for value, holder in exports.items()})
 
     def create_kernel(self, operands: Sequence[ir.Value], names: Mapping[str, str]) -> ir.Operation:
         """An empty function that takes these operands. `names` has each symbol's name in it."""
@@ -107,41 +172,6 @@ class _Outliner:
         attributes.put(kernel, program.KERNEL, {"numerics": settings.numerics, "symbols": limits})
         return kernel
 
-    def fill(
-        self,
-        kernel: ir.Operation,
-        group: Group,
-        loads: Mapping[ir.Value, ir.Value],
-        operands: Sequence[ir.Value],
-        names: Mapping[str, str],
-    ) -> None:
-        arguments = dict(zip(operands, ops.body(kernel).arguments, strict=True))
-        copies: dict[ir.Value, ir.Value] = {}
-        results = []
-        with ir.InsertionPoint(ops.body(kernel)):
-            for value in group.values:
-                definition = self.forest.definitions[value]
-                type_ = types.rename_symbols(value.type, names)
-                if value in loads:
-                    argument = arguments[loads[value]]
-                    with ir.Location.name(f"read{argument.arg_number}"):
-                        copies[value] = ops.create("fx.read", [type_], [argument]).result
-                    continue
-                inputs = [copies[operand] for operand in definition.operands]
-                attrs = _attributes(definition, names)
-                with definition.op.location:
-                    copies[value] = ops.create(definition.name, [type_], inputs, attrs).result
-            for tree, output in group.outputs.items():
-                with tree.op.location:
-                    if output.target is None:
-                        type_ = types.rename_symbols(types.to_ir(output.type), names)
-                        store = ops.create("fx.materialize", [type_], [copies[output.value]])
-                    else:
-                        inputs = [arguments[tree.op.operands[0]], copies[output.value]]
-                        store = ops.create("fx.write", [types.to_ir(None)], inputs)
-                results.append(store.result)
-        ops.finish_function(kernel, results)
-
     def name(self, kernel: ir.Operation) -> str:
         """Names a new kernel, and erases it if the module has that one already."""
         if (name := kernel_name(kernel)) in self.kernels:
@@ -149,14 +179,18 @@ class _Outliner:
         self.kernels.add(name)
         return name
 
-    def describe(self, group: Group) -> dict[str, object]:
+    def describe(self, chain: Chain, returned: Mapping[Tree, Output]) -> dict[str, object]:
         """The attributes of a call that say which nodes it stands for, and why for no more."""
-        definitions = (self.forest.definitions[value] for value in group.inside)
+        inside = set().union(*(group.inside for group in chain.groups))
+        definitions, device = (
+            map(self.forest.definitions.__getitem__, inside),
+            chain.groups[0].device,
+        )
         members = [d.op for d in definitions if d.name != "fx.constant" and not d.traits.is_load]
-        members += [tree.op for tree in group.trees]
+        members += [tree.op for group in chain.groups for tree in group.trees]
         members.sort(key=lambda op: self.forest.positions[op.result])
         names = dict.fromkeys(ops.node_name(op.location) for op in members)
-        stored = [tree for tree, output in group.outputs.items() if output.target is None]
+        stored = [tree for tree, output in returned.items() if output.target is None]
         found: dict[str, object] = {program.REPLACES: list(filter(None, names))}
         found[program.RESULTS] = [
             (tree.is_sink and ops.node_name(tree.op.location)) or "" for tree in stored
@@ -166,18 +200,19 @@ class _Outliner:
             found[program.HOLDS] = held
         cuts = {
             (ops.node_name(self.forest.roots[b.value].op.location) or "", b.reason): None
+            for group in chain.groups
             for b in group.boundaries
-            if b.value not in group.inside
+            if b.value not in inside
         }
         if cuts:
             found[program.CUTS], found[program.BOUNDARY] = zip(*cuts, strict=True)
-        return found | ({program.DEVICE: group.device} if group.device else {})
+        return found | ({program.DEVICE: device} if device else {})
 
 
-def outline(function: ir.Operation, forest: Forest, order: Sequence[ir.Operation | Group]) -> None:
+def outline(function: ir.Operation, forest: Forest, order: Sequence[ir.Operation | Chain]) -> None:
     outliner = _Outliner(function, forest)
     for item in order[:-1]:
-        if isinstance(item, Group):
+        if isinstance(item, Chain):
             outliner.call(item)
         else:
             item.move_before(outliner.end)

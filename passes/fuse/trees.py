@@ -20,7 +20,7 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fxmlir.dialects import attributes, ops, program, traits, types
@@ -70,19 +70,22 @@ class _Demand:
     # several, so that the value would be computed more than once.
     path: int | None
     is_broadcast: bool = False  # whether a broadcast lies on any path
+    is_weight: bool = False  # whether each path ends as the right operand of a product
 
     def merged(self, other: _Demand) -> _Demand:
         path = self.path if self.path == other.path else None
-        return _Demand(
-            max(self.last_use, other.last_use), path, self.is_broadcast or other.is_broadcast
-        )
+        last_use, is_weight = max(self.last_use, other.last_use), self.is_weight and other.is_weight
+        return _Demand(last_use, path, self.is_broadcast or other.is_broadcast, is_weight)
 
     def through(self, user: Definition, operand: int) -> _Demand:
         """The demand on an operand, given this one on its user."""
+        if user.name == "fx.contract":
+            return replace(self, is_weight=operand == 1)
         if user.traits.kind not in (Kind.INDEX_MAP, Kind.LOOKUP):
             return self
         path = None if self.path is None else hash((self.path, id(user), operand))
-        return _Demand(self.last_use, path, self.is_broadcast or user.name == "fx.broadcast")
+        is_broadcast = self.is_broadcast or user.name == "fx.broadcast"
+        return _Demand(self.last_use, path, is_broadcast, self.is_weight)
 
 
 class _TreeSize(NamedTuple):
@@ -196,8 +199,17 @@ class Forest:
                 if value in forced or self._is_root(definition, upstream[value], demand):
                     self._add_root(value)
                     demand = _Demand(position, path=position)
+                if definition.name == "fx.contract":
+                    forced.update(self._computed_source(definition.operands[0]))
                 for i, operand in enumerate(_value_operands(definition)):
                     ask(operand, demand.through(definition, i))
+
+    def _computed_source(self, value: ir.Value) -> list[ir.Value]:
+        """What a value is a view or a widening of, unless that is in memory or is generated."""
+        definition = self.definitions[value]
+        while _is_free(definition, self.definitions) and not definition.traits.is_load:
+            definition = self.definitions[value := definition.operands[0]]
+        return [] if definition.traits.is_load or definition.traits.is_generator else [value]
 
     def _reads_storage(self, value: ir.Value, target: ir.Value) -> bool:
         """Whether a value might be computed straight from the storage of `target`."""
@@ -218,7 +230,7 @@ class Forest:
             return True
         if demand.last_use > upstream.next_write:
             return True  # by then, what it is computed from has changed
-        if _is_free(definition, self.definitions):
+        if _is_free(definition, self.definitions) or (demand.is_weight and not demand.is_broadcast):
             return False
         if upstream.own_work >= _WORTH_HOISTING and demand.is_broadcast:
             return True

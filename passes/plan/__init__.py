@@ -116,6 +116,10 @@ class _Planner:
         if name in plan.LOOKUPS:
             attrs = dict(op.attributes.items())
             self.define(op.result, ops.create(name, [op.result.type], (), attrs).result)
+        elif name == native.INNER_TENSOR and (path := self.path_of(op.operands[0])):
+            (field,) = native.arguments(op).values()
+            attrs = {native.NODE: native.node_of(op), "py.target": f"{path}.{field}"}
+            self.define(op.result, ops.create(native.ATTRIBUTE, [op.result.type], (), attrs).result)
         elif name == "fx.after":
             self.define(op.result, self.values[op.operands[0]])
         elif program.is_call(op):
@@ -125,6 +129,12 @@ class _Planner:
             raise CompileError(f"'{name}' is in no kernel", where=where, note=note)
         elif op.result not in self.values:  # as the items of a step's results are
             self.native_op(op)
+
+    def path_of(self, value: ir.Value) -> str | None:
+        """Where the module holds it, if it is looked up."""
+        source = ops.producer(self.values.get(value, value))
+        is_held = source is not None and source.name in (native.PARAMETER, native.ATTRIBUTE)
+        return attributes.get(source, "py.target") if is_held else None
 
     def native_op(self, op: ir.Operation) -> None:
         attrs: dict[str, Any] = {**dict(op.attributes.items()), plan.CALLEE: op.name}

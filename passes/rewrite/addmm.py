@@ -1,7 +1,7 @@
 """mm(a, b) + c -> addmm(c, a, b), which saves a pass over the product.
 
 It rounds once where eager rounds twice, so 16-bit types need fast numerics. Where a kernel follows,
-the add is left for that kernel, in which it costs nothing.
+the add is left for that kernel, in which it costs nothing. With fused products that is every add.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class _Match:
 
 def run(module: ir.Operation) -> None:
     settings = program.Settings.read(module)
-    if policy.is_bypassed("aten.addmm.default", settings):
+    if policy.is_bypassed("aten.addmm.default", settings) or settings.products == "fused":
         return
     for function in program.graphs(module):
         writes = Writes(function)

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fxmlir.dialects import expr, fx, kernel, ops
+from fxmlir.dialects import expr, fx, kernel, ops, types
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, F32, I8, I64
+from fxmlir.dialects.dtypes import BF16, BOOL, F16, F32, I8, I64
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.target import Target
-from fxmlir.passes.schedule import scalars
+from fxmlir.passes.schedule import scalars, weights
 from fxmlir.passes.space import Point, Space
 
 
@@ -28,6 +28,7 @@ class _Lowering:
         self.renaming = {old: expr.symbol(new) for old, new in names.items()}
         self.values: dict[Point, ir.Value] = {}
         self.indices: dict[str, ir.Value] = {}
+        self.unpacked = weights.unpacked(space)
 
     def renamed(self, e: Size) -> Size:
         for name in expr.symbols(e) & (self.space.gathered.keys() - self.indices.keys()):
@@ -55,6 +56,8 @@ class _Lowering:
         )
         buffer = [self.context.buffers[point.buffer]]
         stored_as = I8 if dtype is BOOL else dtype
+        if point.definition.name == "fx.contract":  # a library's, which may have rounded it
+            stored_as = types.tensor_of(buffer[0]).dtype
         loaded = scalars.addressed("kernel.load", stored_as, buffer, self.indices, at, when)
         return scalars.cast(loaded, stored_as, dtype)
 
@@ -62,6 +65,13 @@ class _Lowering:
         (source,), target = point.operands, point.definition.type.dtype
         if self.context.fast and target is F32 and source.definition.attrs.get("implicit"):
             return self.values[source.operands[0]]
+        is_rounded = source.definition.name == "fx.cast" and source.definition.type.dtype in (
+            BF16,
+            F16,
+        )
+        if source in self.unpacked and is_rounded and target is F32:
+            (unrounded,) = source.operands
+            return scalars.cast(self.values[unrounded], unrounded.definition.type.dtype, F32)
         return scalars.cast(self.values[source], source.definition.type.dtype, target)
 
     def check(self, point: Point, ok: ir.Value) -> None:
@@ -92,11 +102,14 @@ class _Lowering:
             case "fx.check":
                 self.check(point, operands[1])
                 return operands[0]
-            case "fx.reduce":
+            case "fx.reduce" | "fx.contract":
                 axes, within = (
                     [self.names[axis] for axis in self.space.inner if axis in chosen]
                     for chosen in (point.reduces, point.axes)
                 )
+                if definition.name == "fx.contract":
+                    dot = "single" if self.space.only_multiplies else None
+                    return scalars.reduce(scalars.apply("mul", *operands), "sum", axes, within, dot)
                 total = scalars.reduce(operands[0], definition.attrs["kind"], axes, within)
                 # Triton's sums do not start from +0, so that of -0s would keep its sign.
                 is_float_sum = definition.attrs["kind"] == "sum" and dtype.is_float

@@ -8,6 +8,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BOOL
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects.products import DOT
 from fxmlir.passes.schedule import scalars
 
 _MAX_PIECES = 48
@@ -41,7 +42,8 @@ class Copier:
                 [axis for axis in attributes.get(op, key, ()) if axis in self.extents]
                 for key in ("axes", "within")
             )
-            return scalars.reduce(operands[0], attributes.get(op, "kind"), axes, within)
+            kind, dot = attributes.get(op, "kind"), attributes.get(op, DOT)
+            return scalars.reduce(operands[0], kind, axes, within, dot)
         if name == "kernel.store":
             return scalars.store(op.operands[0], operands[0], self.offset(op))
         if name not in ("kernel.load", "kernel.index", "kernel.when"):

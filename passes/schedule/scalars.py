@@ -7,6 +7,7 @@ from fxmlir.dialects import attributes, expr, fx, kernel, ops
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BOOL, F32, I8, I32, I64, U8, DType
 from fxmlir.dialects.expr import Size
+from fxmlir.dialects.products import DOT
 
 
 def scalar_type(dtype: DType) -> ir.Type:
@@ -102,9 +103,11 @@ def index(value: Size) -> ir.Value:
     return addressed("kernel.index", I64, [], {}, value)
 
 
-def reduce(x: ir.Value, kind: str, axes: Sequence[str], within: Sequence[str] = ()) -> ir.Value:
-    nested = {"within": list(within)} if within else {}
-    return build("kernel.reduce", dtype_of(x), x, kind=kind, axes=list(axes), **nested)
+def reduce(
+    x: ir.Value, kind: str, axes: Sequence[str], within: Sequence[str] = (), dot: str | None = None
+) -> ir.Value:
+    given = {key: value for key, value in (("within", list(within)), (DOT, dot)) if value}
+    return build("kernel.reduce", dtype_of(x), x, kind=kind, axes=list(axes), **given)
 
 
 def store(buffer: ir.Value, value: ir.Value, at: Size) -> None:

@@ -18,6 +18,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import I64
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects.products import DOT
 from fxmlir.dialects.target import Target
 from fxmlir.dialects.types import Tensor
 from fxmlir.passes.schedule import scalars
@@ -31,6 +32,7 @@ _LIMITS = {
     ("cpu", "rows"): (1 << 15, 1 << 11),
     ("cpu", "columns"): (64, 32),
 }
+_PRODUCT_LIMITS = {**_LIMITS, ("cpu", "columns"): (128, 128)}  # each chunk stores all its rows
 
 
 def _chunking(nest: Nest, target: Target) -> tuple[str, int] | None:
@@ -38,7 +40,7 @@ def _chunking(nest: Nest, target: Target) -> tuple[str, int] | None:
     reductions = nest.reductions
     if not reductions or any(attributes.get(op, "axes") != nest.inner for op in reductions):
         return None
-    whole, chunk = _LIMITS[target.processor, nest.style]
+    whole, chunk = (_PRODUCT_LIMITS if nest.dots else _LIMITS)[target.processor, nest.style]
     volume = nest.volume(nest.inner)
     most = nest.sizes.upper(volume)
     if most is not None and most <= whole:
@@ -133,7 +135,9 @@ class _Splitter:
         axes, centred = list(self.inner), self.centred[op]
         if centred is None:
             x = copier.value(self.nest.sources(op)[0])
-            local[op] = scalars.reduce(x, attributes.get(op, "kind"), axes)
+            local[op] = scalars.reduce(
+                x, attributes.get(op, "kind"), axes, dot=attributes.get(op, DOT)
+            )
             partials = [local[op]]
         elif centred.is_softmax:
             top = local[centred.anchor]

@@ -35,6 +35,13 @@ class Lengths:
             self.suits[least - 1 - extent] = None
         return not is_short
 
+    def is_at_most(self, extent: Size, most: int) -> bool:
+        """For a choice that is slow on either side, and so is noted on both."""
+        is_short = typical(extent, self.examples) <= most
+        if not isinstance(extent, int):
+            self.suits[most - extent if is_short else extent - most - 1] = None
+        return is_short
+
 
 def _for_reductions(space: Space, target: Target) -> str:
     parallel, length = space.parallel, space.volume(space.inner)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fxmlir.dialects import attributes, expr, kernel, stages, traits
+from fxmlir.dialects import attributes, expr, kernel, products, stages, traits
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BF16, F32
 from fxmlir.dialects.expr import Size
@@ -18,6 +18,7 @@ from fxmlir.dialects.stages import Stage
 from fxmlir.dialects.target import Target
 from fxmlir.dialects.vectors import Piece, VectorLoop, Vectors
 from fxmlir.passes.schedule import carrying, keeping
+from fxmlir.passes.schedule.dots import Dots
 
 _STRIP = {"flat": 4096, "tiled": 64, "columns": 1024}  # elements
 _AHEAD = 1024  # bytes
@@ -99,14 +100,37 @@ def _loop(nest: Nest, axis: str, tasks: Sequence[ir.Operation], vectors: Vectors
     return VectorLoop(axis, tuple(pieces))
 
 
-def _choose(nest: Nest, target: Target, outermost: Sequence[Stage]) -> Vectors:
+def _dot(nest: Nest, target: Target, outermost: Sequence[Stage]) -> str:
+    """How a blocked nest of products takes in its terms."""
+    if nest.style != "rows" or len(nest.dots) != len(nest.reductions):
+        return "single"
+    dots, lanes = Dots(nest), 2 * target.vector_bits // F32.bits
+    if dots.are_bfloat16 and _can_pair(nest, nest.inner[-1], lanes, stages.tasks_in(outermost)):
+        return "instruction" if products.BFLOAT16_DOT in target.features else "pairs"
+    return "pairs" if dots.are_bytes else "single"
+
+
+def _choose(nest: Nest, target: Target, outermost: Sequence[Stage], dot: str | None) -> Vectors:
     looped = stages.vector_stages(nest, outermost)
     lanes = {axis: _lanes(nest, axis, target) for axis in dict.fromkeys(looped.values())}
+    if dot is not None:  # its copies are the chains that hide each other's latency
+        widest = max((kernel.dtype_moved(op).bits for op in nest.reductions), default=F32.bits)
+        lanes = dict.fromkeys(lanes, target.vector_bits // widest * (1 if dot == "single" else 2))
     last = next(reversed(nest.extents), "")
     paired = last in lanes and _can_pair(nest, last, lanes[last], stages.tasks_in(outermost))
+    paired &= dot != "single"
     vectors = Vectors(lanes, (), _STRIP[nest.style] if nest.across else 0, paired)
     loops = (_loop(nest, axis, stage.tasks, vectors) for stage, axis in looped.items())
     return replace(vectors, loops=tuple(loops))
+
+
+def vectorize_blocked(nest: Nest, target: Target) -> None:
+    """As `vectorize`, for a nest from `blocking`, which has chosen what to prefetch."""
+    outermost = stages.of(nest)
+    dot = _dot(nest, target, outermost)
+    attributes.put(nest.op, "vectors", _choose(nest, target, outermost, dot).as_attribute())
+    for op in nest.dots:
+        attributes.put(op, products.DOT, dot)
 
 
 def vectorize(nest: Nest, target: Target) -> None:
@@ -115,7 +139,7 @@ def vectorize(nest: Nest, target: Target) -> None:
     An op's hash follows its attributes, so `nest` is then stale.
     """
     outermost = stages.of(nest)
-    vectors = _choose(nest, target, outermost)
+    vectors = _choose(nest, target, outermost, None)
     looped = stages.vector_stages(nest, outermost) if nest.style == "rows" else {}
     lanes = {op: vectors.lanes[axis] for stage, axis in looped.items() for op in stage.tasks}
     carrying_sums = [o for o in nest.reductions if carrying.must_carry(nest, o, lanes.get(o, 1))]

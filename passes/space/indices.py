@@ -69,6 +69,7 @@ class Walk:
         self.reuses = 0  # how often a point that varies was found to exist already
         self.open_concats = 0  # those that the walk is in an arm of, and that have two arms
         self._dimensions = 0
+        self._depth_axes: frozenset[str] = frozenset()  # of the product whose weight it is in
 
     # Axes and indices
 
@@ -184,6 +185,8 @@ class Walk:
             point = self._gather(point)
         elif name == "fx.reduce":
             self._reduce(point)
+        elif name == "fx.contract":
+            self._contract(point)
         elif name != "fx.constant":
             raise _no_rule(name)
         space.points[request] = point
@@ -194,6 +197,8 @@ class Walk:
         """Visits the arms that the index can reach. If that is one, its point stands for both."""
         dim, pieces, arms = point.definition.attrs["dim"], point.definition.operands, []
         first = self._shape(pieces[0])[dim]
+        if self._unpack_halves(point, dim):
+            return point
         point.offset = first - 1 - point.index[dim]
         reached = [not self.space.ranges.nonnegative(e) for e in (-point.offset - 1, point.offset)]
         self.open_concats += all(reached)
@@ -208,6 +213,23 @@ class Walk:
         point.operands = arms
         point.axes = self.space.axes_of([point.offset]).union(*(arm.axes for arm in arms))
         return point
+
+    def _unpack_halves(self, point: Point, dim: int) -> bool:
+        """In a weight such as `cat([w & 15, w >> 4], -1)`, gives the choice of half an axis.
+
+        Both halves are then read at one index, so that each byte of `w` is loaded once.
+        """
+        pieces, along = point.definition.operands, self.space.axes_of([point.index[dim]])
+        first, second = (self._shape(piece)[dim] for piece in pieces)
+        if point.may_be_out_of_range or first != second or not along or along - self._depth_axes:
+            return False
+        half, at = self._unravel(point.index[dim], (2, first))
+        if expr.as_atom(half) not in along:
+            return False
+        index = (*point.index[:dim], at, *point.index[dim + 1 :])
+        point.offset, point.operands = -half, [self.visit(piece, index) for piece in pieces]
+        point.axes = along.union(*(arm.axes for arm in point.operands))
+        return True
 
     def _gather(self, point: Point) -> Point:
         """Visits the table at a symbol that stands for the gathered index."""
@@ -224,15 +246,28 @@ class Walk:
         unsure = point.may_be_out_of_range and self._may_be_out_of_range(table, index)
         return self.visit(table, index, unsure)
 
-    def _reduce(self, point: Point) -> None:
+    def _fold(self, point: Point, shape: Shape) -> Index:
+        """Gives a reduction the axes that it folds. Returns their index into that shape."""
         space = self.space
         if point.may_be_out_of_range or not expr.symbols_of(point.index).isdisjoint(space.gathered):
             raise Illegal("a reduction's result is concatenated or gathered")
-        (operand,), dims = point.definition.operands, point.definition.attrs["dims"]
         point.axes = space.axes_of(point.index)
         unused = [axis for axis in space.extents if axis not in point.axes]
-        along = self._index_over(tuple(self._shape(operand)[dim] for dim in dims), unused)
+        along = self._index_over(shape, unused)
         point.reduces = tuple(axis for axis in space.extents if axis in space.axes_of(along))
+        return along
+
+    def _contract(self, point: Point) -> None:
+        (left, right), (batch, row, column) = point.definition.operands, point.index
+        (depth,) = self._fold(point, self._shape(left)[2:])
+        rows = self.visit(left, (batch, row, depth))
+        outer, self._depth_axes = self._depth_axes, frozenset(point.reduces)
+        point.operands = [rows, self.visit(right, (batch, column, depth))]
+        self._depth_axes = outer
+
+    def _reduce(self, point: Point) -> None:
+        (operand,), dims = point.definition.operands, point.definition.attrs["dims"]
+        along = self._fold(point, tuple(self._shape(operand)[dim] for dim in dims))
         places = dict(zip(dims, along, strict=True))
         index = tuple(places.get(dim, i) for dim, i in enumerate(point.index))
         point.operands = [self.visit(operand, index)]

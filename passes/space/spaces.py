@@ -104,6 +104,18 @@ class Space:
     def reductions(self) -> list[Point]:
         return [point for point in self.unique_points() if point.reduces]
 
+    @property
+    def products(self) -> list[Point]:
+        return [point for point in self.reductions if point.definition.name == "fx.contract"]
+
+    @property
+    def only_multiplies(self) -> bool:
+        """Whether its reductions are all products, which give one element for each of its own."""
+        reductions, parallel = self.reductions, self.independent_axes()
+        inner = self.extents.keys() - parallel
+        in_one_loop = all(r.axes == parallel and set(r.reduces) == inner for r in reductions)
+        return bool(reductions) and reductions == self.products and in_one_loop
+
     def independent_axes(self) -> frozenset[str]:
         """Those that every reduction and every store varies along. They can be parallel."""
         reductions = (point.axes for point in self.reductions)

@@ -62,7 +62,7 @@ def _module(op: ir.Operation) -> None:
         fits = _is_list_of(value, str) if kind is tuple else isinstance(value, kind)
         wanted = "list of strings" if kind is tuple else kind.__name__
         require(fits, f"needs 'fx.{name}' to be a {wanted}")
-    for name in ("target", "numerics"):
+    for name in ("target", "numerics", "products"):
         _choice(f"fx.{name}", getattr(settings, name), manager.OPTIONS[name])
     _choice("fx.default_dtype", settings.default_dtype, _DEFAULT_DTYPES)
     for dtype in settings.autocast.values():

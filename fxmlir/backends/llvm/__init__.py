@@ -12,14 +12,14 @@ import itertools
 import struct
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fxmlir.backends.interface import Interface, Launch, NativeLaunch, words
-from fxmlir.backends.llvm import control, host, jit, workspace
+from fxmlir.backends.llvm import control, host, jit, library, workspace
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.emitter import NestEmitter
 from fxmlir.backends.llvm.instructions import Instructions
@@ -78,12 +78,12 @@ def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Ex
     ops.finish_function(function, [])
 
 
-def _worker(phases: Sequence[str], externals: Externals) -> ir.Operation:
+def _worker(name: str, phases: Sequence[str], externals: Externals) -> ir.Operation:
     """What OpenMP calls on each thread. Its frame holds the status, then the block's address.
 
     The phases share one parallel region, since a barrier costs less than a fork and a join.
     """
-    function = ops.create_function("worker", [pointer_type()])
+    function = ops.create_function(name, [pointer_type()])
     (frame,) = ops.body(function).arguments
     with ir.InsertionPoint(ops.body(function)):
         team = [
@@ -98,6 +98,17 @@ def _worker(phases: Sequence[str], externals: Externals) -> ir.Operation:
             control.call(phase, [], block, frame, *share)
     ops.finish_function(function, [])
     return function
+
+
+def _steps(source: ir.Operation) -> Iterator[list[list[Nest]] | ir.Operation]:
+    """Each call of a library, which starts threads of its own, and the phases between those."""
+    phases = kernel.phases(source)
+    for call in sorted(kernel.library_calls(source), key=lambda op: attributes.get(op, "phase")):
+        if before := [nests for nests in phases if nests[0].phase < attributes.get(call, "phase")]:
+            yield before
+        yield call
+        phases = phases[len(before) :]
+    yield phases
 
 
 def emit(source: ir.Operation, *, threaded: bool) -> Externals:
@@ -116,17 +127,23 @@ def emit(source: ir.Operation, *, threaded: bool) -> Externals:
                 if threaded
                 else constant(1, I64)
             )
-        phases = {f"phase{number}": nests for number, nests in enumerate(kernel.phases(source))}
-        for name, nests in phases.items():
-            _phase(name, source, nests, externals)
-        with inside, control.only_if(threads < 2):
-            for name in phases:
-                control.call(name, [], block, frame, constant(0, I64).ir, constant(1, I64).ir)
-        if threaded:
-            worker = _worker(list(phases), externals)
-            with inside, control.only_if(threads > 1):
-                team = (threads.convert("trunci", I32).ir, constant(0, I32).ir)
-                externals.call("GOMP_parallel", [], control.address_of(worker), frame, *team)
+        numbers = itertools.count()
+        for step, work in enumerate(_steps(source)):
+            if not isinstance(work, list):
+                with inside, work.location:
+                    library.multiply(work, entry, frame, externals)
+                continue
+            phases = {f"phase{next(numbers)}": nests for nests in work}
+            for name, nests in phases.items():
+                _phase(name, source, nests, externals)
+            with inside, control.only_if(threads < 2):
+                for name in phases:
+                    control.call(name, [], block, frame, constant(0, I64).ir, constant(1, I64).ir)
+            if threaded:
+                worker = _worker(f"worker{step or ''}", list(phases), externals)
+                with inside, control.only_if(threads > 1):
+                    team = (threads.convert("trunci", I32).ir, constant(0, I32).ir)
+                    externals.call("GOMP_parallel", [], control.address_of(worker), frame, *team)
         with inside:
             status = control.load(frame, I64)
         ops.finish_function(entry, [status.ir])
@@ -154,7 +171,7 @@ class CpuProgram:
         externals = emit(function, threaded=self._threaded)
         jit.lower(module := externals.module)
         self._code = jit.start(module, {name: host.address(name) for name in externals})
-        self._allocates = workspace.ALLOCATOR in externals
+        self._allocates = workspace.ALLOCATOR in externals or bool(kernel.library_calls(function))
 
     def wait(self) -> None:
         self._code.result()

@@ -35,6 +35,7 @@ class NestEmitter:
         looped = stages.vector_stages(nest, self.outermost)
         self.vector_loops = dict(zip(looped, self.vectors.loops, strict=True))
         self.reductions = Reductions(nest, self.vectors, workspace)
+        self.dots = set(nest.dots)
         self.finished: set[ir.Operation] = set()  # reductions whose results lie in a strip
         row_loops = stages.loops_in(self.outermost)
         self.kept_by = {
@@ -104,6 +105,12 @@ class NestEmitter:
             here.values[op] = self.reductions.result(op, here)
         for op in (op for op in kept if op in needed and self.kept_by[op] is self.row_loop):
             self.keep(op, here)
+        # A dot takes its terms at once, so that few of its operands wait in registers.
+        for task in (task for task in tasks if task in self.dots):
+            factors = [self.value(x, here) for x in nest.sources(nest.sources(task)[0])]
+            with task.location:
+                self.reductions.accumulate_product(task, here, *factors)
+        tasks = [task for task in tasks if task not in self.dots]
         # Every load comes before a store that may overwrite it.
         operands = [self.value(nest.sources(task)[0], here) for task in tasks]
         for task, x in zip(tasks, operands, strict=True):

@@ -7,9 +7,9 @@ from fxmlir.backends.llvm import control, narrow
 from fxmlir.backends.llvm.lanes import Lanes, shuffle
 from fxmlir.backends.llvm.position import Access, Indices, Position
 from fxmlir.backends.llvm.workspace import Workspace
-from fxmlir.dialects import attributes, expr, kernel, types
+from fxmlir.dialects import expr, kernel, types
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, F32, DType
+from fxmlir.dialects.dtypes import BF16, F32, I8, DType
 from fxmlir.dialects.kernel import Nest
 
 _MAX_SPACING = 4  # elements
@@ -30,7 +30,7 @@ class Buffers:
         if mask is None and not indices and (loaded := _load_spaced(op, here, base, stored)):
             return narrow.from_bits(loaded, dtype)
         access = here.locate(base, stored, kernel.offset(op), indices, mask)
-        _prefetch(op, access, stored, write=False)
+        _prefetch(op, here, access, stored, write=False)
         if access.mask is None and op.operands[0] in self.read_only:
             loaded = control.load_input(access.address, stored, access.width)
         else:
@@ -42,17 +42,19 @@ class Buffers:
         dtype = kernel.dtype_moved(op)
         stored = narrow.in_memory(dtype)
         access = here.locate(self.addresses[op.operands[0]], stored, kernel.offset(op), {})
-        _prefetch(op, access, stored, write=True)
+        _prefetch(op, here, access, stored, write=True)
         x = x.first() if x.width > access.width else x.spread(access.width)
         bits = narrow.to_pairs(x) if access.width and self.paired else narrow.to_bits(x, dtype)
         control.store(access.address, bits, access.mask)
 
 
-def _prefetch(op: ir.Operation, access: Access, dtype: DType, *, write: bool) -> None:
-    distance = attributes.get(op, kernel.PREFETCH)
-    if distance and not isinstance(access.address.type, ir.VectorType):
+def _prefetch(
+    op: ir.Operation, here: Position, access: Access, dtype: DType, *, write: bool
+) -> None:
+    distance = kernel.prefetch_distance(op)
+    if distance != 0 and not isinstance(access.address.type, ir.VectorType):
         for line in range(0, access.width * dtype.bytes, _CACHE_LINE):
-            ahead = control.element(access.address, dtype, (distance + line) // dtype.bytes)
+            ahead = control.element(access.address, I8, here.index(distance + line, lane0=True))
             control.prefetch(ahead, write=write)
 
 

@@ -46,13 +46,26 @@ def paired_order(width: int) -> list[int]:
     return [*range(0, width, 2), *range(1, width, 2)]
 
 
+class _Paired(Lanes):
+    """Likewise, in the order of `from_pairs`."""
+
+    __slots__ = ("narrow",)
+
+    def __init__(self, narrow: Lanes) -> None:
+        pairs = make("vector.bitcast", I32, narrow.width // 2, narrow.ir)
+        bits = shuffle(pairs << 16, pairs & 0xFFFF0000, range(narrow.width))
+        super().__init__(bits.as_float().ir, F32, narrow.width)
+        self.narrow = narrow
+
+
 def from_pairs(x: Lanes) -> Lanes:
     """Like `from_bits` for bfloat16, in half the instructions, but even elements come first."""
-    pairs = make("vector.bitcast", I32, x.width // 2, x.ir)
-    return shuffle(pairs << 16, pairs & 0xFFFF0000, range(x.width)).as_float()
+    return _Paired(x)
 
 
 def to_pairs(x: Lanes) -> Lanes:
+    if isinstance(x, _Paired):
+        return x.narrow
     bits, half = x.bits(), x.width // 2
     even, odd = (shuffle(bits, bits, range(start, start + half)) for start in (0, half))
     return make("vector.bitcast", I16, x.width, (even >> 16 | odd).ir)

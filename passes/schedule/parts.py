@@ -1,0 +1,142 @@
+"""Schedules the parts of one kernel, each in phases that follow those of the part before."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fxmlir.dialects import attributes, expr, kernel, ops, products, types
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import BF16, F32
+from fxmlir.dialects.expr import Size
+from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects.types import Tensor
+from fxmlir.passes import space
+from fxmlir.passes.schedule import (
+    blocking,
+    lowering,
+    reshaping,
+    splitting,
+    styles,
+    tiling,
+    vectorizing,
+    weights,
+)
+from fxmlir.passes.space import Output, Space, Subgraph
+from fxmlir.passes.space.indices import AxisFactored
+
+_ARRANGE = {"cpu": vectorizing.vectorize, "gpu": tiling.tile}  # by the target's processor
+_ARRANGE_BLOCKED = {**_ARRANGE, "cpu": vectorizing.vectorize_blocked}
+
+
+class Scheduler:
+    """Fills a function in kernel form. `buffers` has its argument for each tensor and output."""
+
+    def __init__(
+        self,
+        function: ir.Operation,
+        subgraph: Subgraph,
+        buffers: dict[Any, ir.Value],
+        examples: Mapping[str, int],
+        *,
+        fast: bool,
+    ) -> None:
+        self.function, self.target, self.buffers = function, subgraph.target, buffers
+        self.subgraph = replace(subgraph, layout=self.layout)
+        self.context = lowering.LoweringContext(buffers, self.target, fast)
+        self.lengths = styles.Lengths({} if fast else examples)
+        self.rows = styles.Lengths(examples, self.lengths.suits)  # they change no bit of a product
+        self.phase = 0  # the first that is free
+
+    def layout(self, value: ir.Value) -> Tensor:
+        return types.tensor_of(self.buffers[value])
+
+    def scratch(self, type_: Tensor) -> ir.Value:
+        return ops.body(self.function).add_argument(types.to_ir(type_), ir.Location.current)
+
+    def nests(self, found: Space) -> list[Nest]:
+        target, function = self.target, self.function
+        if found.only_multiplies:
+            style, parallel = weights.arrange(found, target)
+        else:
+            style, parallel = styles.choose(found, target, self.lengths)
+        nests = [reshaping.coalesce(lowering.lower(found, style, parallel, self.context))]
+        if found.only_multiplies and target.processor == "cpu":
+            nests = blocking.stage_left(nests[0], function)
+        pieces = (piece for nest in nests for piece in reshaping.separate(nest))
+        phases = (phase for piece in pieces for phase in splitting.split(piece, function, target))
+        return list(map(self.arrange, phases))
+
+    def arrange(self, nest: Nest) -> Nest:
+        """Only the op and the phase of what it returns are up to date."""
+        arrange = (_ARRANGE_BLOCKED if nest.dots else _ARRANGE)[self.target.processor]
+        nest = blocking.block(nest, self.target, self.rows) if nest.dots else nest
+        arrange(nest, self.target)
+        return nest
+
+    def store(self, outputs: Sequence[Output]) -> None:
+        nests = [nest for found in space.plan(self.subgraph, outputs) for nest in self.nests(found)]
+        start = self.phase - min((nest.phase for nest in nests), default=0)
+        for nest in nests:
+            attributes.put(nest.op, "phase", start + nest.phase)
+            self.phase = max(self.phase, start + nest.phase + 1)
+
+    def has_many_rows(self, value: ir.Value) -> bool:
+        """Whether it is a product whose number of rows is chosen at run time, and is large now."""
+        definition = self.subgraph.definitions[value]
+        if definition.name != "fx.contract" or self.target.processor != "cpu":
+            return False
+        batch, rows, columns = definition.type.shape
+        depth = self.subgraph.definitions[definition.operands[0]].type.shape[2]
+        is_plain = batch == 1 and isinstance(columns * depth, int) and columns != 0
+        may_be_many = not self.subgraph.sizes.nonnegative(products.FEW_ROWS - rows)
+        is_choice = is_plain and may_be_many and definition.type.dtype.is_float
+        return is_choice and not self.rows.is_at_most(rows, products.FEW_ROWS)
+
+    def narrowed(self, value: ir.Value) -> ir.Value | None:
+        """The bfloat16 value that it widens, if the processor can multiply those."""
+        definition = self.subgraph.definitions[value]
+        is_cast = definition.name == "fx.cast" and products.BFLOAT16_DOT in self.target.features
+        source = definition.operands[0] if is_cast else None
+        return source if source and types.tensor_of(source).dtype is BF16 else None
+
+    def in_memory(self, value: ir.Value, copies: list[Output]) -> tuple[ir.Value, list[Size]]:
+        """A buffer that holds a matrix, with its offset and strides. It may add to `copies`."""
+        type_, walk = types.tensor_of(value), space.Walk(self.subgraph, {}, None)
+        try:
+            point = walk.visit(value, index := tuple(map(walk.new_index, type_.shape)))
+        except AxisFactored:
+            point = None
+        if point and point.buffer is not None and not walk.space.gathered:
+            steps = [expr.stride_of(point.offset, str(i)) or 0 for i in index[1:]]
+            start = point.offset - expr.dot(index[1:], steps)
+            is_forward = all(self.subgraph.sizes.nonnegative(step) for step in steps)
+            if is_forward and not walk.space.axes_of([start]):
+                return self.buffers[point.buffer], [start, *steps]
+        copies.append(copy := Output(value, type_))
+        self.buffers[copy] = self.scratch(type_)
+        return self.buffers[copy], [0, *type_.strides[1:]]
+
+    def call_library(self, value: ir.Value) -> None:
+        """Leaves a product in scratch memory, from where its users then load it."""
+        definition, copies = self.subgraph.definitions[value], list[Output]()
+        narrow = [x for x in map(self.narrowed, definition.operands) if x is not None]
+        operands = narrow if len(narrow) == 2 else definition.operands
+        with definition.op.location:
+            (left, left_at), (right, right_at) = (self.in_memory(x, copies) for x in operands)
+            self.store(copies)
+            _, rows, depth = (type_ := types.tensor_of(operands[0])).shape
+            result = self.buffers[value] = self.scratch(replace(definition.type, dtype=type_.dtype))
+            is_onednn = products.FAST_ONEDNN in self.target.features and type_.dtype is F32
+            attrs = {"sizes": [rows, definition.type.shape[2], depth], "phase": self.phase}
+            attrs |= {"left": left_at, "right": right_at, "library": kernel.LIBRARIES[is_onednn]}
+            ops.create("kernel.product", [], [result, left, right], attrs)
+        self.phase += 1
+
+    def add_part(self, outputs: Sequence[Output], values: dict[ir.Value, None]) -> None:
+        """`values` is the subgraph's `inside`, in order, from which a library's products go."""
+        wanted = {output.value for output in outputs}
+        wanted |= self.subgraph.ancestors(wanted)
+        for value in [v for v in values if v in wanted and self.has_many_rows(v)]:
+            self.call_library(value)
+            del values[value]
+        self.store(outputs)
