@@ -31,6 +31,7 @@ from fxmlir.dialects.types import SymInt, Tensor
 CALLEE = "plan.callee"  # on a step: the name of a kernel, or of a native op
 REASON = "plan.reason"  # why a step needs Python
 ITEMS = "plan.items"
+PACKS = "plan.packs"  # on a library's step: it is given a copy of its weight, packed once
 OFFSET = "plan.offset"  # on a view
 SLOTS = "plan.slots"  # on a step: each result's slot, or none; on a run: the sizes in each slot
 OVERWRITES = "plan.overwrites"  # on a launch: each a result, and an operand that it may lie over
@@ -117,13 +118,18 @@ def _verify_launch(op: ir.Operation) -> None:
 
 
 def _verify_library(op: ir.Operation) -> None:
-    """Calls an op through the dispatcher of torch's C interface, which allocates its results."""
-    require(callee(op).startswith("aten."), f"cannot dispatch '{callee(op)}'")
+    """Calls an op through the dispatcher of torch's C interface, which allocates its results.
+
+    For an op of `fxmlir_library` that is oneDNN's. With `plan.packs`, its weight is packed before
+    the run's first call, and again if that weight changes.
+    """
+    is_ours = callee(op) in (native.LIBRARY_LINEAR, native.LIBRARY_CONV2D)
+    require(is_ours or callee(op).startswith("aten."), f"cannot dispatch '{callee(op)}'")
 
 
 def _verify_product(op: ir.Operation) -> None:
     """An op that is one `mm`, `bmm` or `addmm` in eager, into memory that the plan gives."""
-    require(callee(op) in PRODUCTS, f"cannot compute '{callee(op)}'")
+    require(callee(op) in (*PRODUCTS, native.LIBRARY_LINEAR), f"cannot compute '{callee(op)}'")
     for value in (*op.operands, op.result):
         types.tensor_of(value)
 

@@ -6,6 +6,7 @@ With many it is bound by arithmetic, at which a library is better.
 
 FEW_ROWS = 32  # on a CPU
 FEW_ROWS_ON_GPU = 8
+INT4_BLOCK = 32  # the elements of a row that `freeze` packs into neighbouring bytes
 
 # On a `kernel.reduce` that sums products, which need not be rounded before they are added. Each
 # lane of its accumulator takes one `single` product in a step, or `pairs` of 16-bit ones, or those

@@ -45,6 +45,7 @@ class Settings:
     features: tuple[str, ...] = ()  # of that CPU
     numerics: str = "eager"
     products: str = "native"
+    frozen: bool = False
     default_dtype: str = "float32"  # in which an integer tensor meets a Python float
     bypass_ops: tuple[str, ...] = ()
     implicit_fallbacks: bool = True

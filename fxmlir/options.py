@@ -74,6 +74,7 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
             features=machine.features() if self.fuses_products else (),
             numerics=self.numerics,
             products="fused" if self.fuses_products else "native",
+            frozen=self.freeze,
             bypass_ops=self.bypass_ops,
             default_dtype=str(torch.get_default_dtype()).removeprefix("torch."),
             implicit_fallbacks=self.implicit_fallbacks,

@@ -116,6 +116,11 @@ class Report:
     after: Cost = Cost()
     fallbacks: tuple[Fallback, ...] = ()
     host_steps: tuple[NativeOp, ...] = ()  # of a compiled module: what needs Python, and why
+    hints: tuple[str, ...] = ()  # options that would make it faster
+    # Under `freeze`: the weights that it made, those that they replace, and a plan's packed copies.
+    folded_bytes: int = 0
+    dropped_bytes: int = 0
+    packed_bytes: int = 0
 
     def __add__(self, other: Report) -> Report:
         names = (entry.name for entry in dataclasses.fields(self))
@@ -150,6 +155,13 @@ class Report:
             if places := _places([entry.source]):
                 yield f"{_INDENT}at {places}"
 
+    def _weight_lines(self) -> Iterator[str]:
+        if self.folded_bytes or self.dropped_bytes:
+            made, dropped = _bytes(self.folded_bytes), _bytes(self.dropped_bytes)
+            yield f"frozen: {made} of new weights take the place of {dropped}"
+        if self.packed_bytes:
+            yield f"frozen: copies that are packed for this machine add {_bytes(self.packed_bytes)}"
+
     def __str__(self) -> str:
         lines = [
             f"{len(self.by_kernel())} kernels, called {len(self.calls)} times",
@@ -159,6 +171,8 @@ class Report:
             *[f"{len(self.host_steps)} steps need Python"] * bool(self.host_steps),
             *_op_lines(self.host_steps),
             *self._fallback_lines(),
+            *self._weight_lines(),
+            *(f"hint: {hint}" for hint in dict.fromkeys(self.hints)),
             f"in all: {_change(self.before, self.after)}",
         ]
         return "\n".join(map(sources.printable, lines))

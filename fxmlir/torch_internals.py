@@ -166,6 +166,11 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
         torch._foreach_copy_(list(targets), list(sources))
 
 
+def stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    """What shows that a tensor has changed. A write through `.data`, or in inference mode to a tensor made there, does not."""
+    return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

@@ -182,6 +182,13 @@ def drop_integer_zero(op: ir.Operation) -> ir.Value | None:
     return op.operands[0] if on_integers and _constant(op.operands[1]) == 0 else None
 
 
+@rule("fx.sub")
+def drop_subtracted_zero(op: ir.Operation) -> ir.Value | None:
+    """x - 0.0 -> x, since -0.0 - 0.0 is -0.0."""
+    zero = _constant(op.operands[1])
+    return op.operands[0] if zero == 0 and math.copysign(1, zero) > 0 else None
+
+
 @rule("fx.div")
 def multiply_by_exact_reciprocal(op: ir.Operation) -> ir.Value | None:
     """x / 2^k -> x * 2^-k. Both round the same real number."""

@@ -29,6 +29,12 @@ PASSES = {
     "fuse-addmm": Pass("turn a matrix product and an add into addmm", "rewrite.addmm"),
     "share-masks": Pass("convert a mask once for all attention ops", "rewrite.masks"),
     "reinplace": Pass("scatter into an input instead of into a copy of it", "rewrite.reinplace"),
+    "freeze": Pass(
+        "fold batch norms into weights, and merge products of one input", "rewrite.freezing"
+    ),
+    "call-libraries": Pass(
+        "hand large products and convolutions to a library", "rewrite.libraries"
+    ),
     "fold-constants": Pass("mark what depends only on weights", "rewrite.constants"),
     "decompose": Pass(
         "rewrite ATen ops into fx primitives",

@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[1]
 # A part may import only parts on earlier lines. docs/architecture.md says what each is.
 LAYERS = [
     {"dialects", "files", "torch_internals"},
-    {"torch_types", "machine"},
+    {"torch_types", "machine", "library_ops"},
     {"frontend", "backends", "options", "report"},
     {"passes", "viewer"},
     {"targets", "dumps"},

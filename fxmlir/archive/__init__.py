@@ -25,7 +25,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
 from fxmlir.frontend import autocast
 from fxmlir.report import REPORT, Report
-from fxmlir.runtime import guarded, kernels, original, replay
+from fxmlir.runtime import frozen, guarded, kernels, original, replay
 from fxmlir.runtime.module import lean
 
 
@@ -61,6 +61,7 @@ def save(module: GraphModule, path: str | os.PathLike[str]) -> None:
             f"save takes the GraphModule from compile, fuse or a pipeline, "
             f"not a {type(module).__name__}"
         )
+    frozen.check(module)
     state, ops = module.meta.get(guarded.AUTOCAST), original.find(module)
     with ir_context(), torch_internals.autocast_as(autocast.current() if state is None else state):
         exported = exporting.export(module)

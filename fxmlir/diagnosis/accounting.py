@@ -10,12 +10,18 @@ from dataclasses import dataclass
 from fxmlir.dialects import assumptions, attributes, native, ops, program, solving, traits, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.frontend import checks
+from fxmlir.passes.decompose import policy
 from fxmlir.report import Cost, Fallback, KernelCall, NativeOp, Report, Split
 
 _FREE = re.compile(r"py\.(getitem|parameter|attribute)$|aten\.(new_)?empty|aten\._assert")
 _READS_NOTHING = re.compile(r"aten\.(new_\w+|\w+_like)\.")
 _LOOKS_UP = re.compile(r"aten\.(embedding|gather|take|index|index_select)\.")
 _SCATTERS = re.compile(r"aten\.(index_\w+|scatter\w*|put)_\.")
+_PRODUCTS = ("matrix product", "convolution", "attention")
+_HINT = (
+    'products move most of the bytes; products="fused" fuses through them, '
+    "and freeze=True also folds and packs their weights"
+)
 
 
 @dataclass(frozen=True)
@@ -120,6 +126,7 @@ class Ledger:
 
         calls, left, after = [], [], Cost()
         counted: set[str] = set()
+        in_products = 0  # bytes
         for op in ops.children(program.graphs(module)[0]):
             if program.is_call(op):
                 symbols = attributes.get(op, program.SYMBOLS, {}).items()
@@ -129,6 +136,7 @@ class Ledger:
                 node = native.node_of(op)
                 origin = self.origins[node]
                 after += origin.cost
+                in_products += origin.cost.bytes * (policy.family(op.name) in _PRODUCTS)
                 if native.makes_tensors(op):
                     left.append(NativeOp(node, origin.op, reason, origin.source))
         before = sum((origin.cost for origin in self.origins.values()), Cost())
@@ -138,4 +146,6 @@ class Ledger:
             Fallback(checks.describe(case, bindings), case.node, self.origins[case.node].source)
             for case in cases
         )
-        return Report(tuple(calls), tuple(left), before, after, fallbacks)
+        can_gain = self._settings.products == "native" and self._settings.device == "cpu"
+        hints = (_HINT,) if can_gain and 2 * in_products > after.bytes else ()
+        return Report(tuple(calls), tuple(left), before, after, fallbacks, hints=hints)

@@ -129,7 +129,9 @@ class _Instrumenter:
             claim = self.claim(node, f"the rewrite {' and '.join(passes)}", original, [*wanted])
             flags = reproducers.pass_flags(["effects", *passes])
             replay = self.replay and Replay(flags, self.replay.folder)
-            check = RewriteCheck(dataclasses.replace(claim, replay=replay), op.name, writes=writes)
+            check = RewriteCheck(
+                dataclasses.replace(claim, replay=replay), native.torch_name(op.name), writes=writes
+            )
         self.available[native.node_of(op)] = node
         self.ran(native.node_of(op), node, in_place=writes and bool(passes))
         return check

@@ -25,6 +25,7 @@ from fxmlir.dialects.context import ir_context
 from fxmlir.dialects.errors import CompileError
 from fxmlir.dialects.types import Tensor
 from fxmlir.frontend import exporter
+from fxmlir.passes.decompose import products
 from fxmlir.runtime import kernels
 
 
@@ -38,6 +39,12 @@ class Replay:
 
     flags: Sequence[str]  # for its passes and its GPU
     folder: Path | None
+
+
+def _has_fused_product(function: ir.Operation, settings: program.Settings) -> bool:
+    """Such a kernel skips the roundings of a weight that it unpacks."""
+    names = (op.name for op in ops.children(function))
+    return settings.products == "fused" and any(name in products.RULES for name in names)
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class _Reference:
                 exporter.export_graph(function, place=lambda _: device).graph,
                 {native.name_of(a): types.type_of(a) for a in ops.body(function).arguments},
                 any(map(native.written, ops.children(function))),
-                settings.numerics == "fast",
+                settings.numerics == "fast" or _has_fused_product(function, settings),
                 settings.target == "simulate",
             )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxmlir import torch_internals
+from fxmlir import library_ops, torch_internals  # noqa: F401  (it registers its ops)
 from fxmlir.dialects import native
 from fxmlir.dialects.ops import require
 

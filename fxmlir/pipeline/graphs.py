@@ -4,7 +4,7 @@ None of these changes its argument, and all share its parameters.
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -57,6 +57,14 @@ def each_with_path(
 
 def each(module: Module, function: Callable[[GraphModule], Module]) -> Any:
     return each_with_path(module, lambda graph, _: function(graph))
+
+
+def ancestors(nodes: Sequence[Node]) -> set[Node]:
+    """These nodes of one graph, and all that they are computed from."""
+    found = set(nodes)
+    for node in reversed(nodes[0].graph.nodes) if nodes else ():
+        found.update(node.all_input_nodes if node in found else ())
+    return found
 
 
 def clean(root: GraphModule) -> GraphModule:

@@ -3,16 +3,15 @@
 import functools
 from collections.abc import Callable
 
-import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule
 
 from fxmlir.driver import Compilation
-from fxmlir.frontend import copies, effects
+from fxmlir.frontend import effects
 from fxmlir.options import Options
-from fxmlir.pipeline import graphs
+from fxmlir.pipeline import folding, freezing
 from fxmlir.pipeline.config import TransformConfig
 from fxmlir.pipeline.registry import TRANSFORMS, Transform
-from fxmlir.report import REPORT, TransformInfo
+from fxmlir.report import REPORT, Report, TransformInfo
 from fxmlir.runtime import replay
 from fxmlir.torch_internals import OpOverload
 
@@ -24,8 +23,14 @@ class Config(Options, TransformConfig, frozen=True):
 
 
 def fuse(compilation: Compilation, root: GraphModule, path: str, options: Options) -> Result:
+    weights = Report()
+    if options.freeze:
+        root, weights = freezing.freeze(compilation, root, path, options)
+    if options.fuses_products:
+        may_match = functools.partial(_mentions, ("mm", "matmul", "linear", "conv"))
+        compilation.rewrite(root, path, "call-libraries", options, may_match)
     fused, report = compilation.fuse(root, path, options)
-    fused.meta[REPORT] = report
+    fused.meta[REPORT] = report = report + weights
     if options.cuda_graphs:
         fused.meta[replay.ENABLED] = True
     return fused, TransformInfo(num_matches=len(report.calls), report=report)
@@ -37,7 +42,7 @@ def _mentions(parts: tuple[str, ...], root: GraphModule) -> bool:
     return any(part in packet for part in parts for packet in present)
 
 
-def _matches(marked: dict[str, list[str]]) -> TransformInfo:
+def _matches(marked: folding.Marked) -> TransformInfo:
     count = sum(map(len, marked.values()))
     return TransformInfo(num_matches=count, is_clean=True, has_valid_shapes=True)
 
@@ -55,42 +60,11 @@ def _rewrite(
     return root, _matches(compilation.rewrite(root, path, name, config, may_match))
 
 
-def _evaluate(root: GraphModule, wanted: list[Node]) -> list[torch.Tensor]:
-    needed = set(wanted)
-    for node in reversed(root.graph.nodes):
-        needed.update(node.all_input_nodes if node in needed else ())
-    graph, nodes = copies.copy_nodes(filter(needed.__contains__, root.graph.nodes))
-    graph.output([nodes[node] for node in wanted])
-    with torch.no_grad():
-        return list(Interpreter(root, graph=graph).run())
-
-
-def _as_buffers(marked: dict[str, list[str]], root: GraphModule, path: str) -> GraphModule:
-    if not marked.get(path):
-        return root
-    result: GraphModule = graphs.duplicate(root)
-    nodes = [node for node in result.graph.nodes if node.name in marked[path]]
-    for node, value in zip(nodes, _evaluate(result, nodes), strict=True):
-        name = f"folded_{node.name}"
-        while hasattr(result, name):
-            name += "_"
-        result.register_buffer(name, value, persistent=False)
-        with result.graph.inserting_before(node):
-            node.replace_all_uses_with(result.graph.get_attr(name), propagate_meta=True)
-    return graphs.clean(result)
-
-
 def _fold_constants(
     compilation: Compilation, root: GraphModule, path: str, config: Config
 ) -> Result:
-    """The pass finds them. Computing them takes the weights, which only the FX module has."""
-    if any(tensor.is_meta for tensor in (*root.parameters(), *root.buffers())):
-        raise ValueError("fold_constants needs the weights, and some are still meta tensors")
-    marked = compilation.rewrite(root, path, "fold-constants", config, lambda _: True)
-    if any(marked.values()):
-        fold = functools.partial(_as_buffers, marked)
-        root = graphs.each_with_path(compilation.export(root, path), fold, path)
-    return root, _matches(marked)
+    marked = folding.mark(compilation, root, path, config, "fold_constants")
+    return folding.fold(compilation, root, path, marked), _matches(marked)
 
 
 _OURS: dict[str, Callable[..., Result]] = {

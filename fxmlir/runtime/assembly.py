@@ -16,7 +16,7 @@ from typing import Any
 from torch.fx import Node
 
 from fxmlir.backends.executor import arguments, symbols
-from fxmlir.backends.executor.arguments import Argument, Present
+from fxmlir.backends.executor.arguments import Argument, Packed, Present
 from fxmlir.backends.executor.program import OPERANDS, THREAD, Cell, Program
 from fxmlir.dialects import attributes, expr, native, ops, plan, types, views
 from fxmlir.dialects.attributes import OperandRef
@@ -24,6 +24,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import U8, DType
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.types import SymInt, Tensor
+from fxmlir.passes.plan import libraries
 
 # Symbols that a binding adds to those of the graph. They are in bytes.
 ARENA_SIZE, SCRATCH_OFFSET = "arena0", "scratch0"
@@ -106,6 +107,7 @@ class Assembly:
     conditions: list[Size] = field(default_factory=list)
     slots: list[list[Size]] = field(default_factory=list)
     kernels: dict[KernelCall, None] = field(default_factory=dict)
+    packed: dict[Packed, None] = field(default_factory=dict)  # each of one of the run's operands
     product_dtypes: set[DType] = field(default_factory=set)
     written: set[int] = field(default_factory=set)  # the positions of such tensor operands
     written_by_kernels: set[int] = field(default_factory=set)
@@ -280,6 +282,7 @@ class _Assembler:
 
     def product(self, step: ir.Operation) -> None:
         name, (out,) = plan.callee(step), self.give_memory(step)
+        name = plan.LINEAR if name == native.LIBRARY_LINEAR else name
         places = [out, *map(self.place, step.operands)]
         if name in (plan.LINEAR, plan.MATMUL):
             _, x, weight, *bias = places
@@ -321,6 +324,11 @@ class _Assembler:
                     self.emit("add", target.address, place.value, 0)
                 else:
                     self.make_handle(place, target)
+            case Packed(weight):
+                position = self.place(operands[weight.position]).block.operand
+                assert position is not None
+                self.out.packed[key := replace(argument, weight=OperandRef(position))] = None
+                self.emit("aoti_torch_new_tensor_handle", key, target.address)
             case tuple():
                 self.emit("torch_new_list_reserve_size", len(argument), target.address)
                 cell = self.program.variables() if target == self.item else self.item
@@ -330,7 +338,11 @@ class _Assembler:
 
     def library(self, step: ir.Operation) -> None:
         operands = list(step.operands)
-        call = arguments.call_of(plan.callee(step), step, list(map(types.type_of, operands)))
+        if plan.callee(step).startswith("aten."):
+            call = arguments.call_of(plan.callee(step), step, list(map(types.type_of, operands)))
+        else:
+            call = libraries.onednn_call(step)
+            self.out.product_dtypes.add(types.tensor_of(step.result).dtype)
         stack = self.array(max(len(call.arguments), call.returns or 1))
         for at, argument in enumerate(call.arguments):
             self.put(argument, stack + at, operands)

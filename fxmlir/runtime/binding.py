@@ -5,7 +5,7 @@ Making it costs time for each distinct kernel and layout, and not for each layer
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from fxmlir import torch_internals, torch_types
 from fxmlir.backends import executor
 from fxmlir.backends.executor import symbols
+from fxmlir.backends.executor.arguments import Packed
 from fxmlir.backends.interface import span
 from fxmlir.dialects import expr
 from fxmlir.dialects.expr import Expr
@@ -20,6 +21,7 @@ from fxmlir.dialects.ops import require
 from fxmlir.dialects.types import SymInt, Tensor
 from fxmlir.runtime import assembly, kernels, memory
 from fxmlir.runtime.assembly import Allocator, Assembly, Function, KernelCall, Key, Place
+from fxmlir.runtime.packing import PackedWeights
 from fxmlir.runtime.signature import concrete, lies_as
 
 _ALIGNMENT = 256  # of a slot, in bytes. Libraries choose their code by that of their operands.
@@ -29,21 +31,17 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def _filling_in_handle(allocate: Callable[[], torch.Tensor]) -> Callable[[int], int]:
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
-    new_handle = prototype(symbols.address("aoti_torch_new_tensor_handle"))
-
-    def fill_in(handle: int) -> int:
-        tensor = allocate()
-        return int(new_handle(id(tensor) + torch_internals.handle_offset(), handle))
-
-    return fill_in
-
-
 class Binding:
     """Raises `Unsupported`, or a kernel's own error, if the run cannot be native at these sizes."""
 
-    def __init__(self, run: Assembly, integers: Sequence[Any], device: torch.device) -> None:
+    def __init__(
+        self,
+        run: Assembly,
+        integers: Sequence[Any],
+        device: torch.device,
+        packed: PackedWeights | None,
+    ) -> None:
+        self.packed = packed
         self.run, self.device, self.is_on_cpu = run, device, device.type == "cpu"
         self.owners: list[object] = []  # of the memory at the frame's addresses
         require(all(type(n) is int for n in integers), "a size is not an integer")
@@ -112,10 +110,13 @@ class Binding:
                 return executor.address(name.format(device=self.device.type))
             case KernelCall():
                 return self.launches[key]
+            case Packed():
+                assert self.packed is not None
+                return self.packed.handles[key]
             case Allocator(type_):
                 if (allocate := memory.special_allocator(type_, self.sizes, self.device)) is None:
                     return 0
-                self.owners.append(callback := _filling_in_handle(allocate))
+                self.owners.append(callback := lambda place: symbols.new_handle(allocate(), place))
                 return id(callback)
         assert key is Key.DEVICE
         return symbols.device_code(self.device)

@@ -22,7 +22,7 @@ from fxmlir import torch_internals
 from fxmlir.dialects.locks import cached_property
 from fxmlir.frontend import autocast
 from fxmlir.frontend.checks import BrokenAssumption
-from fxmlir.runtime import inputs, original
+from fxmlir.runtime import frozen, inputs, original
 from fxmlir.runtime.original import Original
 from fxmlir.runtime.signature import ArgumentError
 
@@ -116,6 +116,7 @@ class Boundary:
         def forward(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return plain(module, *args, **kwargs)
+            frozen.check(module)
             if self.convention.is_exported and (values := self.flatten(args, kwargs)):
                 self.check(values)
             if self.needs_original_for_autocast(args, kwargs):

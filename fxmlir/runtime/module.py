@@ -20,9 +20,10 @@ from fxmlir import torch_internals
 from fxmlir.dialects import attributes, errors, native, ops, plan, program
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
+from fxmlir.dialects.types import tensor_of
 from fxmlir.frontend import copies
 from fxmlir.report import REPORT, NativeOp, Report
-from fxmlir.runtime import steps
+from fxmlir.runtime import frozen, steps
 from fxmlir.runtime.guarded import RECOVERABLE, Boundary, GuardedModule
 
 T = TypeVar("T")
@@ -61,9 +62,17 @@ class _Functions:
             if op.name != "plan.run"
         )
 
+    def packed_bytes(self) -> int:
+        """Without the padding that the library may add."""
+        steps = (step for run in plan.runs(self.plan) for step in ops.children(run))
+        weights = (tensor_of(step.operands[1]) for step in steps if plan.PACKS in step.attributes)
+        return sum(program.typical(plan.reach(type_), {}) for type_ in weights)
+
     def check_inputs(self, boundary: str) -> list[Node]:
         """Checks them unless they are like the last. Returns the nodes that this covers."""
         graph = self.module.graph
+        for watch in getattr(self.module, "meta", {}).get(frozen.KEY, ()):
+            self.writer.lines += [f"{self.constant(watch.check)}()"] * bool(watch.names)
         nodes = graph.find_nodes(op="call_module", target=torch_internals.GUARDS)
         covered = [n for n in nodes if list(n.args) == list(graph.find_nodes(op="placeholder"))]
         guards = self.writer.attribute(torch_internals.GUARDS) if covered else "None"
@@ -142,7 +151,9 @@ class CompiledModule(GuardedModule):
         def follow(lean: _Functions) -> None:
             cls.forward, cls.__call__ = lean.methods(plain, boundary)
             if (report := meta.get(REPORT)) is not None:
-                meta[REPORT] = dataclasses.replace(report, host_steps=lean.host_steps())
+                meta[REPORT] = dataclasses.replace(
+                    report, host_steps=lean.host_steps(), packed_bytes=lean.packed_bytes()
+                )
 
         _from_plan(self, follow, strict=meta.get(_STRICT, False))
 

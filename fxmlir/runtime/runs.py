@@ -7,6 +7,7 @@ how a native op's error comes to be eager's own.
 """
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from fxmlir.dialects.errors import Unsupported
 from fxmlir.runtime import calls, replay
 from fxmlir.runtime.assembly import Assembly
 from fxmlir.runtime.binding import Binding
+from fxmlir.runtime.packing import PackedWeights
 
 _MAX_BINDINGS = 256  # sets of sizes, for each kind of call
 _MAX_KINDS = 4
@@ -76,6 +78,8 @@ class RunSite:
         self.assembly, self.steps, self.device, self.module = run, steps, device, module
         self.replays = replay.Replays(run, weights)
         self._kinds = [_UNUSUAL]  # the last to be seen first
+        self._packed: PackedWeights | None = None
+        self._packing = threading.Lock()
 
     def call(self, integers: tuple[int, ...], tensors: list[Any]) -> Sequence[Any]:
         """Takes tensors out of the list where it can, so that each is freed after its last use."""
@@ -86,6 +90,9 @@ class RunSite:
             return self.in_python(
                 integers, tensors, "a tensor, a mode or autograd needs to see ops"
             )
+        if self.assembly.packed and not (self._packed and self._packed.are_of(tensors)):
+            if not self._pack(tensors):
+                return self.in_python(integers, tensors, "its weights cannot be packed")
         binding = kind.bindings.get(integers) or self._bind(kind, kind.device, integers)
         if binding is None:
             return self.in_python(integers, tensors, "it cannot be native at these sizes")
@@ -94,6 +101,19 @@ class RunSite:
         else:
             results = self._execute(kind, binding, tensors)
         return results if type(results) is tuple else self.take_over(binding, tensors, *results)
+
+    def _pack(self, tensors: Sequence[Any]) -> bool:
+        """Returns whether it could. Calls that are under way keep the copies from before."""
+        with self._packing:
+            try:
+                if not (self._packed and self._packed.are_of(tensors)):
+                    packed = PackedWeights(list(self.assembly.packed), tensors)
+                    for kind in self._kinds:
+                        kind.bindings.clear()
+                    self._packed = packed
+            except RuntimeError:
+                return False
+        return True
 
     def _execute(self, kind: _Kind, binding: Binding, tensors: list[Any]) -> Any:
         if written := self.assembly.written_by_kernels:
@@ -134,7 +154,7 @@ class RunSite:
         if integers in kind.bindings:
             return None
         try:
-            binding = Binding(self.assembly, integers, device)
+            binding = Binding(self.assembly, integers, device, self._packed)
         except calls.NotYetTuned:
             return None
         except (Unsupported, RuntimeError, ArithmeticError) as why:

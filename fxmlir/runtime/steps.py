@@ -31,7 +31,7 @@ _FUNCTIONS = {**checks.FUNCTIONS, torch.ops.aten.linear.default: torch.nn.functi
 def planned(module: GraphModule, *, verify: bool) -> ir.Module:
     """A module's graph as it is now, with its plan. It is valid within the caller's context."""
     with torch_internals.without_dispatch_modes():
-        imported = importer.import_graph(module, program.Settings())
+        imported = importer.import_graph(module, program.Settings(features=machine.features()))
     _note_overwrites(imported.operation)
     manager.run(imported.operation, manager.PLAN_PIPELINE, verify=verify)
     return imported

@@ -58,10 +58,15 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
     require(not is_bypassed(name, settings), "is in bypass_ops")
     failed = settings.failed_nodes and native.node_of(op) in settings.failed_nodes
     require(not failed, "its kernel failed to compile")
-    if native.torch_name(name) in DECOMPOSITIONS or name in native.QUANTISERS:
+    if native.torch_name(name) in DECOMPOSITIONS or name in (
+        *native.QUANTISERS,
+        native.UNPACK_INT4,
+    ):
         return
     if settings.products == "fused" and name in products.RULES:
         return
+    require(name != native.LIBRARY_LINEAR, "matrix product: with many rows, a library is best")
+    require(name != native.LIBRARY_CONV2D, "convolution: it runs in oneDNN, with channels last")
     if kind := _family_of(op):
         why = "PyTorch has a better kernel" if name.startswith("aten.") else "keeps its place"
         raise Unsupported(f"{kind}: {why}")

@@ -8,10 +8,10 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fxmlir.dialects import expr, ops, products, traits, types, values
+from fxmlir.dialects import expr, native, ops, products, traits, types, values
 from fxmlir.dialects.dtypes import I8, I32, U8, DType
 from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Value
+from fxmlir.dialects.values import Value, apply
 from fxmlir.passes.decompose.rules import F, Rule, Site
 
 RULES: dict[str, Rule] = {}
@@ -49,12 +49,12 @@ def _require_few_rows(site: Site, left: Value, right: Value) -> None:
     most = products.FEW_ROWS if site.device == "cpu" else products.FEW_ROWS_ON_GPU
     if site.ranges.nonnegative(most - rows):
         return
-    why = f"matrix product: with more than {most} rows, a library has a better kernel"
-    require(not isinstance(rows, int), why)
-    # A CPU kernel can hand such a product to the library when it is called with many.
+    why = f"matrix product: it can have more than {most} rows, and then a library is best"
+    # A CPU kernel can call the library itself. That lets it choose by the rows of each call, and
+    # widen its operands first on a processor that cannot multiply narrow ones.
     is_plain = batch == 1 and isinstance(right.shape[1] * depth, int) and left.dtype.is_float
-    why = f"matrix product: it may have more than {most} rows, and then a library is better"
-    require(is_plain and site.device == "cpu", why)
+    gains = not isinstance(rows, int) or left.dtype.is_narrow_float
+    require(is_plain and gains and site.device == "cpu", why)
 
 
 def _contract(site: Site, left: Value, right: Value, dtype: DType) -> Value:
@@ -116,6 +116,22 @@ def int_mm(site: Site, a: Value, b: Value) -> Value:
 def weight_int8pack_mm(site: Site, x: Value, weight: Value, scales: Value) -> Value:
     product = _matmul(site, x, weight.permute((1, 0)), x.dtype.widened)
     return (product * scales.widen()).round_to(site.dtype)
+
+
+def unpack_int4(site: Site, packed: Value) -> Value:
+    """In 32 bits throughout, since a CPU has no shifts of bytes."""
+    words = packed.reshape(
+        (
+            packed.shape[0],
+            expr.floordiv(site.shape[1], products.INT4_BLOCK),
+            products.INT4_BLOCK // 2,
+        )
+    ).widen()
+    low = words & 15 if packed.dtype is U8 else apply("shr", apply("shl", words, 28), 28)
+    return values.concat([low, apply("shr", words, 4)], 2).reshape(site.shape).to(packed.dtype)
+
+
+RULES[native.torch_name(native.UNPACK_INT4)] = unpack_int4
 
 
 def _labels(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:

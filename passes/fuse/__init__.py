@@ -4,7 +4,7 @@
    wherever one would exceed the `limits`.
 2. `grouping` merges trees into `groups` where `cost` says that one kernel beats two. Trees and
    groups of the same `structure` are planned once.
-3. `chaining` joins a matrix product with the groups around it, which `products` keeps apart from it.
+3. `chaining` joins a matrix product with the groups around it, which `products` keeps apart.
 4. `outline` makes a function of each chain, with `symbols` of its own, named by a hash of its IR.
 """
 

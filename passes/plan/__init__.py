@@ -20,7 +20,7 @@ from fxmlir.dialects.expr import Size
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.solving import Bindings
 from fxmlir.dialects.types import SymInt
-from fxmlir.passes.plan import forms
+from fxmlir.passes.plan import forms, libraries
 from fxmlir.passes.plan.forms import Form
 
 KERNEL_OP = "custom.fxmlir."
@@ -167,9 +167,23 @@ class _Planner:
             )
         uses = op.result in self.read_only, forms.used_items(op.result), ops.is_used(op.result)
         key = name, repr(native.arguments(op)), operands, op.result.type, native.is_pure(op), uses
+        if name in (native.LIBRARY_LINEAR, native.LIBRARY_CONV2D):
+            return self.library_op(op, operands)
         if key not in self.forms:
             self.forms[key] = forms.size(op, operands) if is_size_op else self.best(op, operands)
         return self.forms[key]
+
+    def library_op(self, op: ir.Operation, operands: Sequence[types.Type]) -> Form:
+        require(self.settings.device == "cpu", "its libraries are for the CPU")
+        for type_ in (*operands, result := types.type_of(op.result)):
+            forms.check_type(type_)
+        source = ops.producer(self.values[op.operands[1]])
+        is_given = source is None or source.name in plan.LOOKUPS
+        is_held = is_given and attributes.get(op, "frozen", False)
+        if not libraries.prefers_onednn(op, self.settings, is_held=is_held):
+            with contextlib.suppress(Unsupported):
+                return forms.product(op, operands)
+        return Form("plan.library", (result,), {plan.PACKS: True} if is_held else {})
 
     def best(self, op: ir.Operation, operands: Sequence[types.Type]) -> Form:
         with contextlib.suppress(Unsupported):

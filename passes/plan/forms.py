@@ -137,15 +137,17 @@ def _matrix_shape(a: Tensor, b: Tensor, rank: int) -> types.Shape:
 
 def product(op: ir.Operation, operands: Sequence[types.Type]) -> Form:
     tensors, named = _decoded(op, operands)
-    numbers = ("alpha", "beta") if op.name == plan.ADDMM else ()
-    counts = {plan.LINEAR: (2, 3), plan.ADDMM: (3,)}.get(op.name, (2,))
+    name = plan.LINEAR if op.name == native.LIBRARY_LINEAR else op.name
+    named.pop("frozen", None)
+    numbers = ("alpha", "beta") if name == plan.ADDMM else ()
+    counts = {plan.LINEAR: (2, 3), plan.ADDMM: (3,)}.get(name, (2,))
     fits = len(tensors) in counts and all(isinstance(x, Tensor) for x in tensors)
     given = {key: x for key, x in named.items() if (key, x) != ("bias", None)}
     fits &= all(key in numbers and type(x) in (int, float) for key, x in given.items())
     require(fits, "its arguments are unusual")
     dtype, *others = {x.dtype for x in (*tensors, types.tensor_of(op.result))}
     require(not others and dtype.name in _PRODUCT_DTYPES, "it converts, or multiplies integers")
-    if op.name == plan.LINEAR:
+    if name == plan.LINEAR:
         shape = _linear_shape(*tensors)
     elif op.name == plan.MATMUL:
         shape = _linear_shape(tensors[0], plan.transposed(tensors[1]))

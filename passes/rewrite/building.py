@@ -16,7 +16,7 @@ from fxmlir.passes import effects
 from fxmlir.passes.aliasing import Aliasing
 from fxmlir.passes.canonicalize import erase_dead
 
-_IS_VIEW: dict[str, Any] = {native.ALIASES: [0]}
+IS_VIEW: dict[str, Any] = {native.ALIASES: [0]}
 ATTENTION = "aten.scaled_dot_product_attention.default"
 # Ops that keep the row-major order of the elements, provided that they keep their number.
 RESHAPES = views.packets(Kind.IDENTITY, Kind.RESHAPE, Kind.EXPAND, Kind.SLICE) | {"clone"}
@@ -95,21 +95,41 @@ class Rewriter:
         self, name: str, role: str, result: types.Type, operands: Sequence[ir.Value], **attrs: Any
     ) -> ir.Value:
         """An ATen op, named after its origin and its role, as in `add_rows`."""
+        return self.call(f"aten.{name}", role, result, operands, **attrs)
+
+    def call(
+        self, name: str, role: str, result: types.Type, operands: Sequence[ir.Value], **attrs: Any
+    ) -> ir.Value:
+        """Likewise, any native op. Values among `attrs` are operands too, in their order."""
+        operands = list(operands)
+        for key in [key for key, value in attrs.items() if isinstance(value, ir.Value)]:
+            operands.append(attrs[key])
+            attrs[key] = OperandRef(len(operands) - 1)
         stem = "_".join(filter(None, (self._origin, role)))
         numbered = (f"{stem}_{n}" if n else stem for n in itertools.count())
         node = next(node for node in numbered if node not in self._names)
         self._names.add(node)
         attrs |= {native.NODE: node, native.MADE_FOR: self._origin}
         with ir.Location.name(node, ir.Location.current):
-            return ops.create(f"aten.{name}", [types.to_ir(result)], operands, attrs).result
+            return ops.create(name, [types.to_ir(result)], operands, attrs).result
+
+    def copy(self, x: ir.Value, type_: Tensor, role: str) -> ir.Value:
+        """Into a new tensor, which is contiguous or else has channels last."""
+        layout = {"torch": "contiguous_format" if is_contiguous(type_) else "channels_last"}
+        return self.make("clone.default", role, type_, [x], memory_format=layout)
+
+    def hoist(self, constant: ir.Value, user: ir.Operation) -> None:
+        """Moves the ops that compute a constant, so that they come before an op."""
+        if (op := ops.producer(constant)) is not None and user.is_before_in_block(op):
+            for operand in op.operands:
+                self.hoist(operand, user)
+            op.move_before(user)
 
     def reshape(self, x: ir.Value, shape: Sequence[Size], role: str) -> ir.Value:
         """`x` as a contiguous tensor of another shape, copied only if it must be."""
         type_ = types.tensor_of(x)
         if not is_contiguous(type_):
-            dense = Tensor(type_.shape, type_.dtype, device=type_.device)
-            layout = {"torch": "contiguous_format"}
-            x = self.make("clone.default", role, dense, [x], memory_format=layout)
+            x = self.copy(x, Tensor(type_.shape, type_.dtype, device=type_.device), role)
         if type_.shape == tuple(shape):
             return x
         operands, sizes = [x], list[int | OperandRef]()
@@ -119,14 +139,14 @@ class Rewriter:
                 with ir.Location.unknown():
                     operands.append(ops.create("fx.size", [types.to_ir(SymInt(size))]).result)
         result = Tensor(tuple(shape), type_.dtype, device=type_.device)
-        return self.make("reshape.default", role, result, operands, shape=sizes, **_IS_VIEW)
+        return self.make("reshape.default", role, result, operands, shape=sizes, **IS_VIEW)
 
     def transpose(self, x: ir.Value, role: str) -> ir.Value:
         """`x` with its last two dimensions swapped."""
         type_ = types.tensor_of(x)
         shape, strides = ((*of[:-2], of[-1], of[-2]) for of in (type_.shape, type_.strides))
         result = types.strided(shape, type_.dtype, strides, type_.device)
-        return self.make("transpose.int", role, result, [x], dim0=-2, dim1=-1, **_IS_VIEW)
+        return self.make("transpose.int", role, result, [x], dim0=-2, dim1=-1, **IS_VIEW)
 
     def record(self, op: ir.Operation) -> None:
         """Counts a match: this op, new or changed, now computes the elements of its origin."""

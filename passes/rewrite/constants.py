@@ -1,7 +1,11 @@
 """Marks the last op of each computation that depends on weights and on nothing else.
 
-The weights are not in the IR, so whoever holds them computes the marked values.
+The weights are not in the IR, so whoever holds them computes the marked values. Under `freeze`,
+what unpacks a quantised or narrow weight is not marked: it is better done in registers.
 """
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from fxmlir.dialects import attributes, native, ops, program, types
 from fxmlir.dialects.bindings import ir
@@ -12,34 +16,81 @@ _WEIGHTS = (native.PARAMETER, native.ATTRIBUTE)
 
 
 def run(module: ir.Operation) -> None:
+    settings = program.Settings.read(module)
     for function in program.graphs(module):
-        body, aliasing = ops.children(function), Aliasing(function)
-        roots = (ops.producer(aliasing.root(value)) for op in body for value in native.written(op))
-        written = {attributes.get(op, "py.target") for op in roots if op is not None}
-        constants: dict[ir.Value, bool] = {}  # and whether a weight goes into each
-        for op in body:
-            if op.name in _WEIGHTS:
-                is_tensor = isinstance(types.type_of(op.result), Tensor)
-                if is_tensor and attributes.get(op, "py.target") not in written:
-                    constants[op.result] = True
-            elif _can_run_early(op) and all(value in constants for value in op.operands):
-                constants[op.result] = any(constants[value] for value in op.operands)
+        constants = _constants(function)
         needed: set[ir.Value] = set()
-        for op in reversed(body):
+        for op in reversed(ops.children(function)):
             if not op.results or op.results[0] not in constants:
                 needed.update(op.operands)
-            elif op.result in needed and op.name not in _WEIGHTS:
-                is_view = native.is_view(op) and op.name != native.GETITEM
-                is_tensor = isinstance(types.type_of(op.result), Tensor)
-                if constants[op.result] and is_tensor and not is_view and not _is_piece(op):
-                    op.attributes[native.CONSTANT] = ir.UnitAttr.get()
-                else:
+            elif op.result in needed and not _is_weight(op):
+                constant, type_ = constants[op.result], types.type_of(op.result)
+                is_view = (native.is_view(op) and op.name != native.GETITEM) or _is_piece(op)
+                if not constant.weights or not isinstance(type_, Tensor) or is_view:
                     needed.update(op.operands)
+                elif not (settings.frozen and constant.widens_to(type_)):
+                    op.attributes[native.CONSTANT] = ir.UnitAttr.get()
+
+
+@dataclass(frozen=True)
+class _Constant:
+    weights: frozenset[ir.Value]  # that go into it
+
+    def widens_to(self, type_: Tensor) -> bool:
+        """Whether it is larger than its weights, and the largest of those has narrower elements."""
+
+        def size(of: Tensor) -> int:
+            return program.typical(of.numel, {}) * of.dtype.bytes
+
+        sources = list(map(types.tensor_of, self.weights))
+        largest = max(sources, key=size).dtype
+        is_narrower = largest.is_quantised or largest.bits < type_.dtype.bits
+        return is_narrower and size(type_) > sum(map(size, sources))
+
+
+def _is_weight(op: ir.Operation) -> bool:
+    if op.name == native.INNER_TENSOR:
+        return (whole := ops.producer(op.operands[0])) is not None and _is_weight(whole)
+    return op.name in _WEIGHTS
+
+
+def _unwritten_weights(function: ir.Operation) -> Iterator[ir.Value]:
+    body, aliasing = ops.children(function), Aliasing(function)
+
+    def path(value: ir.Value) -> str | None:
+        op = ops.producer(aliasing.root(value))
+        return None if op is None else attributes.get(op, "py.target")
+
+    written = {path(value) for op in body for value in native.written(op)}
+    for op in filter(_is_weight, body):
+        if isinstance(types.type_of(op.result), Tensor) and path(op.result) not in written:
+            yield op.result
+
+
+def weights(function: ir.Operation) -> set[ir.Value]:
+    """The tensors that its module holds, and that it never writes."""
+    return set(_unwritten_weights(function))
+
+
+def _constants(function: ir.Operation) -> dict[ir.Value, _Constant]:
+    found = {value: _Constant(frozenset({value})) for value in _unwritten_weights(function)}
+    for op in ops.children(function):
+        if _can_run_early(op) and all(value in found for value in op.operands):
+            found[op.result] = _Constant(
+                frozenset().union(*(found[x].weights for x in op.operands))
+            )
+    return found
+
+
+def fixed(function: ir.Operation) -> set[ir.Value]:
+    """The weights, and the tensors that `freeze` will compute from them."""
+    constants = ((x, types.type_of(x), c) for x, c in _constants(function).items() if c.weights)
+    return {x for x, type_, c in constants if isinstance(type_, Tensor) and not c.widens_to(type_)}
 
 
 def _can_run_early(op: ir.Operation) -> bool:
     """Whether it gives the same each time, in storage that nothing changes or keeps."""
-    known = op.name.startswith("aten.") or op.name == native.GETITEM
+    known = op.name.startswith("aten.") or op.name in (native.GETITEM, *native.QUANTISERS)
     return known and native.is_pure(op) and native.IDENTITY not in op.attributes
 
 

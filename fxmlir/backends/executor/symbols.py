@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from fxmlir import torch_internals
 from fxmlir.dialects.errors import Unsupported
 
 _TORCH_LIBRARIES = ("libtorch_cpu", "libtorch_python", "libtorch_cuda")
@@ -38,6 +39,13 @@ def code(kind: str, name: str) -> int:
     except Unsupported:
         raise Unsupported(f"torch's C interface does not know the {kind} {name}") from None
     return int(ctypes.CFUNCTYPE(ctypes.c_int32)(function)())
+
+
+def new_handle(tensor: torch.Tensor, place: int) -> int:
+    """Stores a handle to a tensor at an address. Returns the status."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+    function = prototype(address("aoti_torch_new_tensor_handle"))
+    return int(function(id(tensor) + torch_internals.handle_offset(), place))
 
 
 def device_code(device: torch.device) -> int:

@@ -1,0 +1,62 @@
+"""Computes what the pass `fold-constants` marks. That takes the weights, which only FX has."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from fxmlir.driver import Compilation
+from fxmlir.frontend import copies
+from fxmlir.options import Options
+from fxmlir.pipeline import graphs
+
+Marked = Mapping[str, Sequence[str]]  # the names of nodes, by the path of their graph
+
+
+def evaluate(root: GraphModule, wanted: Sequence[Node]) -> list[torch.Tensor]:
+    needed = graphs.ancestors(wanted)
+    graph, nodes = copies.copy_nodes(filter(needed.__contains__, root.graph.nodes))
+    graph.output([nodes[node] for node in wanted])
+    with torch.inference_mode(False), torch.no_grad():
+        return list(Interpreter(root, graph=graph).run())
+
+
+def add_buffer(root: GraphModule, name: str, value: torch.Tensor, *, persistent: bool) -> Node:
+    """Returns a node that reads it, at the graph's insertion point."""
+    while hasattr(root, name):
+        name += "_"
+    root.register_buffer(name, value, persistent=persistent)
+    return root.graph.get_attr(name)
+
+
+def as_buffers(root: GraphModule, nodes: Sequence[Node], *, persistent: bool) -> None:
+    """Changes the module. The nodes are left in its graph, unused."""
+    for node, value in zip(nodes, evaluate(root, nodes), strict=True):
+        with root.graph.inserting_before(node):
+            held = add_buffer(root, f"folded_{node.name}", value, persistent=persistent)
+        node.replace_all_uses_with(held, propagate_meta=True)
+
+
+def mark(
+    compilation: Compilation, root: GraphModule, path: str, options: Options, user: str
+) -> Marked:
+    if any(tensor.is_meta for tensor in (*root.parameters(), *root.buffers())):
+        raise ValueError(f"{user} needs the weights, and some are still meta tensors")
+    return compilation.rewrite(root, path, "fold-constants", options, lambda _: True)
+
+
+def _fold(marked: Marked, root: GraphModule, path: str) -> GraphModule:
+    if not marked.get(path):
+        return root
+    result: GraphModule = graphs.duplicate(root)
+    as_buffers(result, [n for n in result.graph.nodes if n.name in marked[path]], persistent=False)
+    return graphs.clean(result)
+
+
+def fold(compilation: Compilation, root: GraphModule, path: str, marked: Marked) -> GraphModule:
+    if not any(marked.values()):
+        return root
+    exported = compilation.export(root, path)
+    folded: GraphModule = graphs.each_with_path(exported, functools.partial(_fold, marked), path)
+    return folded

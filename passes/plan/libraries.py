@@ -1,0 +1,58 @@
+"""Chooses this machine's library for an op of `fxmlir_library`, and says how to call it."""
+
+from typing import Any
+
+import torch
+
+from fxmlir import library_ops
+from fxmlir.backends.executor.arguments import Argument, Call, Packed, Present
+from fxmlir.dialects import attributes, expr, native, plan, products, program, types
+from fxmlir.dialects.attributes import OperandRef
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import F32
+from fxmlir.dialects.ops import require
+
+# MKL packs a weight in each call, and then runs a little faster. It takes so many rows to gain.
+_ROWS_FOR_MKL = 256
+
+
+def prefers_onednn(op: ir.Operation, settings: program.Settings, *, is_held: bool) -> bool:
+    """`is_held` says that the weight can be packed once. Raises if no library can run the op."""
+    result, is_there = types.tensor_of(op.result), torch.backends.mkldnn.is_available()
+    if op.name == native.LIBRARY_CONV2D:
+        has_type = result.dtype is F32 or products.BFLOAT16_DOT in settings.features
+        require(is_there and has_type, f"oneDNN cannot convolve {result.dtype} on this machine")
+        return True
+    rows = settings.typical(expr.product(result.shape[:-1]))
+    is_faster = products.FAST_ONEDNN in settings.features or (is_held and rows < _ROWS_FOR_MKL)
+    return is_there and is_faster and result.dtype is F32
+
+
+def onednn_call(step: ir.Operation) -> Call:
+    """For a `plan.library` whose callee is one of those ops."""
+    named = native.arguments(step)
+    x, weight, *rest = native.leading(step, named)
+    given: dict[str, Any] = dict(zip(("bias", "residual"), rest, strict=False)) | named
+
+    def optional(value: OperandRef | str | None) -> Argument:
+        return 0 if value is None else Present(value)
+
+    def packed(name: str, *options: Any) -> Argument:
+        return Packed(weight, name, options) if attributes.get(step, plan.PACKS) else weight
+
+    bias, no_scalars = optional(given.get("bias")), ((), 0)
+    if plan.callee(step) == native.LIBRARY_LINEAR:
+        rows = expr.product(types.tensor_of(step.result).shape[:-1])
+        matrix = packed("_reorder_linear_weight", program.typical(rows, {}))
+        return Call("mkldnn::_linear_pointwise", "", (x, matrix, bias, "none", *no_scalars), 1)
+    options = tuple(given[key] for key in ("padding", "stride", "dilation", "groups"))
+    shape = tuple(program.typical(n, {}) for n in types.tensor_of(step.operands[0]).shape)
+    convolution = packed("_reorder_convolution_weight", *options, shape), bias, *options
+    activation, name = (
+        library_ops.ACTIVATIONS.get(given["activation"]),
+        "mkldnn::_convolution_pointwise",
+    )
+    if given["residual"] is None:
+        return Call(name, "", (x, *convolution, activation or "none", *no_scalars), 1)
+    post_ops = "add", 0, optional(activation), *no_scalars
+    return Call(name, "binary", (x, given["residual"], *convolution, *post_ops), 1)

@@ -1,0 +1,171 @@
+"""Moves work onto weights that will not change, for `fold-constants` to do once.
+
+    batch_norm(conv(x, w, b))         ->  conv(x, w * s, (b - mean) * s + beta)
+    linear(x, a), linear(x, b)        ->  the two parts of linear(x, cat([a, b]))
+    x @ w                             ->  linear(x, contiguous(w.T)), whose rows a kernel streams
+
+Here `s = gamma / sqrt(variance + eps)`, in float32 at least.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fxmlir.dialects import attributes, expr, native, ops, program, types
+from fxmlir.dialects.attributes import OperandRef
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.types import Tensor
+from fxmlir.passes.decompose import policy
+from fxmlir.passes.rewrite import building, constants, matching
+from fxmlir.passes.rewrite.building import Rewriter
+from fxmlir.passes.rewrite.matching import Convolution, Linear
+
+_BATCH_NORMS = ("aten.batch_norm.default", "aten._native_batch_norm_legit_no_training.default")
+
+
+def run(module: ir.Operation) -> None:
+    settings = program.Settings.read(module)
+    for function in program.graphs(module):
+        for step in (_fold_batch_norms, _merge_linears):
+            with Rewriter(function, "freeze") as rewriter:
+                step(rewriter, function, settings)
+
+
+def _normalised(norm: ir.Operation) -> ir.Operation | None:
+    """The op that gives a batch norm's result, if nothing needs its statistics."""
+    if not isinstance(types.type_of(norm.result), tuple):
+        return norm
+    used = [user for user in ops.users(norm.result) if any(map(ops.is_used, user.results))]
+    return used[0] if len(used) == 1 and attributes.get(used[0], "arg1") == 0 else None
+
+
+def _scaled_parameters(
+    rewriter: Rewriter, layer: Linear | Convolution, norm: dict[str, Any]
+) -> list[ir.Value]:
+    weight = layer.rows_of_weight(rewriter) if isinstance(layer, Linear) else layer.weight
+    old = types.tensor_of(weight)
+    vector = Tensor(old.shape[:1], old.dtype.widened, device=old.device)
+
+    def make(name: str, type_: Tensor, *operands: ir.Value, **attrs: Any) -> ir.Value:
+        return rewriter.make(name, "folded", type_, operands, **attrs)
+
+    def converted(x: ir.Value, like: Tensor) -> ir.Value:
+        type_, layout = types.tensor_of(x), {"torch": "contiguous_format"}
+        result = Tensor(type_.shape, like.dtype, device=type_.device)
+        return make("_to_copy.default", result, x, dtype=like.dtype, memory_format=layout)
+
+    mean, variance = (converted(norm[key], vector) for key in ("running_mean", "running_var"))
+    scale = make("rsqrt.default", vector, make("add.Tensor", vector, variance, other=norm["eps"]))
+    if norm["weight"] is not None:
+        scale = make("mul.Tensor", vector, scale, converted(norm["weight"], vector))
+    bias = make("neg.default", vector, mean)
+    if layer.bias is not None:
+        bias = make("add.Tensor", vector, bias, converted(layer.bias, vector))
+    bias = make("mul.Tensor", vector, bias, scale)
+    if norm["bias"] is not None:
+        bias = make("add.Tensor", vector, bias, converted(norm["bias"], vector))
+    column = rewriter.reshape(scale, (old.shape[0], *[1] * (len(old.shape) - 1)), "folded")
+    wide = converted(weight, vector)
+    return [
+        converted(make("mul.Tensor", types.tensor_of(wide), wide, column), old),
+        converted(bias, old),
+    ]
+
+
+def _fold_batch_norms(
+    rewriter: Rewriter, function: ir.Operation, settings: program.Settings
+) -> None:
+    fixed = constants.fixed(function)
+    for op in [op for op in ops.children(function) if op.name in _BATCH_NORMS]:
+        source, last = ops.producer(op.operands[0]), _normalised(op)
+        if not (source and last and native.is_pure(op)) or policy.is_bypassed(op.name, settings):
+            continue
+        layer = Convolution.match(source, settings) or Linear.match(source, settings)
+        norm, result = matching.arguments(op), types.type_of(last.result)
+        if layer is None or norm.get("training") or not building.has_one_user(source.result):
+            continue
+        made = types.tensor_of(source.result)
+        has_channels = isinstance(layer, Convolution) or len(made.shape) == 2
+        is_fixed = all(x in fixed for x in (*layer.parameters, *list(op.operands)[1:]))
+        if not (has_channels and is_fixed and isinstance(result, Tensor)):
+            continue
+        if (result.runs, result.dtype) != (made.runs, made.dtype) or norm["running_var"] is None:
+            continue
+        with rewriter.in_place_of(last), ir.InsertionPoint(source):
+            for value in list(op.operands)[1:]:
+                rewriter.hoist(value, source)
+            operands = [layer.x, *_scaled_parameters(rewriter, layer, norm)]
+            if isinstance(layer, Linear):
+                folded = rewriter.make("linear.default", "", made, operands)
+            else:
+                name = f"conv{len(made.shape) - 2}d.default"
+                folded = rewriter.make(name, "", made, operands, **layer.options)
+            rewriter.replace(last, folded)
+
+
+def _joined(rewriter: Rewriter, pieces: Sequence[ir.Value], role: str) -> ir.Value:
+    first, *others = found = [types.tensor_of(piece) for piece in pieces]
+    type_ = Tensor(
+        (sum(t.shape[0] for t in found), *first.shape[1:]), first.dtype, device=first.device
+    )
+    if not others:
+        return pieces[0] if building.is_contiguous(first) else rewriter.copy(pieces[0], type_, role)
+    listed = [OperandRef(at) for at in range(len(pieces))]
+    return rewriter.make("cat.default", role, type_, pieces, tensors=listed)
+
+
+def _merge(rewriter: Rewriter, layers: Sequence[Linear]) -> None:
+    first, results = layers[0], [types.tensor_of(layer.op.result) for layer in layers]
+    with rewriter.in_place_of(first.op):
+        for value in (value for layer in layers for value in layer.parameters):
+            rewriter.hoist(value, first.op)
+        operands = [
+            first.x,
+            _joined(rewriter, [x.rows_of_weight(rewriter) for x in layers], "weights"),
+        ]
+        if first.bias is not None:
+            operands.append(_joined(rewriter, [x.parameters[1] for x in layers], "biases"))
+        shape = (*results[0].shape[:-1], sum(result.shape[-1] for result in results))
+        whole = replace(results[0], shape=shape, layout=None)
+        merged = rewriter.make("linear.default", "merged", whole, operands)
+        if len(layers) == 1:
+            rewriter.replace(first.op, merged)
+            return
+    start: expr.Size = 0
+    for layer, result in zip(layers, results, strict=True):
+        with rewriter.in_place_of(layer.op):
+            type_ = types.strided(result.shape, result.dtype, whole.strides, result.device)
+            bounds = {"dim": -1, "start": start, "end": (start := start + result.shape[-1])}
+            part = rewriter.make(
+                "slice.Tensor", "part", type_, [merged], **bounds, **building.IS_VIEW
+            )
+            rewriter.replace(layer.op, rewriter.copy(part, replace(result, layout=None), "whole"))
+
+
+def _input_of(layer: Linear) -> tuple[ir.Value, types.Shape]:
+    """AOTAutograd gives each `mm` a view of its own."""
+    x = layer.x
+    while (
+        (view := ops.producer(x)) is not None and native.is_view(view) and building.is_reshape(view)
+    ):
+        x = view.operands[0]
+    return x, types.tensor_of(layer.x).shape
+
+
+def _merge_linears(rewriter: Rewriter, function: ir.Operation, settings: program.Settings) -> None:
+    """A weight that has other users is left alone, since it would then be held twice."""
+    fixed: Container[ir.Value] = constants.fixed(function)
+    writes, body = building.Writes(function), ops.children(function)
+    layers = [x for op in body if (x := Linear.match(op, settings)) and op.result not in fixed]
+    uses = Counter(layer.weight for layer in layers)
+    sharing: dict[Any, list[Linear]] = defaultdict(list)
+    for layer in layers:
+        is_own = uses[layer.weight] == 1 and building.has_one_user(layer.weight)
+        if is_own and all(value in fixed for value in layer.parameters):
+            group = sharing[_input_of(layer), layer.bias is None]
+            group += [] if group and writes.change(layer.x, group[0].op, layer.op) else [layer]
+    for group in sharing.values():
+        if len(group) > 1 or group[0].is_transposed:
+            # Again, since an earlier merge may have replaced their input.
+            _merge(rewriter, [x for layer in group if (x := Linear.match(layer.op, settings))])
