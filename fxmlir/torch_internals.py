@@ -344,6 +344,13 @@ def inductor_without_guards(
     return _inductor.compile(graph, list(inputs), options)
 
 
+def inductor_freezing(is_on: bool) -> contextlib.AbstractContextManager[Any]:
+    """For benchmarks. Dynamo reads it too, so it cannot be one of `torch.compile`'s options."""
+    from torch._inductor import config
+
+    return cast(contextlib.AbstractContextManager[Any], config.patch(freezing=is_on))
+
+
 def guards_of(exported: torch.export.ExportedProgram) -> list[str]:
     """The very list that it saves: source for conditions on its inputs, which are in a dict `L`."""
     return exported._guards_code

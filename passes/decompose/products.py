@@ -120,13 +120,8 @@ def weight_int8pack_mm(site: Site, x: Value, weight: Value, scales: Value) -> Va
 
 def unpack_int4(site: Site, packed: Value) -> Value:
     """In 32 bits throughout, since a CPU has no shifts of bytes."""
-    words = packed.reshape(
-        (
-            packed.shape[0],
-            expr.floordiv(site.shape[1], products.INT4_BLOCK),
-            products.INT4_BLOCK // 2,
-        )
-    ).widen()
+    blocks = expr.floordiv(site.shape[1], products.INT4_BLOCK)
+    words = packed.reshape((packed.shape[0], blocks, products.INT4_BLOCK // 2)).widen()
     low = words & 15 if packed.dtype is U8 else apply("shr", apply("shl", words, 28), 28)
     return values.concat([low, apply("shr", words, 4)], 2).reshape(site.shape).to(packed.dtype)
 

@@ -9,6 +9,9 @@ For two rows and two columns at a time, each step loads four vectors and uses ea
 A last block that would reach past the end repeats the last row or column instead. No sum changes
 its order, so a row's bits do not depend on how many others there are.
 
+With few rows, the columns of a block lie far apart and not side by side. Each is then a stream of
+its own through memory, and a core reads four of those half as fast again as one.
+
 The depth is unrolled too, and its copies are added up before they meet the accumulator. That takes
 both halves of a byte of int4 from one load, and multiplies by a group's scale once.
 """
@@ -18,56 +21,22 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fxmlir.dialects import attributes, expr, kernel, ops, products, types
+from fxmlir.dialects import attributes, expr, kernel, ops, products
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import F32
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.target import Target
-from fxmlir.dialects.types import Tensor
 from fxmlir.passes.schedule import reshaping, scalars
 from fxmlir.passes.schedule.dots import Dot, Dots
 from fxmlir.passes.schedule.styles import Lengths
 
 _MOST_ROWS = 4
-_CHAINS = 8  # independent sums, which keep two FMA units busy
+_STREAMS = 4  # of weights, for one row
 _UNROLLED = 4  # vectors of the depth in one step, where that is worth unrolling
 _CACHE_LINE = 64  # bytes
 _LANE, _REST = "l", "t"  # new inner axes: within a vector, and after the last whole step
 
 Places = dict[str, Size]  # an expression for each axis that is replaced
-
-
-def stage_left(nest: Nest, function: ir.Operation) -> list[Nest]:
-    """For quantised weights, a nest that first widens the left operand and lays it out as they are.
-
-    Returns the nests that take this one's place.
-    """
-    dots, made = Dots(nest), []
-    if not dots.is_quantised or nest.style != "rows":
-        return [nest]
-    lefts = {dot.left: nest.axes[dot.left] for dot in dots.all}
-    terms = [(nest.sources(dot.op)[0], dot.left) for dot in dots.all]
-    staged: dict[ir.Value, ir.Value] = {}
-    for left, axes in lefts.items():
-        is_load = left.name == "kernel.load"
-        if not axes or (is_load and expr.stride_of(kernel.offset(left), nest.inner[-1]) == 1):
-            continue
-        within = dots.within_element
-        order = [a for a in nest.extents if a not in within]
-        order[-1:-1] = within
-        extents = {axis: nest.extents[axis] for axis in order if axis in axes}
-        type_ = Tensor(tuple(extents.values()), kernel.dtype_moved(left))
-        buffer = ops.body(function).add_argument(types.to_ir(type_), left.location)
-        at = expr.dot(list(map(expr.symbol, extents)), type_.strides)
-        made.append(kernel.create_nest(extents, len(extents), "flat", phase=-1))
-        with ir.InsertionPoint(ops.body(made[-1])), left.location:
-            scalars.store(buffer, reshaping.Copier(nest, {}, extents).value(left), at)
-        with ir.InsertionPoint(left), left.location:
-            staged[left.result] = scalars.addressed("kernel.load", type_.dtype, [buffer], {}, at)
-    for term, left in terms:
-        term.operands[0] = staged.get(left.result, left.result)
-    return list(map(reshaping.coalesce, [*made, nest.op]))
 
 
 @dataclass
@@ -96,8 +65,8 @@ def _unroll_depth(dots: Dots, target: Target) -> _Depth:
         if (left_over := expr.mod(length, most)) != 0:
             extents[_REST] = left_over
             found.rest = {last: most * expr.floordiv(length, most) + expr.symbol(_REST)}
-    elif dots.is_quantised and isinstance(length, int):
-        lanes = target.vector_bits // F32.bits
+    elif isinstance(length, int) and (dots.is_quantised or dots.is_one_row):
+        lanes = target.vector_bits // kernel.dtype_moved(dots.all[0].op).bits
         if count := next((n for n in range(most, 0, -1) if length % (n * lanes) == 0), 0):
             extents[last], extents[_LANE] = length // (count * lanes), lanes
             if extents[last] == 1:
@@ -122,7 +91,7 @@ def _columns_at_a_time(dots: Dots, depth: _Depth, rows: int, target: Target) -> 
     is_split = dots.are_bfloat16 and products.BFLOAT16_DOT not in target.features
     held = len(depth.copies) * (1 + is_split)  # registers for one operand's share of a step
     if rows == 1:
-        most = _CHAINS // min(len(depth.copies), 2)
+        most = _STREAMS
     else:
         most = (registers - held - is_split) // (rows + held)
     most, extent = max(most // len(dots.all), 1), dots.nest.extents[dots.columns[-1]]
@@ -158,6 +127,10 @@ class _Block:
             outer[self.column] = expr.ceildiv(outer[self.column], self.columns)
         self.row_blocks = expr.ceildiv(rows, self.rows)
         self.row_block: Size = 0
+        is_in_place = any(
+            map(nest.is_in_place, nest.writes)
+        )  # then no two items may share a column
+        self.is_spread = not is_in_place and (self.row_blocks == 1 or self.rows == 1)
         if self.row_blocks != 1:
             outer[dots.rows[0]], self.row_block = self.row_blocks, expr.symbol(dots.rows[0])
         if nest.across is not None:
@@ -171,7 +144,8 @@ class _Block:
         index = self.ranges.unravel(at, [nest.extents[axis] for axis in axes])
         found: Places = dict(zip(axes, index, strict=True))
         if self.column is not None:
-            at = self.columns * expr.symbol(self.column) + column
+            block, blocks = expr.symbol(self.column), self.extents[self.column]
+            at = column * blocks + block if self.is_spread else self.columns * block + column
             found[self.column] = self.ranges.minimum(at, nest.extents[self.column] - 1)
         return found
 
@@ -196,8 +170,9 @@ class _Block:
         assert total is not None
         if scale is not None:
             total = scalars.apply("mul", total, copiers[0].value(scale))
-        is_dot = scale is not None or len(copiers) == 1
-        return scalars.reduce(total, "sum", axes, dot="single" if is_dot else None)
+        elif len(copiers) > 1:  # a dot takes a product, and LLVM drops the factor
+            total = scalars.apply("mul", total, 1)
+        return scalars.reduce(total, "sum", axes, dot="single")
 
     def add_copy(self, places: Places) -> _Copier:
         """Of the sums, for one row and column. Returns what will copy the ops that follow them."""
@@ -217,17 +192,27 @@ class _Block:
                 after.copies[dot.op] = total
         return after
 
-    def prefetches(self) -> Mapping[ir.Value, Size]:
-        """Asks for the next block's weights, a share of them in each pass over this block's."""
-        dots, found = self.dots, dict[ir.Value, Size]()
+    def ahead(self) -> tuple[Size | None, int]:
+        """How many bytes ahead to ask for weights, and for how many of a block's columns.
+
+        For one row the processor's own prefetcher does better. Where a block of columns takes
+        several passes, each asks for its share of the next block, so that memory is never idle.
+        """
+        dots, passes = self.dots, self.row_blocks
         if self.nest.style == "columns":
-            stride, count = dots.weight_stride(self.nest.inner[-1]), 2 * len(self.depth.copies)
-            share, ahead = 1, stride and count * stride
-        else:
-            stride = dots.weight_stride(dots.columns[-1]) if dots.columns else None
-            passes = self.row_blocks if isinstance(self.row_blocks, int) else 1
-            share = math.ceil(self.columns / passes)
-            ahead = stride and (self.columns + (passes > 1) * share * self.row_block) * stride
+            stride = dots.weight_stride(self.nest.inner[-1])
+            return stride and 2 * len(self.depth.copies) * stride, 1
+        if self.rows == 1 or self.column is None or not (stride := dots.weight_stride(self.column)):
+            return None, 0
+        if self.is_spread:
+            return stride, self.columns
+        if not isinstance(passes, int) or passes == 1:
+            return self.columns * stride, self.columns
+        share = math.ceil(self.columns / passes)
+        return (self.columns + share * self.row_block) * stride, share
+
+    def prefetches(self) -> Mapping[ir.Value, Size]:
+        dots, (ahead, share), found = self.dots, self.ahead(), dict[ir.Value, Size]()
         weights = dict.fromkeys(dot.weight for dot in dots.all if dot.weight is not None and ahead)
         for weight, column in itertools.product(weights, range(share)):
             asked: list[Size] = []

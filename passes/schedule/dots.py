@@ -50,6 +50,11 @@ class Dots:
         return is_narrow and kernel.dtype_moved(op).is_float
 
     @property
+    def is_one_row(self) -> bool:
+        """Of operands that fill their lanes. Then registers are to spare, and memory is the limit."""
+        return not (self.rows or self.are_bfloat16 or self.are_bytes)
+
+    @property
     def within_element(self) -> list[str]:
         """The inner axes that choose among the weights that one element of memory holds."""
         nest, weight = self.nest, self.weight

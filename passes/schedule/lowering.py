@@ -6,7 +6,7 @@ from typing import Any
 
 from fxmlir.dialects import expr, fx, kernel, ops, types
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, BOOL, F16, F32, I8, I64
+from fxmlir.dialects.dtypes import BOOL, F32, I8, I64
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.target import Target
 from fxmlir.passes.schedule import scalars, weights
@@ -65,13 +65,8 @@ class _Lowering:
         (source,), target = point.operands, point.definition.type.dtype
         if self.context.fast and target is F32 and source.definition.attrs.get("implicit"):
             return self.values[source.operands[0]]
-        is_rounded = source.definition.name == "fx.cast" and source.definition.type.dtype in (
-            BF16,
-            F16,
-        )
-        if source in self.unpacked and is_rounded and target is F32:
-            (unrounded,) = source.operands
-            return scalars.cast(self.values[unrounded], unrounded.definition.type.dtype, F32)
+        if source in self.unpacked and target.bits >= 32:
+            source = weights.before_narrowing(source)
         return scalars.cast(self.values[source], source.definition.type.dtype, target)
 
     def check(self, point: Point, ok: ir.Value) -> None:

@@ -16,6 +16,7 @@ from fxmlir.passes.schedule import (
     lowering,
     reshaping,
     splitting,
+    staging,
     styles,
     tiling,
     vectorizing,
@@ -61,7 +62,7 @@ class Scheduler:
             style, parallel = styles.choose(found, target, self.lengths)
         nests = [reshaping.coalesce(lowering.lower(found, style, parallel, self.context))]
         if found.only_multiplies and target.processor == "cpu":
-            nests = blocking.stage_left(nests[0], function)
+            nests = staging.stage_left(nests[0], function)
         pieces = (piece for nest in nests for piece in reshaping.separate(nest))
         phases = (phase for piece in pieces for phase in splitting.split(piece, function, target))
         return list(map(self.arrange, phases))

@@ -46,7 +46,9 @@ def apply(primitive: str, *operands: ir.Value | float) -> ir.Value:
         predicates = kernel.FLOAT_PREDICATES if dtype.is_float else kernel.INT_PREDICATES
         return build(name, BOOL, *args, predicate=predicates[primitive])
     if primitive in ("shl", "shr"):
-        args[1] = apply("and", args[1], dtype.bits - 1)
+        amount = ops.producer(args[1], "arith.constant")
+        if amount is None or attributes.get(amount, "value") not in range(dtype.bits):
+            args[1] = apply("and", args[1], dtype.bits - 1)
     elif primitive in ("div", "rem") and not dtype.is_float:
         # Dividing by 0 traps, and so does the least integer by -1. Both divide by 1 instead.
         x, y = args

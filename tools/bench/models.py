@@ -1,84 +1,115 @@
-"""The model benchmark: the zoo, and SmolLM2's prefill and decode."""
+"""The model benchmark: the zoo, and pretrained models that decode and serve."""
 
 import functools
-from collections.abc import Sequence
+import importlib.util
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 import fxmlir
+from fxmlir import torch_internals
 from fxmlir.dialects import errors
-from fxmlir.tools.bench import timing, zoo
+from fxmlir.tools.bench import timing, workloads, zoo
 from fxmlir.tools.bench.results import Result
 from fxmlir.tools.steps import Skip
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PHASES = ("prefill", "decode")
-_PROMPT, _CACHE = 128, 256  # tokens
+Inputs = Sequence[torch.Tensor]
+Racer = Callable[..., Any]
+
+_OUR_OPTIONS: dict[str, dict[str, Any]] = {
+    "fxmlir": {},
+    "fxmlir_fused": {"products": "fused"},
+    "fxmlir_frozen": {"freeze": True},
+}
+_PAUSE = 0.05  # seconds, after which no contender's idle threads still spin
+_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # of the difference from eager, in its norm
 
 
-def measure(
-    name: str, group: str, module: torch.nn.Module, inputs: Sequence[torch.Tensor]
-) -> Result:
-    torch.compiler.reset()
+def _ours(module: torch.nn.Module, inputs: Inputs) -> dict[str, Racer]:
+    compile_ = functools.partial(fxmlir.compile, module, inputs, strict=True)
+    return {label: compile_(**options) for label, options in _OUR_OPTIONS.items()}
+
+
+def _inductor(module: torch.nn.Module, inputs: Inputs, *, frozen: bool, **options: Any) -> Racer:
+    """Each gets a graph of its own, so that Dynamo compiles each."""
     exported = torch.export.export(module, tuple(inputs)).module()
-    racers: dict[str, Any] = {
-        "eager": module,
-        "inductor": torch.compile(exported, dynamic=False),
-        "fxmlir": fxmlir.compile(module, inputs, strict=True),
-    }
-    if inputs[0].is_cuda:
-        options = timing.DEPENDENT_LAUNCH
-        racers["inductor_pdl"] = torch.compile(exported, dynamic=False, options=options)
-    with timing.without_tf32():
-        expected = module(*inputs)
-        for label, racer in racers.items():
-            timing.require_agreement(f"{label} on {name}", racer(*inputs), expected, 1e-4)
+    compiled = torch.compile(exported, dynamic=False, **options)
+    with torch_internals.inductor_freezing(frozen):
+        compiled(*inputs)
+    return compiled
 
-    def call(racer: Any) -> None:
+
+def _onnxruntime(module: torch.nn.Module, inputs: Inputs) -> Racer:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.onnx"
+        torch.onnx.export(module, tuple(inputs), path, external_data=False, verbose=False)
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [entry.name for entry in session.get_inputs()]
+
+    def run(*given: torch.Tensor) -> list[torch.Tensor]:
+        feed = {name: x.numpy() for name, x in zip(names, given, strict=True)}
+        return list(map(torch.from_numpy, session.run(None, feed)))
+
+    return run
+
+
+def _reader(count: int, device: torch.device) -> Racer:
+    """Reads so many bytes once."""
+    memory = torch.ones(count // 4, device=device)
+    return lambda *_: memory.sum()
+
+
+def _race(name: str, group: str, racers: Mapping[str, Racer], inputs: Inputs) -> Result:
+    with timing.without_tf32():
+        expected = racers["eager"](*inputs)
+        dtype = torch_internals.tree_leaves(expected)[0].dtype
+        for label in racers.keys() - {"read"}:
+            actual = racers[label](*inputs)
+            timing.require_agreement(f"{label} on {name}", actual, expected, _LIMITS[dtype])
+
+    def call(racer: Racer) -> None:
         racer(*inputs)
         if inputs[0].is_cuda:
             torch.cuda.synchronize()
 
     calls = {label: functools.partial(call, racer) for label, racer in racers.items()}
-    return Result(name, group, "float32", timing.race(calls, rounds=15, turn=0.03))
-
-
-class DecodeStep(torch.nn.Module):
-    """One token against a static cache, whose tensors are this module's buffers."""
-
-    def __init__(self, model: Any, prompt: torch.Tensor) -> None:
-        super().__init__()
-        self.model = model
-        self.cache = transformers.StaticCache(config=model.config, max_cache_len=_CACHE)
-        model(prompt, past_key_values=self.cache, use_cache=True)
-        for number, layer in enumerate(self.cache.layers):
-            for name in ("keys", "values", "cumulative_length"):
-                self.register_buffer(f"{name}{number}", getattr(layer, name), persistent=False)
-
-    def forward(self, token: torch.Tensor, position: torch.Tensor) -> Any:
-        for layer in self.cache.layers:
-            layer.cumulative_length.copy_(position[0])
-        return self.model(token, past_key_values=self.cache, use_cache=True).logits
+    seconds = timing.race(calls, rounds=15, turn=0.05, pause=_PAUSE * ("onnxruntime" in calls))
+    return Result(name, group, str(dtype).removeprefix("torch."), seconds)
 
 
 @torch.no_grad()
-def smollm2(phase: str, device: str) -> Result:
+def pretrained(name: str, device: str) -> Result:
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
-    except OSError as error:
-        raise Skip(f"{SMOLLM2} cannot be had: {errors.describe(error)}") from None
-    model = model.to(device).eval().requires_grad_(False)
-    prompt = torch.randint(model.config.vocab_size, (1, _PROMPT), device=device)
-    if phase == "prefill":
-        prefill = zoo.Positional(model, ("input_ids",), use_cache=False, logits_to_keep=1)
-        return measure(phase, "SmolLM2", prefill, (prompt,))
-    step = (prompt[:, :1].clone(), torch.tensor([_PROMPT], device=device))
-    return measure(phase, "SmolLM2", DecodeStep(model, prompt), step)
+        module, inputs = workloads.WORKLOADS[name](device)
+    except (OSError, ImportError) as error:
+        raise Skip(f"its model cannot be had: {errors.describe(error)}") from None
+    torch.compiler.reset()
+    racers = {"eager": module, **_ours(module, inputs)}
+    if isinstance(module, workloads.DecodeStep):
+        racers["read"] = _reader(module.weight_bytes, inputs[0].device)
+        return _race(name, "decoding", racers, inputs)
+    racers["inductor_frozen"] = _inductor(module, inputs, frozen=True)
+    if device == "cpu" and all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript"))):
+        racers["onnxruntime"] = _onnxruntime(module, inputs)
+    return _race(name, "serving", racers, inputs)
 
 
 @torch.no_grad()
 def from_zoo(name: str, device: str) -> Result:
-    module, inputs = zoo.MODELS[name]()
-    return measure(name, "zoo", module.to(device), [x.to(device) for x in inputs])
+    module, given = zoo.MODELS[name]()
+    module, inputs = module.to(device), [x.to(device) for x in given]
+    torch.compiler.reset()
+    racers = {"eager": module, **_ours(module, inputs)}
+    racers["inductor"] = _inductor(module, inputs, frozen=False)
+    racers["inductor_frozen"] = _inductor(module, inputs, frozen=True)
+    if inputs[0].is_cuda:
+        options = timing.DEPENDENT_LAUNCH
+        racers["inductor_pdl"] = _inductor(module, inputs, frozen=False, options=options)
+    return _race(name, "zoo", racers, inputs)

@@ -16,6 +16,14 @@ from fxmlir.tools.steps import Outcome
 
 T = TypeVar("T")
 _INDUCTORS = ("inductor", "torch_compile", "inductor_pdl")
+_RIVALS = {"read": "reading", "onnxruntime": "ONNX Runtime", "inductor_frozen": "frozen Inductor"}
+_OURS = {
+    "fxmlir": "",
+    "fxmlir_fast": "fast ",
+    "fxmlir_no_pool": "no pool ",
+    "fxmlir_fused": "fused ",
+    "fxmlir_frozen": "frozen ",
+}
 
 
 @dataclass(frozen=True)
@@ -27,9 +35,12 @@ class Result:
     bytes: int | None = None  # read and written, each once
 
     @property
-    def inductor(self) -> float:
-        """The fastest of the ways to run it."""
-        return min(self.seconds[label] for label in _INDUCTORS if label in self.seconds)
+    def rival(self) -> tuple[str, float]:
+        """The name and the time of what its ratios are against, unless they say otherwise."""
+        if found := [self.seconds[label] for label in _INDUCTORS if label in self.seconds]:
+            return "Inductor", min(found)  # the fastest of the ways to run it
+        label = next(label for label in _RIVALS if label in self.seconds)
+        return _RIVALS[label], self.seconds[label]
 
     def __str__(self) -> str:
         ratios = (f"{ratio:.2f} {heading}" for heading, ratio in self.ratios().items())
@@ -37,14 +48,19 @@ class Result:
 
     def ratios(self) -> dict[str, float]:
         """Speed as a multiple of another's, by the heading of its column."""
-        ours = self.seconds["fxmlir"]
-        found = {"vs Inductor": self.inductor / ours}
-        for label, heading in (("fxmlir_fast", "fast"), ("fxmlir_no_pool", "no pool")):
-            if label in self.seconds:
-                found[f"{heading} vs Inductor"] = self.inductor / self.seconds[label]
+        seconds, (rival, theirs) = self.seconds, self.rival
+        found = {
+            f"{ours}vs {rival}": theirs / seconds[key]
+            for key, ours in _OURS.items()
+            if key in seconds
+        }
+        if "inductor_frozen" in seconds:
+            found["frozen vs frozen Inductor"] = (
+                seconds["inductor_frozen"] / seconds["fxmlir_frozen"]
+            )
         for label in ("eager", "copy"):
-            if label in self.seconds:
-                found[f"vs {label}"] = self.seconds[label] / ours
+            if label in seconds:
+                found[f"vs {label}"] = seconds[label] / seconds["fxmlir"]
         return found
 
 
@@ -81,9 +97,9 @@ def table(results: Sequence[Result]) -> str:
     blocks = []
     for group, members in _groups(results).items():
         headings = list(members[0].ratios())
-        rows = [[group, "dtype", "fxmlir µs", "Inductor µs", *headings]]
+        rows = [[group, "dtype", "fxmlir µs", f"{members[0].rival[0]} µs", *headings]]
         for r in members:
-            times = (f"{seconds * 1e6:,.1f}" for seconds in (r.seconds["fxmlir"], r.inductor))
+            times = (f"{seconds * 1e6:,.1f}" for seconds in (r.seconds["fxmlir"], r.rival[1]))
             rows.append([r.name, r.dtype, *times, *(f"{x:.2f}" for x in r.ratios().values())])
         means = (statistics.geometric_mean(r.ratios()[h] for r in members) for h in headings)
         rows.append(["geometric mean", "", "", "", *(f"{mean:.2f}" for mean in means)])
@@ -126,9 +142,9 @@ def chart(outcomes: Sequence[Outcome], title: str, path: Path) -> None:
         for i, dtype in enumerate(dtypes):
             bars = [r for r in members if r.dtype == dtype]
             places = [names.index(r.name) - 0.4 + (i + 0.5) * height for r in bars]
-            panel.barh(places, [r.ratios()["vs Inductor"] for r in bars], height, label=dtype)
+            panel.barh(places, [r.ratios()[f"vs {r.rival[0]}"] for r in bars], height, label=dtype)
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(title=group, xlabel="speed as a multiple of Inductor's")
+        panel.set(title=group, xlabel=f"speed as a multiple of {members[0].rival[0]}'s")
     panels[0].set_yticks(range(len(names)), names)
     panels[0].invert_yaxis()
     figure.legend(

@@ -38,15 +38,15 @@ def _kernel_cases(args: argparse.Namespace) -> list[Step]:
 
 
 def _model_cases(args: argparse.Namespace) -> list[Step]:
-    from fxmlir.tools.bench import models, zoo
+    from fxmlir.tools.bench import models, workloads, zoo
 
-    _require_known("model", args.only, known := [*zoo.MODELS, "smollm2"])
+    groups = {"zoo": zoo.MODELS, "decoding": workloads.DECODING, "serving": workloads.SERVING}
+    members = {**groups, "smollm2": ("prefill", "decode_f32")}
+    _require_known("model", args.only, [*zoo.MODELS, *workloads.WORKLOADS, *members])
     cases: dict[str, Callable[[str], Result]] = {}
-    for name in args.only or known:
-        if name == "smollm2":
-            cases |= {f"smollm2 {p}": functools.partial(models.smollm2, p) for p in models.PHASES}
-        else:
-            cases[name] = functools.partial(models.from_zoo, name)
+    for name in (name for given in args.only or groups for name in members.get(given, [given])):
+        measure = models.from_zoo if name in zoo.MODELS else models.pretrained
+        cases[name] = functools.partial(measure, name)
     return [Step(name, functools.partial(f, args.device), _LIMIT) for name, f in cases.items()]
 
 

@@ -24,8 +24,13 @@ def _elapsed(call: Call, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def race(calls: Mapping[str, Call], rounds: int = 15, turn: float = 0.01) -> dict[str, float]:
-    """The median seconds per call on the host's clock, over turns of about `turn` seconds."""
+def race(
+    calls: Mapping[str, Call], rounds: int = 15, turn: float = 0.01, pause: float = 0
+) -> dict[str, float]:
+    """The median seconds per call on the host's clock, over turns of about `turn` seconds.
+
+    Contenders with thread pools of their own need a `pause` before each turn.
+    """
     repeats = {}
     for name, call in calls.items():
         call()
@@ -34,6 +39,7 @@ def race(calls: Mapping[str, Call], rounds: int = 15, turn: float = 0.01) -> dic
     order = random.Random(0)  # lest one always follow the same neighbour
     for _ in range(rounds):
         for name, call in order.sample(list(calls.items()), len(calls)):
+            time.sleep(pause)
             call()  # refills the caches after the one before
             samples[name].append(_elapsed(call, repeats[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -4,12 +4,12 @@ import struct
 from collections.abc import Sequence
 
 from fxmlir.backends.llvm import host, lanes, narrow
-from fxmlir.backends.llvm.control import Externals, unless
+from fxmlir.backends.llvm.control import Externals, intrinsic, unless
 from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
 from fxmlir.backends.llvm.transcendentals import INLINE, MAX_ANGLE, PERIODIC
 from fxmlir.dialects import attributes, fx, kernel, traits, values
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, F16, F32, F64, I16
+from fxmlir.dialects.dtypes import BF16, F16, F32, F64, I16, I32
 from fxmlir.dialects.kernel import Nest
 
 # Those that LLVM has no instruction for, by their names in C.
@@ -20,6 +20,12 @@ _LIBRARY = {
 }
 # SLEEF's overflow before the result does. For a float32 operand, its float64 ones have room.
 _OVERFLOW_EARLY = ("math.sinh", "math.cosh", "math.asinh", "math.acosh")
+
+
+def _opaque(x: Lanes) -> Lanes:
+    """Keeps LLVM from narrowing what follows to bytes, for which x86 has no shifts."""
+    floats = x.as_float()
+    return Lanes(intrinsic("llvm.arithmetic.fence", floats.ir.type, floats.ir), F32, x.width).bits()
 
 
 class Instructions:
@@ -39,6 +45,8 @@ class Instructions:
                 if foreign or not self.odd_nans.isdisjoint(nest.sources(op)):
                     self.odd_nans.add(op)
         self.nest = nest
+        shifted = nest.named("arith.shli", "arith.shrsi") if nest.dots else ()
+        self.unpacked = {nest.sources(op)[0] for op in shifted if kernel.dtype_moved(op) is I32}
 
     def fits_bfloat16(self, op: ir.Operation, depth: int = 4) -> bool:
         """Whether rounding a float32 to bfloat16 is sure to change nothing."""
@@ -72,6 +80,8 @@ class Instructions:
             return narrow.round_to(operands[0], dtype, plain_nans=plain)
         if name == "arith.bitcast" and dtype.bits < 32:
             return narrow.from_bits(narrow.to_bits(operands[0], source), dtype)
+        if name in ("arith.extsi", "arith.extui") and op in self.unpacked and operands[0].width:
+            return _opaque(elementwise(name, dtype, *operands))
         if name == "arith.select":
             return lanes.where(*operands)
         if name == "arith.fptosi":  # out of range it is poison, until frozen

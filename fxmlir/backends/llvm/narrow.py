@@ -25,6 +25,13 @@ class _Widened(Lanes):
         super().__init__((narrow.convert("extui", I32) << 16).as_float().ir, F32, narrow.width)
         self.narrow = narrow
 
+    def spread(self, width: int) -> Lanes:
+        """Straight from memory, and not by way of a general register."""
+        if self.width or width < 2:
+            return super().spread(width)
+        twice = make("vector.bitcast", I32, width, self.narrow.spread(2 * width).ir)
+        return (twice & 0xFFFF0000).as_float()
+
 
 def from_bits(x: Lanes, dtype: DType) -> Lanes:
     return _Widened(x) if dtype is BF16 else x
