@@ -167,7 +167,7 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
 
 
 def stamp(tensor: torch.Tensor) -> tuple[int, int]:
-    """What shows that a tensor has changed. A write through `.data`, or in inference mode to a tensor made there, does not."""
+    """Differs after a visible change. A write to `.data` or to an inference tensor is unseen."""
     return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()
 
 
@@ -314,12 +314,19 @@ def through_aot_autograd(
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     backend = aot_autograd(
-        fw_compiler=compiler,
+        fw_compiler=functools.partial(compiler, is_inference=False),
+        inference_compiler=functools.partial(compiler, is_inference=True),
         decompositions=decompositions,
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
     return backend(graph, inputs)
+
+
+def static_inputs() -> list[int]:
+    """While AOTAutograd compiles a graph: the positions of its parameters and buffers."""
+    facts: Any = torch._guards.TracingContext.get().fw_metadata
+    return list(facts.static_input_indices)
 
 
 def takes_a_list(function: Any) -> Any:

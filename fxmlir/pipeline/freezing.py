@@ -22,7 +22,7 @@ from fxmlir.runtime import frozen, original
 from fxmlir.torch_internals import OpOverload
 
 _VIEWS = ("view", "reshape", "_unsafe_view", "t", "transpose", "permute", "unflatten", "alias")
-_READERS = ("dequantize_affine", "to", "_to_copy")
+_READERS = ("torchao.dequantize_affine", "to", "_to_copy")
 
 
 def _is_inner_tensor(node: Node) -> bool:
@@ -56,7 +56,7 @@ def _is_only_dequantised(node: Node) -> bool:
     )
 
 
-def _compact(root: GraphModule, node: Node, codes: torch.Tensor) -> Node | None:
+def _compact(root: GraphModule, name: str, codes: torch.Tensor) -> Node | None:
     """A node that gives the same codes from less memory."""
     if (
         codes.dtype not in (torch.int8, torch.uint8)
@@ -72,7 +72,7 @@ def _compact(root: GraphModule, node: Node, codes: torch.Tensor) -> Node | None:
     if not fits or codes.dim() != 2 or codes.shape[1] % INT4_BLOCK:
         return None
     packed = folding.add_buffer(
-        root, f"packed_{node.name}", library_ops.pack_int4(codes), persistent=True
+        root, f"packed_{name}", library_ops.pack_int4(codes), persistent=True
     )
     return root.graph.call_function(torch.ops.fxmlir_library.unpack_int4.default, (packed,))
 
@@ -82,12 +82,13 @@ def _compact_codes(root: GraphModule) -> None:
     written = {
         torch_internals.storage_id(x) for node, _, x in held if not _is_only_dequantised(node)
     }
-    for node, _, value in held:
+    for node, path, value in held:
+        name = path.replace(".", "_")
         with root.graph.inserting_before(node.next), torch.inference_mode(False):
             is_codes = torch_internals.storage_id(value) not in written and "val" in node.meta
-            made = _compact(root, node, value) if is_codes else None
+            made = _compact(root, name, value) if is_codes else None
             if made is None and _is_inner_tensor(node):
-                made = folding.add_buffer(root, f"inner_{node.name}", value, persistent=True)
+                made = folding.add_buffer(root, f"inner_{name}", value, persistent=True)
         if made is not None:
             node.replace_all_uses_with(made, propagate_meta=True)
 

@@ -34,9 +34,9 @@ class Watch:
         same = all(ours() is theirs for ours, theirs in zip(self._weights, weights, strict=True))
         return same and list(map(torch_internals.stamp, weights)) == self._stamps
 
-    @property
-    def is_orphaned(self) -> bool:
-        return any(reference() is None for reference in self._weights)
+    def gone(self) -> list[str]:
+        pairs = zip(self.names, self._weights, strict=True)
+        return [name for name, reference in pairs if reference() is None]
 
     def check(self) -> None:
         if changed := self.changed():

@@ -1,4 +1,4 @@
-"""A run's `init`: copies of its frozen weights, in the layouts that oneDNN wants on this machine."""
+"""A run's `init`: copies of its frozen weights, laid out as oneDNN wants them on this machine."""
 
 import ctypes
 import weakref

@@ -90,9 +90,8 @@ class RunSite:
             return self.in_python(
                 integers, tensors, "a tensor, a mode or autograd needs to see ops"
             )
-        if self.assembly.packed and not (self._packed and self._packed.are_of(tensors)):
-            if not self._pack(tensors):
-                return self.in_python(integers, tensors, "its weights cannot be packed")
+        if self.assembly.packed and not self._pack(tensors):
+            return self.in_python(integers, tensors, "its weights cannot be packed")
         binding = kind.bindings.get(integers) or self._bind(kind, kind.device, integers)
         if binding is None:
             return self.in_python(integers, tensors, "it cannot be native at these sizes")

@@ -106,11 +106,13 @@ class _Caller:
         allowed = {"relu"} if found.residual_at else library_ops.ACTIVATIONS
         activation = self.follower(found.last, allowed)
         residual = [found.last.operands[found.residual_at[1]]] if found.residual_at else []
-        if activation and can_wait_for(activation):
-            if not any(writes.change(x, found.last, activation) for x in residual):
-                found.activation = str(building.packet(activation)).removesuffix("_")
-                found.ops.append(found.last)
-                found.last = activation
+        is_steady = activation and not any(
+            writes.change(x, found.last, activation) for x in residual
+        )
+        if activation and is_steady and can_wait_for(activation):
+            found.activation = str(building.packet(activation)).removesuffix("_")
+            found.ops.append(found.last)
+            found.last = activation
         self.taken.update(op.result for op in (*found.ops, found.last))
         return found
 

@@ -27,7 +27,7 @@ def arguments(op: ir.Operation) -> dict[str, Any]:
 
 
 def _is_usual(op: ir.Operation, settings: program.Settings) -> bool:
-    """Whether its tensors are floats of one type on one device, none empty, and no rule is against it."""
+    """Whether its tensors are floats of one type on one device, and it may be changed."""
     found = building.tensors(*op.operands, op.result)
     if found is None or settings.autocast or policy.is_bypassed(op.name, settings):
         return False

@@ -90,10 +90,7 @@ def _columns_at_a_time(dots: Dots, depth: _Depth, rows: int, target: Target) -> 
     registers = 32 if target.vector_bits == 512 else 16
     is_split = dots.are_bfloat16 and products.BFLOAT16_DOT not in target.features
     held = len(depth.copies) * (1 + is_split)  # registers for one operand's share of a step
-    if rows == 1:
-        most = _STREAMS
-    else:
-        most = (registers - held - is_split) // (rows + held)
+    most = _STREAMS if rows == 1 else (registers - held - is_split) // (rows + held)
     most, extent = max(most // len(dots.all), 1), dots.nest.extents[dots.columns[-1]]
     return min(most, extent) if isinstance(extent, int) else most
 

@@ -51,7 +51,7 @@ class Dots:
 
     @property
     def is_one_row(self) -> bool:
-        """Of operands that fill their lanes. Then registers are to spare, and memory is the limit."""
+        """Of operands that are not taken in pairs. Then there are registers to spare."""
         return not (self.rows or self.are_bfloat16 or self.are_bytes)
 
     @property

@@ -27,7 +27,7 @@ def _choice_of_fields(nest: Nest, dot: Dot) -> ir.Operation | None:
 
 
 def _move_shifts(dots: Dots) -> None:
-    """`x * (w >> n)` is `(x / 2^n) * (w & -2^n)`, and a CPU has more units for masks than shifts."""
+    """`x * (w >> n)` is `(x / 2^n) * (w & -2^n)`, and a CPU masks faster than it shifts."""
     nest, scaled = dots.nest, dict[Hashable, ir.Value]()
     changes = []
     for dot in dots.all:

@@ -36,7 +36,7 @@ def _limits(dtype: DType) -> tuple[int, int]:
 
 
 def _bounds(point: Point) -> tuple[int, int]:
-    """Of an integer, as far as they follow from the masks and shifts that take a field out of it."""
+    """Of an integer, as they follow from the masks and shifts that take a field out of it."""
     name, limits = point.definition.name, _limits(point.definition.type.dtype)
     if point.buffer is not None or any(
         x.definition.type.dtype.category != Category.INT for x in point.operands

@@ -7,6 +7,7 @@ from torch.fx import GraphModule
 
 from fxmlir import driver, pipeline, torch_internals
 from fxmlir.dialects.context import ir_context
+from fxmlir.dynamo.freezing import Boxed, FrozenGraph
 from fxmlir.frontend import statistics, strides, upsampling
 from fxmlir.options import parse as parse_options
 from fxmlir.runtime.module import boxed
@@ -24,13 +25,23 @@ def backend(
     options = dict(options or {})
     changes = {"reinplace_scatters": {"enabled": True}, **(options.pop("transforms", None) or {})}
     transforms = pipeline.for_options(options, changes)
-    strict = parse_options(options).strict
+    parsed = parse_options(options)
 
-    def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def transform(graph: GraphModule) -> GraphModule:
+        with torch_internals.without_autocast(), ir_context():  # the graph has its casts
+            fused: GraphModule = transforms.run(graph)[0]
+        return fused
+
+    def plan(fused: GraphModule) -> Boxed:
+        with torch_internals.without_autocast():
+            return boxed(fused, strict=parsed.strict)
+
+    def compile_graph(graph: GraphModule, inputs: Sequence[Any], *, is_inference: bool) -> Boxed:
         upsampling.after_tracing(graph)
         graph.meta[driver.FROM_DYNAMO] = True
-        with torch_internals.without_autocast(), ir_context():  # the graph has its casts
-            return boxed(transforms.run(graph)[0], strict=strict)
+        if parsed.freeze and is_inference:
+            return FrozenGraph(graph, transform, plan)
+        return plan(transform(graph))
 
     strides.before_tracing(graph_module)
     upsampling.before_tracing(graph_module)

@@ -1,0 +1,107 @@
+"""`freeze=True` under `torch.compile`, where weights are inputs of the graph.
+
+One graph serves every instance of a module's class, so it is compiled at its first call with each
+set of weights. Those that are folded or packed then belong to that variant, and the rest stay
+inputs. A change is followed by compiling again, and a weight that keeps changing is left unfrozen.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxmlir import torch_internals
+from fxmlir.pipeline import graphs
+from fxmlir.runtime import frozen
+from fxmlir.runtime.frozen import Watch
+
+Boxed = Callable[[list[Any]], Any]
+
+_PREFIX = "frozen_input_"
+_MOST_CHANGES = 2
+
+
+@dataclass(frozen=True)
+class _Variant:
+    positions: Sequence[int]  # of the inputs that it depends on
+    watch: Watch
+    run: Boxed
+
+    def fits(self, args: Sequence[Any]) -> bool:
+        return self.watch.holds([args[at] for at in self.positions])
+
+
+def _with_weights(graph: GraphModule, weights: dict[int, torch.Tensor]) -> GraphModule:
+    result: GraphModule = graphs.duplicate(graph)
+    inputs = result.graph.find_nodes(op="placeholder")
+    for position, weight in weights.items():
+        result.register_buffer(name := f"{_PREFIX}{position}", weight)
+        with result.graph.inserting_after(inputs[-1]):
+            inputs[position].replace_all_uses_with(result.graph.get_attr(name), propagate_meta=True)
+    result.recompile()
+    return result
+
+
+def _give_back_inputs(fused: GraphModule) -> set[int]:
+    """Undoes `_with_weights` for those that are left. Returns the positions that it depends on."""
+    inputs, watched = fused.graph.find_nodes(op="placeholder"), fused.meta.get(frozen.KEY, ())
+    pinned = [name for watch in watched for name in watch.names]
+    for node in fused.graph.find_nodes(op="get_attr"):
+        if (name := str(node.target)).startswith(_PREFIX):
+            is_packed = any(
+                user.kwargs.get("frozen") and user.args[1] is node for user in node.users
+            )
+            pinned += [name] * is_packed
+            node.replace_all_uses_with(inputs[int(name.removeprefix(_PREFIX))])
+            fused.graph.erase_node(node)
+    for name, _ in list(fused.named_buffers(recurse=False, remove_duplicate=False)):
+        if name.startswith(_PREFIX):
+            delattr(fused, name)
+    fused.meta.pop(frozen.KEY, None)
+    fused.recompile()
+    return {int(name.removeprefix(_PREFIX)) for name in pinned if name.startswith(_PREFIX)}
+
+
+class FrozenGraph:
+    def __init__(
+        self,
+        graph: GraphModule,
+        transform: Callable[[GraphModule], GraphModule],
+        plan: Callable[[GraphModule], Boxed],
+    ) -> None:
+        self.graph, self.transform, self.plan = graph, transform, plan
+        values = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        self.weights = [
+            at
+            for at in torch_internals.static_inputs()
+            if isinstance(x := values[at], torch.Tensor) and all(type(n) is int for n in x.shape)
+        ]
+        self.variants: list[_Variant] = []
+        self.changes = Counter[int]()  # of the input at each position
+        self.lock = threading.Lock()
+        torch_internals.takes_a_list(self)
+
+    def __call__(self, args: list[Any]) -> Any:
+        for variant in self.variants:
+            if variant.fits(args):
+                return variant.run(args)
+        with self.lock:
+            variant = next((v for v in self.variants if v.fits(args)), None) or self.compile(args)
+        return variant.run(args)
+
+    def compile(self, args: Sequence[Any]) -> _Variant:
+        stale = [{*v.watch.changed(), *v.watch.gone()} for v in self.variants]
+        self.changes.update(int(name) for name in set[str]().union(*stale))
+        kept = [variant for variant, names in zip(self.variants, stale, strict=True) if not names]
+        weights = {at: args[at] for at in self.weights if self.changes[at] < _MOST_CHANGES}
+        fused = self.transform(_with_weights(self.graph, weights))
+        positions = sorted(_give_back_inputs(fused))
+        variant = _Variant(
+            positions, Watch({str(at): args[at] for at in positions}), self.plan(fused)
+        )
+        self.variants = [*kept, variant]
+        return variant
