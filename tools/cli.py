@@ -68,6 +68,8 @@ def _add_diagnosis(explain: argparse.ArgumentParser, verify: argparse.ArgumentPa
         command.add_argument("--target", choices=CHOICES)
         command.add_argument("--arch", help="the GPU to compile for or to simulate")
         command.add_argument("--numerics", choices=("eager", "fast"))
+        command.add_argument("--products", choices=("native", "fused"))
+        command.add_argument("--freeze", action="store_true", help="fold and pack the weights")
         command.add_argument(
             "--bypass-ops", nargs="+", metavar="OP", help="ops that stay native, such as aten.silu"
         )

@@ -15,7 +15,7 @@ from fxmlir.report import REPORT, Report
 from fxmlir.runtime.module import lean
 from fxmlir.tools import loading
 
-_OPTIONS = ("target", "arch", "numerics", "bypass_ops", "dump_dir")
+_OPTIONS = ("target", "arch", "numerics", "products", "freeze", "bypass_ops", "dump_dir")
 
 
 def _compile(
