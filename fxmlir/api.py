@@ -10,7 +10,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fxmlir import options as option_parsing
-from fxmlir import pipeline, torch_internals
+from fxmlir import pipeline as pipelines
+from fxmlir import torch_internals
 from fxmlir.dialects.context import ir_context
 from fxmlir.driver import Compilation
 from fxmlir.frontend import strides
@@ -45,15 +46,17 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    pipeline: pipelines.Source | None = None,
     transforms: Mapping[str, Mapping[str, Any]] | None = None,
     **options: Any,
 ) -> GraphModule:
-    """Exports a module, or a function, on example inputs and runs the default pipeline on it.
+    """Exports a module, or a function, on example inputs and runs a pipeline on it.
 
     The result is called like `module`, shares its parameters, and launches its kernels directly.
-    `transforms` changes keys of that pipeline's transforms, or adds others to it.
+    `pipeline` is a `Pipeline` or its file, in place of the default one. `transforms` changes keys
+    of its transforms, or adds others to it.
     """
-    steps = pipeline.for_options(options, transforms)
+    steps = pipelines.for_options(options, transforms, pipeline)
     if not isinstance(args, tuple | list):
         raise TypeError(
             f"args must be a tuple, not a {type(args).__name__}; write (x,) for one input"
@@ -70,7 +73,7 @@ def compile(
     with ir_context():  # for its lock: export keeps its modes and patches in globals
         with torch_internals.annotating_only_this_thread(), strides.KeepContiguous():
             exported = torch.export.export(wrapped, *inputs, dynamic_shapes=dynamic_shapes)
-        return lean(steps.run(exported)[0], strict=option_parsing.parse(options).strict)
+        return lean(steps.run(exported)[0], strict=pipelines.fusion_options(steps, options).strict)
 
 
 def as_module(function: Any) -> torch.nn.Module:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import random
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -273,3 +274,33 @@ def test_compile_takes_changes_to_the_default_pipeline():
     assert_same(fast(x), net.linear(x).cos() * 2)
     with pytest.raises(ValueError, match="Did you mean 'fuse_addmm'"):
         fxmlir.compile(net, (x,), transforms={"addmm": {"enabled": False}})
+
+
+@pytest.mark.parametrize("form", [str, Path, Pipeline.from_yaml])
+def test_compile_and_torch_compile_take_a_pipeline(form, tmp_path):
+    def to_cos(graph_module, config):
+        node_for(graph_module, aten.sin.default).target = aten.cos.default
+
+    register("to_cos", to_cos)
+    (path := tmp_path / "mine.yaml").write_text(AUTODEPLOY + "  to_cos: {stage: export}\n")
+    net, x, options = Net(), torch.randn(3, 4), {"pipeline": form(path), "strict": True}
+    fast = fxmlir.compile(net, (x,), **options)
+    assert report_of(fast).calls[0].ops == ("aten.cos.default", "aten.mul.Tensor")
+    assert_same(fast(x), net.linear(x).cos() * 2)
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert_same(torch.compile(net, backend="fxmlir", options=options)(x), fast(x))
+
+
+def test_options_override_a_pipelines_keys_and_leave_it_unchanged():
+    mine = Pipeline({"transforms": {FUSION: {"bypass_ops": ["sin"], "strict": True}}})
+
+    def fused(**more):
+        fast = fxmlir.compile(Net(), (torch.randn(3, 4),), pipeline=mine, **more)
+        return [op.split(".")[1] for op in report_of(fast).calls[0].ops]
+
+    assert fused(bypass_ops=["mul"]) == ["sin"]
+    assert fused(bypass_ops=["mul"], transforms={FUSION: {"bypass_ops": []}}) == ["sin", "mul"]
+    assert fused() == ["mul"]
+    with pytest.raises(TypeError, match=r"path or a fxmlir\.Pipeline, not a dict"):
+        fxmlir.compile(Net(), (torch.randn(3, 4),), pipeline={"transforms": {}})

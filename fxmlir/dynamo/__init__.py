@@ -1,4 +1,4 @@
-"""`torch.compile(backend="fxmlir")`: the default pipeline on each graph that AOTAutograd makes."""
+"""`torch.compile(backend="fxmlir")`: a pipeline on each graph that AOTAutograd makes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,7 +9,6 @@ from fxmlir import driver, pipeline, torch_internals
 from fxmlir.dialects.context import ir_context
 from fxmlir.dynamo.freezing import Boxed, FrozenGraph
 from fxmlir.frontend import statistics, strides, upsampling
-from fxmlir.options import parse as parse_options
 from fxmlir.runtime.module import boxed
 
 
@@ -23,9 +22,11 @@ def backend(
     if mode is not None:
         raise ValueError(f"mode={mode!r} is Inductor's; fxmlir takes options={{...}}")
     options = dict(options or {})
-    changes = {"reinplace_scatters": {"enabled": True}, **(options.pop("transforms", None) or {})}
-    transforms = pipeline.for_options(options, changes)
-    parsed = parse_options(options)
+    source, changes = options.pop("pipeline", None), options.pop("transforms", None) or {}
+    if source is None:
+        changes = {"reinplace_scatters": {"enabled": True}, **changes}
+    transforms = pipeline.for_options(options, changes, source)
+    parsed = pipeline.fusion_options(transforms, options)
 
     def transform(graph: GraphModule) -> GraphModule:
         with torch_internals.without_autocast(), ir_context():  # the graph has its casts

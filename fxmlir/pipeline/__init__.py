@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,9 @@ from torch.nn import Module
 
 from fxmlir import options as option_parsing
 from fxmlir.driver import Compilation
+from fxmlir.options import Options
 from fxmlir.pipeline import config as configuration
-from fxmlir.pipeline import graphs, transforms  # noqa: F401
+from fxmlir.pipeline import graphs, transforms
 from fxmlir.pipeline.config import STAGES, PipelineFile, TransformConfig
 from fxmlir.pipeline.registry import TRANSFORMS, Transform
 from fxmlir.report import Report, TransformInfo
@@ -73,6 +74,15 @@ class _Step:
     name: str
     transform: Transform
     config: TransformConfig
+    keys: Mapping[str, Any]  # that the config was made from
+
+    @classmethod
+    def of(cls, name: str, keys: Mapping[str, Any], transform: Transform | None = None) -> _Step:
+        if transform is None and name not in TRANSFORMS:
+            raise ValueError(option_parsing.unknown("transform", name, TRANSFORMS))
+        transform = transform or TRANSFORMS[name]
+        keys = {"stage": _defaults()[name]["stage"], **keys} if name in _defaults() else keys
+        return cls(name, transform, configuration.validate(transform.config, keys, name), keys)
 
     def apply(self, state: _State) -> tuple[Module, list[TransformInfo]]:
         module, infos = state.module, list[TransformInfo]()
@@ -118,6 +128,10 @@ class _Step:
         return state, TransformInfo(not ran, matches, report=report)
 
 
+def _by_stage(steps: Iterable[_Step]) -> list[_Step]:
+    return sorted(steps, key=lambda step: STAGES.index(step.config.stage))
+
+
 class Pipeline:
     """Transforms in the order of their stages, and within a stage in the order given."""
 
@@ -126,17 +140,8 @@ class Pipeline:
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
         """`config` is `{"transforms": {name: keys}}`. Without it, this is the default pipeline."""
         given = {"transforms": _defaults()} if config is None else config
-        steps = []
-        for name, keys in configuration.validate(
-            PipelineFile, given, "pipeline"
-        ).transforms.items():
-            if name not in TRANSFORMS:
-                raise ValueError(option_parsing.unknown("transform", name, TRANSFORMS))
-            stage = {"stage": _defaults()[name]["stage"]} if name in _defaults() else {}
-            transform = TRANSFORMS[name]
-            checked = configuration.validate(transform.config, stage | (keys or {}), name)
-            steps.append(_Step(name, transform, checked))
-        self._steps = sorted(steps, key=lambda step: STAGES.index(step.config.stage))
+        listed = configuration.validate(PipelineFile, given, "pipeline").transforms
+        self._steps = _by_stage(_Step.of(name, keys or {}) for name, keys in listed.items())
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Pipeline:
@@ -183,15 +188,43 @@ class Pipeline:
         return state.as_fx(), infos
 
 
-def for_options(options: Mapping[str, Any], changes: Mapping[str, Any] | None) -> Pipeline:
-    """The default pipeline as `compile` runs it: with these options, and these keys on top."""
+Source = Pipeline | str | os.PathLike[str]
+
+
+def for_options(
+    options: Mapping[str, Any], changes: Mapping[str, Any] | None, pipeline: Source | None = None
+) -> Pipeline:
+    """A pipeline as `compile` runs it: with these options over its keys, and `changes` over both.
+
+    `pipeline` is a `Pipeline`, which is left unchanged, or its file. None is the default one.
+    """
     option_parsing.parse(options)  # so that a wrong one is not blamed on a transform
-    # Our passes drop dead code themselves, and know more of effects than a cleanup does.
-    shared = {"requires_clean_graph": False, "run_graph_cleanup": False, **options}
-    merged: dict[str, Any] = {name: {**keys, **shared} for name, keys in _defaults().items()}
+    if isinstance(pipeline, str | os.PathLike):
+        pipeline = Pipeline.from_yaml(pipeline)
+    elif not isinstance(pipeline, Pipeline | None):
+        raise TypeError(
+            f"pipeline must be a file's path or a fxmlir.Pipeline, not a {type(pipeline).__name__}"
+        )
+    listed = {step.name: step for step in (pipeline or Pipeline())._steps}
     given = configuration.validate(PipelineFile, {"transforms": changes or {}}, "transforms")
-    for name, keys in given.transforms.items():
-        merged[name] = {**merged.get(name, {}), **(keys or {})}
-    result = Pipeline({"transforms": merged})
+    # Our passes drop dead code themselves, and know more of effects than a cleanup does.
+    no_cleanup = {"requires_clean_graph": False, "run_graph_cleanup": False}
+
+    def step_for(name: str) -> _Step:
+        old = listed.get(name)
+        transform, keys = (old.transform, old.keys) if old else (TRANSFORMS.get(name), {})
+        if transform and transform.is_ours:
+            keys = {**no_cleanup, **keys, **options}
+        return _Step.of(name, {**keys, **(given.transforms.get(name) or {})}, transform)
+
+    result = Pipeline({"transforms": {}})
+    result._steps = _by_stage(map(step_for, listed | given.transforms))
     result._ends_in_plan = True
     return result
+
+
+def fusion_options(pipeline: Pipeline, options: Mapping[str, Any]) -> Options:
+    """What its fusion runs with. Where it has none, these options."""
+    configs = (s.config for s in pipeline._steps if s.name == transforms.FUSION)
+    found = (config for config in configs if config.enabled and isinstance(config, Options))
+    return next(found, None) or option_parsing.parse(options)

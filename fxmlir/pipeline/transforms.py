@@ -15,6 +15,7 @@ from fxmlir.report import REPORT, Report, TransformInfo
 from fxmlir.runtime import replay
 from fxmlir.torch_internals import OpOverload
 
+FUSION = "mlir_elementwise_fusion"
 Result = tuple[GraphModule, TransformInfo]
 
 
@@ -75,7 +76,7 @@ _OURS: dict[str, Callable[..., Result]] = {
     "fuse_addmm": functools.partial(_rewrite, "fuse-addmm", ("mm", "matmul", "linear")),
     "reinplace_scatters": functools.partial(_rewrite, "reinplace", ("copy_",)),
     "fold_constants": _fold_constants,
-    "mlir_elementwise_fusion": fuse,
+    FUSION: fuse,
 }
 for _name, _function in _OURS.items():
     TRANSFORMS[_name] = Transform(_function, Config, is_ours=True)
