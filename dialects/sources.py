@@ -1,16 +1,24 @@
-"""The user's source lines, which locations point at, for people to read."""
+"""What locations tell people: the user's source lines, and the ops that a kernel came from."""
 
+import functools
 import linecache
 import os
 import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from fxmlir.dialects import ops
+from fxmlir.dialects import ops, program, traits
 from fxmlir.dialects.bindings import ir
 
 _PLACE = re.compile(r"(.*?):(\d+)(?::(\d+))?", re.DOTALL)
 _ALIAS = re.compile(r"^(#loc\d*) = loc\((.*)\)$", re.MULTILINE)
 _STRING = r'"(?:[^"\\]|\\.)*"'
-_LOCATED = re.compile(r"^(?!\s*\} loc).* loc\((#loc\d*)\)$", re.MULTILINE)
+_LOCATED = re.compile(r"^(?!\s*\} loc).* loc\((#loc\d*)\)")
+_PASSES_ON = re.compile(r"(return|\w+ =) [\w.()]+\((\w+, )*\*\w+, \*\*\w+\)")
+_HASHED = re.compile(r"(?<!\w)kernel_[0-9a-f]{16}")
+_OP_OF_NODE = re.compile(r"_*([A-Za-z][A-Za-z0-9]{0,15}(?:_[A-Za-z][A-Za-z0-9]{0,15}){0,3})")
+_MOST_OPS = 3  # in a label
+_REDUCTION_COST = 8  # so that a label names a reduction before cheap arithmetic
 
 
 def split(source: str) -> tuple[str, int, int]:
@@ -41,16 +49,87 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def stack(location: ir.Location) -> list[str]:
+    """The `file:line` of each frame, the innermost first."""
+    if isinstance(location, ir.NameLoc):
+        return stack(location.child_loc)
+    if isinstance(location, ir.CallSiteLoc):
+        return stack(location.callee) + stack(location.caller)
+    return list(filter(None, [ops.source_line(location)]))
+
+
+def _innermost_of_model(frames: Sequence[str]) -> str | None:
+    own = (frame for frame in frames if not _PASSES_ON.fullmatch(code(frame)))
+    return next(own, frames[0] if frames else None)
+
+
+def model_line(location: ir.Location) -> str | None:
+    """The innermost frame that is no wrapper's, as `return func(*args, **kwargs)` is."""
+    innermost = ops.source_line(location)
+    is_wrapper = innermost is not None and _PASSES_ON.fullmatch(code(innermost))
+    return _innermost_of_model(stack(location)) if is_wrapper else innermost
+
+
+def _main_ops(kernel: ir.Operation) -> str:
+    """The ops that cost the most, in their order. They go by the names of their nodes."""
+    costs: Counter[str] = Counter()
+    for op in ops.children(kernel):
+        node = _OP_OF_NODE.match(ops.node_name(op.location) or "")
+        row = traits.TABLE.get(op.name)  # a listing may be of invalid IR
+        if node and row and row.computes and not row.is_load:
+            is_free = row.is_index_map or row.converts or op.name == "fx.constant"
+            costs[node[1]] += 0 if is_free else max(row.cost, 1) + _REDUCTION_COST * row.reduces
+    ranked = costs.most_common(_MOST_OPS)
+    chosen = {name for name, cost in ranked if cost} or set(dict(ranked))
+    return "_".join(name for name in costs if name in chosen) or "copy"
+
+
+def kernel_labels(kernels: Iterable[ir.Operation]) -> dict[str, str]:
+    """What people see for each kernel's name: `add_layer_norm_a53b` for `kernel_a53b…`.
+
+    A label has four digits of the hash, or all of it where four do not tell two kernels apart.
+    """
+    named = ((program.name_of(kernel), kernel) for kernel in kernels)
+    parts = {
+        name: (_main_ops(kernel), name.removeprefix("kernel_"))
+        for name, kernel in named
+        if _HASHED.fullmatch(name)
+    }
+    uses = Counter((words, digits[:4]) for words, digits in parts.values())
+    return {
+        name: f"{words}_{digits[:4] if uses[words, digits[:4]] == 1 else digits}"
+        for name, (words, digits) in parts.items()
+    }
+
+
 def listing(op: ir.Operation) -> str:
-    """IR with its locations. They print as references, so a comment gives each op's line too."""
+    """IR with its locations. They print as references, so a comment gives each op's line too.
+
+    Where a line names a kernel, the comment starts with that kernel's label.
+    """
     text = ops.to_text(op, locations=True).rstrip() + "\n"
     aliases = dict(_ALIAS.findall(text))
+    labels = kernel_labels(program.kernels(op)) if op.name == "builtin.module" else {}
 
-    def annotate(line: re.Match[str]) -> str:
-        location = aliases.get(line[1], "")
-        while inner := re.match(rf"(?:{_STRING}|callsite)\((#loc\d*)", location):
-            location = aliases.get(inner[1], "")
-        place = re.match(r'"(?:.*/)?(.*)":(\d+):', location)
-        return f"{line[0]}  // {place[1]}:{place[2]}" if place else line[0]
+    @functools.cache
+    def line_at(alias: str) -> str:
+        frames, pending, seen = [], [alias], set()
+        while pending:
+            if (alias := pending.pop()) in seen:
+                continue
+            seen.add(alias)
+            location = aliases.get(alias, "")
+            if place := re.match(r'"(.*)":(\d+):', location):
+                frames.append(f"{place[1]}:{place[2]}")
+            elif inner := re.match(
+                rf"(?:{_STRING}|callsite)\((#loc\d*)(?: at (#loc\d*))?", location
+            ):
+                pending += filter(None, (inner[2], inner[1]))
+        return (_innermost_of_model(frames) or "").rpartition("/")[2]
 
-    return _LOCATED.sub(annotate, text)
+    def annotate(line: str) -> str:
+        located, kernel = _LOCATED.fullmatch(line), labels and _HASHED.search(line)
+        notes = [labels.get(kernel[0]) if kernel else None, located and line_at(located[1])]
+        return f"{line}  // {', '.join(filter(None, notes))}" if any(notes) else line
+
+    return "\n".join(map(annotate, text.split("\n")))

@@ -45,6 +45,14 @@ class KernelCall:
     sources: tuple[str, ...] = ()  # the distinct file:line of its nodes
     before: Cost = Cost()  # of its nodes in eager, less those that an earlier call counts
     after: Cost = Cost()
+    label: str = ""  # the kernel's name for people, such as `add_layer_norm_a53b`
+
+    def __post_init__(self) -> None:
+        if not self.label:  # as in an archive from before labels
+            names = dict.fromkeys(short_op(op).strip("_") for op in self.ops)
+            last = list(names)[-3:] or ["kernel"]
+            digits = self.kernel.removeprefix("kernel_")[:4]
+            object.__setattr__(self, "label", "_".join([*last, digits]))
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,7 @@ def totals(calls: Sequence[KernelCall]) -> tuple[Cost, Cost]:
     return sum((c.before for c in calls), Cost()), sum((c.after for c in calls), Cost())
 
 
-def _bytes(count: float) -> str:
+def byte_count(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"
@@ -83,11 +91,11 @@ def _bytes(count: float) -> str:
 
 
 def _change(before: Cost, after: Cost) -> str:
-    moved = f"{_bytes(before.bytes)} -> {_bytes(after.bytes)}"
+    moved = f"{byte_count(before.bytes)} -> {byte_count(after.bytes)}"
     return f"launches {before.launches} -> {after.launches}, bytes moved {moved}"
 
 
-def _places(found: Iterable[str | None]) -> str:
+def source_lines(found: Iterable[str | None]) -> str:
     """`a.py:1, 2, b.py:3`, and a count of those that there is no room for."""
     distinct = [sources.split(sources.short(s)) for s in dict.fromkeys(found) if s]
     lines: dict[str, list[str]] = defaultdict(list)
@@ -104,7 +112,7 @@ def _op_lines(entries: Iterable[NativeOp]) -> Iterator[str]:
         alike[entry.op, entry.reason].append(entry.source)
     for (op, reason), found in sorted(alike.items(), key=lambda item: -len(item[1])):
         yield f"  {len(found):4} x {op}  {reason}"
-        if places := _places(found):
+        if places := source_lines(found):
             yield f"{_INDENT}at {places}"
 
 
@@ -138,29 +146,30 @@ class Report:
         return json.dumps({"kernels": counts, **dataclasses.asdict(self)}, indent=2)
 
     def _kernel_lines(self) -> Iterator[str]:
-        for name, calls in self.by_kernel().items():
+        for calls in self.by_kernel().values():
             short = dict.fromkeys(map(short_op, calls[0].ops))
-            yield f"  {len(calls):4} x {name}  {' '.join(short)}"
-            if places := _places(source for call in calls for source in call.sources):
+            yield f"  {len(calls):4} x {calls[0].label}  {' '.join(short)}"
+            if places := source_lines(source for call in calls for source in call.sources):
                 yield f"{_INDENT}at {places}"
             yield _INDENT + _change(*totals(calls))
             splits = [split for call in calls for split in call.splits]
             for reason in dict.fromkeys(reason for call in calls for reason in call.boundaries):
-                places = _places(split.source for split in splits if split.reason == reason)
+                places = source_lines(split.source for split in splits if split.reason == reason)
                 yield f"{_INDENT}apart from its producer{places and f' at {places}'}: {reason}"
 
     def _fallback_lines(self) -> Iterator[str]:
         for entry in self.fallbacks:
             yield f"no kernel runs where {entry.when}, since that changes '{entry.node}'"
-            if places := _places([entry.source]):
+            if places := source_lines([entry.source]):
                 yield f"{_INDENT}at {places}"
 
     def _weight_lines(self) -> Iterator[str]:
         if self.folded_bytes or self.dropped_bytes:
-            made, dropped = _bytes(self.folded_bytes), _bytes(self.dropped_bytes)
+            made, dropped = byte_count(self.folded_bytes), byte_count(self.dropped_bytes)
             yield f"frozen: {made} of new weights take the place of {dropped}"
         if self.packed_bytes:
-            yield f"frozen: copies that are packed for this machine add {_bytes(self.packed_bytes)}"
+            packed = byte_count(self.packed_bytes)
+            yield f"frozen: copies that are packed for this machine add {packed}"
 
     def __str__(self) -> str:
         lines = [

@@ -272,8 +272,8 @@ def test_the_manuals_case(capsys):
     Path("model.py").write_text(source.replace("mylib", "manual"))
     runpy.run_path(os.path.abspath("model.py"), run_name="__main__")
     cli.main(["explain", "model.pt2"])
-    report = re.sub(r"kernel_\w+", "", capsys.readouterr().out)
-    assert report in re.sub(r"kernel_\w+", "", manual)
+    digits = re.compile(r"(?<=_)[0-9a-f]{4}\b")
+    assert digits.sub("", capsys.readouterr().out) in digits.sub("", manual)
     message = failure(cli.main, "verify", "model.pt2", "--dump-dir", "dumps")
     assert re.search(r"model\.py:27: error: kernel_\w+ diverges .* in 'clamp'", message)
     flags = ["--decompose", "--verify-numerics"]

@@ -1,12 +1,13 @@
 """Kernels as ops in `torch.ops.fxmlir`. Each is registered once in a process.
 
-A kernel's name is a hash of its IR, so two kernels of one name compute the same.
+A kernel's name is a hash of its IR, so two kernels of one name compute the same. Profilers show its
+label too, which says what it computes.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import torch
 from fxmlir import targets, torch_internals, torch_types
 from fxmlir.backends.interface import Program
 from fxmlir.dialects import kernel as kernel_form
-from fxmlir.dialects import names, ops
+from fxmlir.dialects import names, ops, sources
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.target import Target
 from fxmlir.passes.fuse.outline import kernel_name
@@ -46,6 +47,7 @@ class _NoBackward(torch.autograd.Function):
 
 class Kernel:
     op: torch_internals.OpOverload  # absent until `define_op` has finished
+    label: str  # of the latest graph that has it
 
     def __init__(self, function: ir.Operation) -> None:
         self.signature = Signature.read(function)
@@ -84,12 +86,18 @@ class Kernel:
         built = self._programs.setdefault((target, contiguous), [])
         found = next((p for p in built if p.interface.suits(examples)), None)
         if found is None:
-            built.append(found := targets.build(self.text, target, contiguous, examples))
+            built.append(found := targets.build(self._text(target), target, contiguous, examples))
         needed = set(overwrites)
         found = next((p for p in (found, *built) if needed <= set(p.interface.overwrites)), None)
         if found is None:
-            built.append(found := targets.build(self.text, target, contiguous))
+            built.append(found := targets.build(self._text(target), target, contiguous))
         return found
+
+    def _text(self, target: Target) -> str:
+        """A GPU's profilers show the function's name, so there it starts with its main ops."""
+        name, main_ops = self.signature.name, self.label.rpartition("_")[0]
+        is_renamed = target.processor == "gpu"
+        return self.text.replace(f"@{name}(", f"@{main_ops}_{name}(") if is_renamed else self.text
 
     def overwrites(self, target: Target) -> tuple[tuple[int, int], ...]:
         """As `kernel.OVERWRITES`. It compiles nothing."""
@@ -110,11 +118,17 @@ class Kernel:
     def _run(self, *args: Any, **options: Any) -> Any:
         if self.signature.device_source is None and options["device"].type == "meta":
             return self._fake(*args, **options)
-        return self._shared_site(None, **options).run(*args)
+        return self._labelled(self._shared_site(None, **options).run, args)
 
     def _run_at_autograd(self, *args: Any, **options: Any) -> Any:
         site = self._shared_site(self._redispatch, **options)
-        return site.miss(*args) if torch_internals.has_tangents() else site.run(*args)
+        return self._labelled(site.miss if torch_internals.has_tangents() else site.run, args)
+
+    def _labelled(self, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if not torch_internals._is_profiling() or torch_internals.is_intercepted():
+            return run(*args)
+        with torch.profiler.record_function(self.label):
+            return run(*args)
 
     def _redispatch(self, *args: Any, **options: Any) -> Any:
         tensors = args[: len(self.signature.inputs)]
@@ -143,6 +157,7 @@ def register(function: ir.Operation) -> Kernel:
         )
         names.check_kernel(function)
         _kernels[name] = Kernel(function)
+    _kernels[name].label = sources.kernel_labels([function])[name]
     if not hasattr(_kernels[name], "op"):
         _kernels[name].define_op()
     return _kernels[name]

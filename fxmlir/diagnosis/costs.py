@@ -1,0 +1,72 @@
+"""Estimates the launches and the bytes of a native op or of a kernel, at given sizes."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+from fxmlir.dialects import native, ops, program, traits, types
+from fxmlir.dialects.bindings import ir
+from fxmlir.report import Cost
+
+_FREE = re.compile(r"py\.(getitem|parameter|attribute)$|aten\.(new_)?empty|aten\._assert")
+_READS_NOTHING = re.compile(r"aten\.(new_\w+|\w+_like)\.")
+_LOOKS_UP = re.compile(r"aten\.(embedding|gather|take|index|index_select)\.")
+_SCATTERS = re.compile(r"aten\.(index_\w+|scatter\w*|put)_\.")
+
+
+class Costs:
+    def __init__(self, symbols: Mapping[str, int]) -> None:
+        """`symbols` has the values of those that are known."""
+        self._symbols = symbols
+        self._sizes: dict[ir.Type, int] = {}
+
+    def _bytes(self, value: ir.Value) -> int:
+        return self._type_bytes(value.type)
+
+    def _type_bytes(self, type_: ir.Type) -> int:
+        """Of its distinct elements."""
+        if type_ not in self._sizes:
+            self._sizes[type_] = sum(
+                t.dtype.bytes
+                * math.prod(program.typical(n, self._symbols) for n, step in t.runs if step)
+                for t in types.tensors_in(types.from_ir(type_))
+            )
+        return self._sizes[type_]
+
+    def of_op(self, op: ir.Operation) -> Cost:
+        name = op.name
+        if not native.is_native(name) or _FREE.match(name) or native.is_view(op):
+            return Cost()
+        written = sum(map(self._bytes, native.written(op) or op.results))
+        read = [self._bytes(value) for value in dict.fromkeys(op.operands)]
+        if not written or _READS_NOTHING.match(name):
+            return Cost(int(written > 0), written)
+        if _LOOKS_UP.match(name):
+            read[0] = min(read[0], written)
+        elif _SCATTERS.match(name) and len(read) > 1:
+            read[0], written = 0, min(written, max(read[1:]))
+        return Cost(1, sum(read) + written)
+
+    def traffic(self, kernel: ir.Operation, symbols: Mapping[str, str]) -> int:
+        """What a kernel stores, and as much of each argument as that can depend on.
+
+        `symbols` has the graph's name for each of the kernel's.
+        """
+
+        def size(value: ir.Value) -> int:
+            return self._type_bytes(types.rename_symbols(value.type, symbols))
+
+        share: dict[ir.Value, float] = defaultdict(float)  # of a value's elements
+        stored = 0
+        for op in reversed(ops.children(kernel)[:-1]):
+            if traits.is_store(op.name):
+                share[op.operands[-1]] = 1
+                stored += size(op.operands[-1]) * (1 + round(share[op.result]))  # scratch is read
+                continue
+            for operand in dict.fromkeys(op.operands):
+                part = share[op.result]
+                if traits.of(op.name).reads_part and operand == op.operands[0]:
+                    part *= size(op.result) / max(size(operand), 1)
+                share[operand] = min(1, share[operand] + part)
+        return stored + round(sum(share[a] * size(a) for a in ops.body(kernel).arguments))
