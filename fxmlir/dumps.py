@@ -3,21 +3,49 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
+from torch.fx import GraphModule
 
 from fxmlir import files, viewer
 from fxmlir.backends import disassembly
 from fxmlir.dialects import sources
 from fxmlir.dialects.bindings import ir
 from fxmlir.report import Report
+from fxmlir.viewer import picture
+
+_folders: contextvars.ContextVar[list[Path]] = contextvars.ContextVar("folders")
 
 
-def _new_folder(parent: Path) -> Path:
+@contextlib.contextmanager
+def noting_folders() -> Iterator[list[Path]]:
+    """Gives a list, to which each folder is added whose report this thread writes."""
+    token = _folders.set(found := list[Path]())
+    try:
+        yield found
+    finally:
+        _folders.reset(token)
+
+
+def add_profile(folder: Path, profile: str) -> None:
+    """Writes a profile's JSON, and puts it in the page. A folder with no page gets one."""
+    files.write(folder / "profile.json", profile + "\n")
+    path = folder / "index.html"
+    page = path.read_text("utf-8") if path.exists() else viewer.page(_title(folder))
+    files.write(path, viewer.with_profile(page, profile))
+
+
+def _title(folder: Path, model: str | None = None) -> str:
+    """`Llama · dumps/graph-000`."""
+    return " · ".join(filter(None, (model, f"{folder.parent.name}/{folder.name}")))
+
+
+def new_folder(parent: Path) -> Path:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         parent /= f"rank-{torch.distributed.get_rank()}"
     parent.mkdir(parents=True, exist_ok=True)
@@ -33,10 +61,12 @@ class Dumps:
 
     def __init__(self, parent: Path | None) -> None:
         self.parent = parent
+        self._model: str | None = None
         self._module: ir.Module | None = None
         self.folder: Path | None = None
         self.report: Report | None = None
         self.failure: BaseException | None = None
+        self._imported: dict[str, picture.Origin] = {}
         self._stages: list[viewer.Stage] = []
         self._listings: dict[str, dict[str, str]] = {}
 
@@ -52,10 +82,18 @@ class Dumps:
     def is_wanted(self) -> bool:
         return self.parent is not None
 
+    def name_model(self, root: GraphModule) -> None:
+        """After the class of the outermost module that was traced, unless that was a function."""
+        stacks = (node.meta.get("nn_module_stack") for node in root.graph.nodes if self.is_wanted)
+        _, cls = next(iter(next(filter(None, stacks), {}).values()), (None, "Module"))
+        name = str(getattr(cls, "__name__", cls)).rpartition(".")[2]
+        self._model = None if name == "Module" else name
+
     def start(self, module: ir.Module) -> None:
         """A graph that is imported a second time goes on in the same folder."""
         if self.parent is not None:
-            self.folder, self._module = self.folder or _new_folder(self.parent), module
+            self.folder, self._module = self.folder or new_folder(self.parent), module
+            self._imported |= picture.origins(module.operation)
             self._record("import", None)
 
     def start_clock(self) -> None:
@@ -73,13 +111,13 @@ class Dumps:
         self._stages.append(viewer.Stage(name, file, seconds, text))
         self.start_clock()
 
-    def kernel(self, name: str, listings: Mapping[str, str | bytes]) -> None:
+    def kernel(self, label: str, listings: Mapping[str, str | bytes]) -> None:
         code = listings.get("o")
         if isinstance(code, bytes) and (assembly := disassembly.of_object(code)):
             listings = {**listings, "s": assembly}
         for extension, content in listings.items():
-            self._write(f"{name}.{extension}", content)
-        self._listings[name] = {key: t for key, t in listings.items() if isinstance(t, str)}
+            self._write(f"{label}.{extension}", content)
+        self._listings[label] = {key: t for key, t in listings.items() if isinstance(t, str)}
 
     def finish(self) -> None:
         """Writes `index.html`, and `report.json` if there is a report."""
@@ -88,11 +126,13 @@ class Dumps:
             return
         if self.report is not None:
             self._write("report.json", self.report.to_json() + "\n")
+            _folders.get([]).append(self.folder)
         # A pass that failed may have left the module in any state.
         module = held.operation if self.failure is None else None
         problem = None if self.failure is None else str(self.failure) or repr(self.failure)
+        title = _title(self.folder, self._model)
         page = viewer.page(
-            self.folder.name, self._stages, module, self.report, self._listings, problem
+            title, self._stages, self._imported, module, self.report, self._listings, problem
         )
         self._write("index.html", page)
 

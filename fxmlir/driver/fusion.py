@@ -12,7 +12,7 @@ from fxmlir.backends.interface import Program
 from fxmlir.backends.llvm import jit
 from fxmlir.diagnosis import excerpts, instrumenting, reproducers, verify
 from fxmlir.diagnosis.accounting import Ledger
-from fxmlir.dialects import attributes, ops, program
+from fxmlir.dialects import attributes, ops, program, sources
 from fxmlir.dialects.assumptions import Case
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import CompileError
@@ -33,6 +33,7 @@ class Fusion:
 
     def __init__(self, graph: OpenGraph, step: Step, dumps: Dumps) -> None:
         self.graph, self.options, self.dumps = graph, step.options, dumps
+        dumps.name_model(graph.source)
         self.module = graph.module_for(step, dumps)
         self.function = program.graphs(self.module)[0]
         self.settings = program.Settings.read(self.module)
@@ -102,6 +103,8 @@ class Fusion:
 
     def build_kernels(self) -> None:
         known = {program.name_of(f): kernels.register(f) for f in program.kernels(self.module)}
+        for name, label in sources.kernel_labels(program.kernels(self.module)).items():
+            known[name].label = label
         examples = program.kernel_examples(self.module)
         calls: dict[str, list[ir.Operation]] = {}
         for call in filter(program.is_call, ops.children(self.function)):
@@ -118,7 +121,7 @@ class Fusion:
             with self.noting_failure(known[name], target, calls[name]):
                 compiled.wait()
                 if self.dumps.folder is not None:
-                    self.dumps.kernel(name, compiled.listings())
+                    self.dumps.kernel(known[name].label, compiled.listings())
                 self.launches[name] = compiled.interface.launches
 
     @contextlib.contextmanager
@@ -134,7 +137,7 @@ class Fusion:
             nodes = attributes.get(calls[0], program.REPLACES)
             problem = f"the kernel for {', '.join(nodes)} did not compile: {error}"
             note = reproducers.of_kernel(kernel.text, target, problem, self.dumps.folder)
-            failure = CompileError(problem, where=ops.source_line(calls[0].location), note=note)
+            failure = CompileError(problem, where=sources.model_line(calls[0].location), note=note)
             if self.options.strict or set(nodes) <= set(self.settings.failed_nodes):
                 raise failure from error
             self.failures.append(str(failure))

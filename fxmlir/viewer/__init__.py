@@ -1,7 +1,7 @@
 """`index.html`: a dump folder as one page that needs no other file and no network.
 
-The data is JSON in the page, and `page.js` only ever shows it as text. Each long text is compressed
-by itself, and unpacked when it is first looked at.
+The data is JSON in the page, and the scripts only ever show it as text. Each long text is
+compressed by itself, and unpacked when it is first looked at.
 """
 
 import base64
@@ -14,11 +14,17 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from fxmlir.dialects import kernel, ops, program, sources
+from fxmlir.dialects import kernel, program, sources
 from fxmlir.dialects.bindings import ir
 from fxmlir.report import KernelCall, Report, short_op, totals
 from fxmlir.viewer import picture
 
+# They become one module, in which each may use the names of those before it.
+_SCRIPTS = (
+    *("elements", "data", "address", "rows", "diff", "code", "facts", "layout"),
+    *("pass_view", "kernel_view", "graph_view", "costs_view", "main"),
+)
+_PROFILE = re.compile(r'(?<=<script id="profile" type="application/json">)[^<]*')
 # Each listing's title and language, by its extension, the most readable first.
 _LISTINGS = {
     "py": ("Triton", "python"),
@@ -64,53 +70,65 @@ def _code(function: ir.Operation | None, listings: Mapping[str, str]) -> list[di
 
 
 def _kernel(
-    name: str,
     calls: Sequence[KernelCall],
     functions: Mapping[str, ir.Operation],
-    listings: Mapping[str, str],
+    listings: Mapping[str, Mapping[str, str]],
 ) -> dict[str, Any]:
+    name, label = calls[0].kernel, calls[0].label
     scheduled = (
         f for n, f in functions.items() if n.startswith(name) and kernel.SCHEDULED in f.attributes
     )
-    places = dict.fromkeys(source for call in calls for source in call.sources)
-    splits = {(split.source, split.reason): None for call in calls for split in call.splits}
-    function, (before, after) = functions[name], totals(calls)
+    before, after = totals(calls)
     return {
         "name": name,
-        "calls": len(calls),
+        "label": label,
         "ops": list(dict.fromkeys(map(short_op, calls[0].ops))),
         "before": dataclasses.asdict(before),
         "after": dataclasses.asdict(after),
-        "inputs": list(map(picture.type_text, ops.body(function).arguments)),
-        "outputs": list(filter(None, map(picture.type_text, ops.children(function)[-1].operands))),
-        "sources": list(map(picture.place, places)),
-        "splits": [{"source": picture.place(source), "reason": why} for source, why in splits],
-        "ir": _pack(sources.listing(function.clone(ip=False).operation)),
-        "code": _code(next(scheduled, None), listings),
+        "ir": _pack(sources.listing(functions[name].clone(ip=False).operation)),
+        "code": _code(next(scheduled, None), listings.get(label, {})),
     }
+
+
+def _as_text(json_text: str) -> str:
+    """Such that nothing in it can end its element."""
+    return json_text.replace("<", "\\u003c")
 
 
 def page(
     title: str,
-    stages: Sequence[Stage],
-    module: ir.Operation | None,
-    report: Report | None,
-    listings: Mapping[str, Mapping[str, str]],
-    failure: str | None,
+    stages: Sequence[Stage] = (),
+    imported: Mapping[str, picture.Origin] | None = None,
+    module: ir.Operation | None = None,
+    report: Report | None = None,
+    listings: Mapping[str, Mapping[str, str]] | None = None,
+    failure: str | None = None,
 ) -> str:
-    """Without a module there are only the passes, and without a report no kernels."""
-    data: dict[str, Any] = {"title": title, "failure": failure, "graph": [], "kernels": []}
-    data["passes"] = list(map(_stage, stages))
+    """Without a module there are only the passes, and without a report no kernels.
+
+    `listings` has each kernel's by its label.
+    """
+    data: dict[str, Any] = {"title": title, "failure": failure, "passes": list(map(_stage, stages))}
+    data |= {key: [] for key in ("graph", "undrawn", "lines", "kernels")}
     if module is not None:
-        data["graph"] = picture.boxes(program.graphs(module)[0], report.calls if report else ())
+        calls = report.calls if report else ()
+        drawn = picture.Picture(program.graphs(module)[0], calls, imported or {})
+        data["undrawn"] = drawn.undrawn([(stage.name, stage.text) for stage in stages])
+        data |= {"graph": drawn.boxes, "lines": drawn.lines}
     if module is not None and report is not None:
         functions = {program.name_of(function): function for function in program.kernels(module)}
         data["kernels"] = [
-            _kernel(name, calls, functions, listings.get(name, {}))
-            for name, calls in report.by_kernel().items()
+            _kernel(calls, functions, listings or {}) for calls in report.by_kernel().values()
         ]
         data |= {key: dataclasses.asdict(getattr(report, key)) for key in ("before", "after")}
     files = resources.files(__name__)
-    parts = {name: (files / f"page.{name}").read_text("utf-8") for name in ("html", "css", "js")}
-    parts["data"] = json.dumps(data).replace("<", "\\u003c")  # so no text can end the element
+    parts = {name: (files / f"page.{name}").read_text("utf-8") for name in ("html", "css")}
+    scripts = (files / "scripts" / f"{name}.js" for name in _SCRIPTS)
+    parts["js"] = "\n".join(script.read_text("utf-8") for script in scripts)
+    parts["data"] = _as_text(json.dumps(data))
     return re.sub(r"/\* (css|js|data) \*/", lambda slot: parts[slot[1]], parts["html"])
+
+
+def with_profile(page: str, profile: str) -> str:
+    """A page that shows the times in a profile's JSON."""
+    return _PROFILE.sub(lambda _: _as_text(profile), page, count=1)
