@@ -47,24 +47,41 @@ def _verify(args: argparse.Namespace) -> None:
     programs.verify(args)
 
 
+def _profile(args: argparse.Namespace) -> None:
+    from fxmlir.tools import programs
+
+    programs.profile(args)
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
 
 
-def _add_diagnosis(explain: argparse.ArgumentParser, verify: argparse.ArgumentParser) -> None:
+def _add_diagnosis(
+    explain: argparse.ArgumentParser,
+    verify: argparse.ArgumentParser,
+    profile: argparse.ArgumentParser,
+) -> None:
     explain.set_defaults(run=_explain)
     verify.set_defaults(run=_verify)
-    explain.add_argument("--json", action="store_true", help="print the report as JSON")
-    verify.add_argument(
-        "--inputs",
-        type=Path,
-        metavar="FILE",
-        help="a tuple or a dict from torch.save; by default the program's example inputs",
-    )
-    for command in (explain, verify):
-        command.add_argument("program", type=Path, help="a .pt2 file from torch.export.save")
+    profile.set_defaults(run=_profile)
+    for command in (explain, profile):
+        command.add_argument("--json", action="store_true", help="print JSON")
+    for command in (verify, profile):
+        command.add_argument(
+            "--inputs",
+            type=Path,
+            metavar="FILE",
+            help="a tuple or a dict from torch.save; by default the program's example inputs",
+        )
+    for command in (explain, verify, profile):
+        writers = "torch.export.save" + " or fxmlir.save" * (command is not verify)
+        command.add_argument("program", type=Path, help=f"a .pt2 file from {writers}")
+        command.add_argument(
+            "--pipeline", type=Path, metavar="FILE", help="a YAML file, in place of the default"
+        )
         command.add_argument("--target", choices=CHOICES)
         command.add_argument("--arch", help="the GPU to compile for or to simulate")
         command.add_argument("--numerics", choices=("eager", "fast"))
@@ -85,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_diagnosis(
         commands.add_parser("explain", help="say what is fused in an exported program, and why"),
         commands.add_parser("verify", help="run each of its kernels beside the ops it replaced"),
+        commands.add_parser("profile", help="time each of its kernels and native ops"),
     )
     check = commands.add_parser("check", help="see whether all works on this machine")
     check.set_defaults(run=_check)
