@@ -51,11 +51,12 @@ def printable(text: str) -> str:
 
 def stack(location: ir.Location) -> list[str]:
     """The `file:line` of each frame, the innermost first."""
-    if isinstance(location, ir.NameLoc):
-        return stack(location.child_loc)
-    if isinstance(location, ir.CallSiteLoc):
-        return stack(location.callee) + stack(location.caller)
-    return list(filter(None, [ops.source_line(location)]))
+    frames = []
+    while isinstance(location, ir.NameLoc | ir.CallSiteLoc):
+        if isinstance(location, ir.CallSiteLoc):
+            frames.append(ops.source_line(location.callee))
+        location = location.child_loc if isinstance(location, ir.NameLoc) else location.caller
+    return list(filter(None, [*frames, ops.source_line(location)]))
 
 
 def _innermost_of_model(frames: Sequence[str]) -> str | None:
