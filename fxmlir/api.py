@@ -41,8 +41,8 @@ def fuse(
 
 
 def compile(
-    module: Callable[..., Any],
-    args: Sequence[Any],
+    module: Callable[..., Any] | ExportedProgram,
+    args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
@@ -52,28 +52,41 @@ def compile(
 ) -> GraphModule:
     """Exports a module, or a function, on example inputs and runs a pipeline on it.
 
+    An `ExportedProgram` is taken as it is, and needs no inputs.
+
     The result is called like `module`, shares its parameters, and launches its kernels directly.
     `pipeline` is a `Pipeline` or its file, in place of the default one. `transforms` changes keys
     of its transforms, or adds others to it.
     """
     steps = pipelines.for_options(options, transforms, pipeline)
-    if not isinstance(args, tuple | list):
+    with ir_context():  # for its lock: export keeps its modes and patches in globals
+        if not isinstance(module, ExportedProgram):
+            module = _export(module, args, kwargs, dynamic_shapes)
+        elif dynamic_shapes is not None:
+            raise TypeError(
+                "an ExportedProgram has its sizes already; give dynamic_shapes to its export"
+            )
+        return lean(steps.run(module)[0], strict=pipelines.fusion_options(steps, options).strict)
+
+
+def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if not callable(module):
+        raise TypeError(
+            "compile takes a module, a function or an ExportedProgram, "
+            f"not a {type(module).__name__}"
+        )
+    if args is None and not kwargs:
+        raise TypeError("compile needs example inputs; write fxmlir.compile(module, (x,))")
+    if not isinstance(args, tuple | list | None):
         raise TypeError(
             f"args must be a tuple, not a {type(args).__name__}; write (x,) for one input"
         )
-    if not callable(module):
-        raise TypeError(
-            f"compile takes a module or a function, not a {type(module).__name__}. "
-            "For an ExportedProgram, call fxmlir.fuse."
-        )
     wrapped = module if isinstance(module, torch.nn.Module) else as_module(module)
-    inputs = tuple(args), dict(kwargs or {})
+    inputs = tuple(args or ()), dict(kwargs or {})
     if isinstance(dynamic_shapes, Mapping | Sequence):  # the other forms know the very tensors
         inputs = torch_internals.without_bases(inputs)
-    with ir_context():  # for its lock: export keeps its modes and patches in globals
-        with torch_internals.annotating_only_this_thread(), strides.KeepContiguous():
-            exported = torch.export.export(wrapped, *inputs, dynamic_shapes=dynamic_shapes)
-        return lean(steps.run(exported)[0], strict=pipelines.fusion_options(steps, options).strict)
+    with torch_internals.annotating_only_this_thread(), strides.KeepContiguous():
+        return torch.export.export(wrapped, *inputs, dynamic_shapes=dynamic_shapes)
 
 
 def as_module(function: Any) -> torch.nn.Module:

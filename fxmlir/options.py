@@ -14,6 +14,15 @@ from fxmlir.dialects.program import Settings
 from fxmlir.dialects.target import CHOICES
 from fxmlir.torch_internals import OpOverload, OpOverloadPacket
 
+# Names that users bring from other compilers, or from another of our functions.
+_ELSEWHERE = {
+    "dynamic": "fxmlir.compile takes dynamic_shapes, and torch.compile takes dynamic itself.",
+    "fullgraph": "It is an argument of torch.compile; fxmlir.compile always makes one graph.",
+    "mode": "It is torch.compile's argument, and stands for cuda_graphs, autotune and products.",
+    "options": "fxmlir.compile and fxmlir.fuse take each option as a keyword.",
+    "pipeline": "It is for compile and torch.compile; on a graph, call Pipeline.run.",
+}
+
 
 def _op_name(op: Any) -> str:
     """`namespace.op` or `namespace.op.overload`, from an op or any usual way to write one."""
@@ -82,12 +91,11 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 
 def unknown(kind: str, given: object, known: Iterable[str]) -> str:
-    """A message for a wrong name, with the nearest right one."""
+    """A message for a wrong name, with the nearest right one if any is near."""
     known = list(known)
-    nearest = difflib.get_close_matches(str(given).lower(), known, 1, 0)[0]
-    return (
-        f"unknown {kind} {given!r}. Did you mean {nearest!r}? The {kind}s are {', '.join(known)}."
-    )
+    nearest = difflib.get_close_matches(str(given).lower(), known, 1)
+    hint = "".join(f" Did you mean {name!r}?" for name in nearest)
+    return f"unknown {kind} {given!r}.{hint} The {kind}s are {', '.join(known)}."
 
 
 def parse(given: Mapping[str, Any]) -> Options:
@@ -98,4 +106,6 @@ def parse(given: Mapping[str, Any]) -> Options:
     name = str(problem["loc"][0])
     if problem["type"] != "extra_forbidden":
         raise ValueError(f"{name}={given[name]!r}: {problem['msg'].removeprefix('Value error, ')}")
+    if name in _ELSEWHERE:
+        raise TypeError(f"unknown option {name!r}. {_ELSEWHERE[name]}")
     raise TypeError(unknown("option", name, Options.model_fields))

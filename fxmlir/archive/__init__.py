@@ -7,17 +7,16 @@ Torch keeps the state of an export, a save or a load in globals, so all three ha
 of `ir_context`.
 """
 
-import io
-import os
-from pathlib import Path
-from typing import Any, BinaryIO
+import functools
+from collections.abc import Callable
+from typing import Any, BinaryIO, TypeVar, cast
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from fxmlir import files, torch_internals, torch_types
-from fxmlir.archive import container, exporting, manifest, mending
+from fxmlir import torch_internals, torch_types
+from fxmlir.archive import container, exporting, manifest, mending, moving, streams
 from fxmlir.archive.manifest import FORMAT as FORMAT
 from fxmlir.archive.manifest import Manifest
 from fxmlir.dialects import errors, program
@@ -25,24 +24,20 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
 from fxmlir.frontend import autocast
 from fxmlir.report import REPORT, Report
-from fxmlir.runtime import frozen, guarded, kernels, original, replay
-from fxmlir.runtime.module import lean
+from fxmlir.runtime import frozen, guarded, kernels, original, replay, warming
+from fxmlir.runtime.module import CompiledModule, lean
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _Sink(io.BytesIO):
-    """Passes writes on, and keeps a failure from torch's writer, which would abort the process."""
+def _also_as_path(function: F) -> F:
+    """`file` may be given as `path`, its name before it could be a stream."""
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self.stream = stream
-        self.failure: BaseException | None = None
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **{"file" if k == "path" else k: v for k, v in kwargs.items()})
 
-    def write(self, data: Any) -> int:
-        try:
-            if self.failure is None:
-                self.stream.write(data)
-        except BaseException as error:
-            self.failure = error
-        return len(data)
+    return cast(F, call)
 
 
 def _kernels_called(root: GraphModule) -> list[str]:
@@ -51,8 +46,9 @@ def _kernels_called(root: GraphModule) -> list[str]:
     return [kernel.text for kernel in called if kernel is not None]
 
 
-def save(module: GraphModule, path: str | os.PathLike[str]) -> None:
-    """Writes a fused module with its weights. If that fails, what was at `path` is still there.
+@_also_as_path
+def save(module: GraphModule, file: streams.File) -> None:
+    """Writes a fused module with its weights. If that fails, what was at a path is still there.
 
     The module is only read, so other threads may go on calling it.
     """
@@ -61,6 +57,7 @@ def save(module: GraphModule, path: str | os.PathLike[str]) -> None:
             f"save takes the GraphModule from compile, fuse or a pipeline, "
             f"not a {type(module).__name__}"
         )
+    streams.check(file, "write")
     frozen.check(module)
     state, ops = module.meta.get(guarded.AUTOCAST), original.find(module)
     with ir_context(), torch_internals.autocast_as(autocast.current() if state is None else state):
@@ -74,14 +71,11 @@ def save(module: GraphModule, path: str | os.PathLike[str]) -> None:
         cuda_graphs=module.meta.get(replay.ENABLED, False),
     )
     extra = {manifest.NAME: contents.model_dump_json()}
-    with files.replacing(Path(path), durable=True) as stream, ir_context():
-        sink = _Sink(stream)
-        torch.export.save(exported, sink, extra_files=extra)
-        if sink.failure is not None:
-            raise sink.failure
+    with streams.writing(file) as stream, ir_context():
+        torch.export.save(exported, stream, extra_files=extra)
 
 
-def _register_kernels(contents: Manifest, path: Path) -> dict[str, str]:
+def _register_kernels(contents: Manifest, path: str) -> dict[str, str]:
     """Returns the new name of each kernel whose name in the archive is not that of its text."""
     renamed = {}
     for text in contents.kernels:
@@ -108,7 +102,7 @@ def _copy_single_bytes(exported: ExportedProgram) -> None:
         weight.data = weight.new_empty(0).set_(copies[key], 0, weight.shape, weight.stride())
 
 
-def _load_module(stream: BinaryIO, path: Path) -> GraphModule:
+def _load_module(stream: BinaryIO, path: str) -> GraphModule:
     try:
         stream.seek(0)
         exported = torch_internals.load_exported(stream)
@@ -117,21 +111,39 @@ def _load_module(stream: BinaryIO, path: Path) -> GraphModule:
     except Exception as error:
         raise ValueError(
             f"torch {torch.__version__} cannot load {path}: {error.__cause__ or error}\n"
-            "note: import whatever defines its custom ops and its input and output classes first"
+            "note: import whatever defines its custom ops and its input and output classes first, "
+            "and give `device` if it was saved on one that is not here"
         ) from error
 
 
-def load(path: str | os.PathLike[str]) -> GraphModule:
-    """Reads what `save` wrote. An archive is code: load only one that you trust.
+def _move_for(
+    stream: BinaryIO, path: str, contents: Manifest, device: torch.device
+) -> moving.Move | None:
+    graph = mending.graph_of(stream, path)
+    try:
+        return moving.Move.of(graph, contents, device)
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be moved to {device}: {error}") from None
 
-    Nothing is fused again. Each kernel is compiled for this machine at its first call.
+
+@_also_as_path
+def load(
+    file: streams.File, device: str | torch.device | int | None = None, warm: bool = False
+) -> GraphModule:
+    """Reads what `save` wrote, onto `device` if given. An archive is code: load only one you trust.
+
+    Nothing is fused again. Each kernel is compiled for this machine at its first call or, with
+    `warm`, now.
     """
-    path = Path(path)
-    with path.open("rb") as stream:  # once, since a `save` may replace it at any time
+    streams.check(file, "read")
+    path, target = streams.name_of(file), None if device is None else moving.resolve(device)
+    with streams.reading(file) as stream:  # once, since a `save` may replace it at any time
         contents = manifest.parse(container.read_checked(stream, path), path)
+        move = None if target is None else _move_for(stream, path, contents, target)
+        contents = contents if move is None else move.manifest(contents)
         with ir_context():
             renamed = _register_kernels(contents, path)
-            with mending.mended(stream, path, renamed) as readable:
+            with mending.mended(stream, path, renamed, move) as readable:
                 module = _load_module(readable, path)
             module.meta[REPORT] = mending.with_new_names(contents.report, renamed)
             module.meta[replay.ENABLED] = contents.cuda_graphs
@@ -140,4 +152,7 @@ def load(path: str | os.PathLike[str]) -> GraphModule:
         module.meta[guarded.AUTOCAST] = contents.autocast
     if contents.original is not None:
         contents.original.attach(module)
+    if warm:
+        assert isinstance(module, CompiledModule)
+        warming.warm(module, module.native_runs)
     return module

@@ -5,7 +5,6 @@ import shutil
 import stat
 import zipfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import BinaryIO
 
 from fxmlir.archive import manifest
@@ -13,7 +12,7 @@ from fxmlir.dialects import errors
 
 
 @contextlib.contextmanager
-def opened(stream: BinaryIO, path: Path) -> Iterator[zipfile.ZipFile]:
+def opened(stream: BinaryIO, path: str) -> Iterator[zipfile.ZipFile]:
     """Any failure within it is a ValueError. A damaged header can raise almost anything."""
     try:
         with zipfile.ZipFile(stream) as archive:
@@ -35,7 +34,7 @@ def _damage(archive: zipfile.ZipFile) -> str | None:
     return failed and f"{failed} fails its checksum"
 
 
-def read_checked(stream: BinaryIO, path: Path) -> bytes:
+def read_checked(stream: BinaryIO, path: str) -> bytes:
     """The manifest, if every file of the archive is as it was written."""
     with opened(stream, path) as archive:
         names = [name for name in archive.namelist() if name.endswith(f"/extra/{manifest.NAME}")]

@@ -4,8 +4,6 @@ Whatever changes the manifest or the IR of kernels needs a new `FORMAT`. Every o
 load, so give a new field the default that describes them.
 """
 
-from pathlib import Path
-
 import pydantic
 
 from fxmlir.report import Report
@@ -28,7 +26,7 @@ class Manifest(_Version):
     cuda_graphs: bool = False
 
 
-def parse(text: bytes, path: Path) -> Manifest:
+def parse(text: bytes, path: str) -> Manifest:
     try:
         if (version := _Version.model_validate_json(text).format) > FORMAT:
             raise ValueError(

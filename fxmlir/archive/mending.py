@@ -5,11 +5,12 @@ import dataclasses
 import json
 import re
 import tempfile
+import zipfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, BinaryIO
 
-from fxmlir.archive import container
+from fxmlir.archive import container, moving
+from fxmlir.archive.moving import Move
 from fxmlir.report import Report
 
 _GRAPH = "/models/model.json"
@@ -41,15 +42,32 @@ def _give_strides_a_range(graph: str) -> str:
     return json.dumps(parsed) if missing else graph
 
 
+def graph_of(stream: BinaryIO, path: str) -> str:
+    with container.opened(stream, path) as archive:
+        return next(archive.read(n).decode() for n in archive.namelist() if n.endswith(_GRAPH))
+
+
+def _moved_data(stream: BinaryIO, move: Move) -> dict[str, bytes]:
+    with zipfile.ZipFile(stream) as archive:
+        names = archive.namelist()
+        configs = {n: archive.read(n).decode() for n in names if n.endswith("_config.json")}
+        pickled = [*(n for n in names if "/sample_inputs/" in n), *moving.pickles(configs)]
+        changed = {name: move.pickle(data) for name in pickled if (data := archive.read(name))}
+    return changed | {name: move.json(text).encode() for name, text in configs.items()}
+
+
 @contextlib.contextmanager
-def mended(stream: BinaryIO, path: Path, renamed: Mapping[str, str]) -> Iterator[BinaryIO]:
+def mended(
+    stream: BinaryIO, path: str, renamed: Mapping[str, str], move: Move | None
+) -> Iterator[BinaryIO]:
     """The archive itself, or a temporary copy. `renamed` has the new names of kernels."""
-    changed = {}
+    changed = {} if move is None else _moved_data(stream, move)
     with container.opened(stream, path) as archive:
         for name in (name for name in archive.namelist() if name.endswith(_GRAPH)):
             old = archive.read(name).decode()
             new = _KERNEL.sub(lambda found: renamed.get(found[0], found[0]), old)
-            if (new := _give_strides_a_range(_give_blocks_a_result(new))) != old:
+            new = _give_strides_a_range(_give_blocks_a_result(new))
+            if (new := new if move is None else move.json(new)) != old:
                 changed[name] = new.encode()
     if not changed:
         yield stream

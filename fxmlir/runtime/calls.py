@@ -184,6 +184,10 @@ class CallSite:
             raise RuntimeError(f"fxmlir.{self.signature.name} {problem}")
         return machine.actual(target, device, None if target.is_on_gpu else self.arch)
 
+    def compile_for(self, device: torch.device, sizes: Mapping[str, int]) -> Program:
+        """Starts to compile what a call with these values of the kernel's symbols needs."""
+        return self.programs(self._target_for(device), frozenset(), sizes)
+
     def _check(self, args: Sequence[Any]) -> _Checked:
         signature = self.signature
         tensors, source = args[: len(signature.inputs)], signature.device_source

@@ -8,10 +8,11 @@ again. While torch is tracing or profiling, the plain `forward` runs.
 import dataclasses
 import functools
 import itertools
+import logging
 import types
 import warnings
-from collections.abc import Callable, Container
-from typing import Any, TypeVar
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch.fx import GraphModule, Node
@@ -20,16 +21,18 @@ from fxmlir import torch_internals
 from fxmlir.dialects import attributes, errors, native, ops, plan, program
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
-from fxmlir.dialects.types import tensor_of
-from fxmlir.frontend import copies
+from fxmlir.dialects.types import SymInt, tensor_of, type_of
+from fxmlir.frontend import copies, modes
 from fxmlir.report import REPORT, NativeOp, Report
-from fxmlir.runtime import frozen, steps
+from fxmlir.runtime import frozen, steps, warming
 from fxmlir.runtime.guarded import RECOVERABLE, Boundary, GuardedModule
+from fxmlir.runtime.runs import RunSite
 
 T = TypeVar("T")
 Function = Callable[..., Any]
 
 _STRICT = "fxmlir_strict"  # in a module's `meta`: its plan is verified, and must not fail
+_log = logging.getLogger("fxmlir")
 
 
 def _only_checks(step: ir.Operation) -> bool:
@@ -67,6 +70,24 @@ class _Functions:
         steps = (step for run in plan.runs(self.plan) for step in ops.children(run))
         weights = (tensor_of(step.operands[1]) for step in steps if plan.PACKS in step.attributes)
         return sum(program.typical(plan.reach(type_), {}) for type_ in weights)
+
+    def complete_report(self) -> None:
+        """With what only the plan knows."""
+        meta = getattr(self.module, "meta", {})
+        if (report := meta.get(REPORT)) is not None:
+            meta[REPORT] = dataclasses.replace(
+                report, host_steps=self.host_steps(), packed_bytes=self.packed_bytes()
+            )
+
+    def runs(self) -> list[warming.Run]:
+        """Once a body is written."""
+        owners = (getattr(value, "__self__", None) for value in self.writer.names.values())
+        sites, paths = [site for site in owners if isinstance(site, RunSite)], self.writer.paths
+        found = []
+        for site, run in zip(sites, plan.runs(self.plan), strict=True):
+            tensors = [v for v in run.operands if not isinstance(type_of(v), SymInt)]
+            found.append(warming.Run(site, [paths[v] for v in tensors if v in paths]))
+        return found
 
     def check_inputs(self, boundary: str) -> list[Node]:
         """Checks them unless they are like the last. Returns the nodes that this covers."""
@@ -126,6 +147,7 @@ class _Functions:
         lines = [f"[{self.inputs}] = args; args.clear()", *self.body(frees_inputs=True)]
         self.writer.names["self"] = self.module
         run: Function = self.define("run(args)", lines, [], "self.forward(*args)")
+        self.complete_report()
         return run
 
 
@@ -143,6 +165,8 @@ def _from_plan(module: GraphModule, make: Callable[[_Functions], T], *, strict: 
 
 
 class CompiledModule(GuardedModule):
+    native_runs: Sequence[warming.Run]
+
     def install(self, boundary: Boundary) -> None:
         super().install(boundary)
         cls: Any = type(self)
@@ -150,28 +174,53 @@ class CompiledModule(GuardedModule):
 
         def follow(lean: _Functions) -> None:
             cls.forward, cls.__call__ = lean.methods(plain, boundary)
-            if (report := meta.get(REPORT)) is not None:
-                meta[REPORT] = dataclasses.replace(
-                    report, host_steps=lean.host_steps(), packed_bytes=lean.packed_bytes()
-                )
+            cls.native_runs = lean.runs()
+            lean.complete_report()
 
+        cls.native_runs = ()
         _from_plan(self, follow, strict=meta.get(_STRICT, False))
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets only the flag: the graph computes what its model did when it was compiled."""
+        if not mode and (node := modes.training_node(self)) is not None:
+            raise RuntimeError(
+                f"this module was compiled in training mode, and eval() cannot change its node "
+                f"'{node.name}'; call eval() on the model, and then compile it"
+            )
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a module from fxmlir cannot be pickled; write it with fxmlir.save(module, file), "
+            "and read it with fxmlir.load(file)"
+        )
+
+
+def _log_report(module: GraphModule) -> None:
+    if (report := module.meta.get(REPORT)) is not None:
+        _log.debug("%s", report, extra={"report": report})
 
 
 def lean(module: GraphModule, *, strict: bool = True) -> GraphModule:
     """An exported module as a `CompiledModule`, without the hooks that export gave it."""
     result: GraphModule = copies.shallow_copy(module, CompiledModule)
+    for name in ("train", "eval"):  # export's own, which raise
+        vars(result).pop(name, None)
     result.meta[_STRICT] = strict
     result.meta.setdefault(REPORT, Report())
     result.graph = module.graph  # which recompiles it
     torch_internals.drop_call_hooks(result)  # its own `forward` checks the inputs
     torch_internals.make_guards_thread_safe(result)
+    _log_report(result)
     return result
 
 
 def boxed(module: GraphModule, *, strict: bool) -> Callable[[list[Any]], Any]:
     """A graph of AOTAutograd's, as it likes to call one."""
     run = _from_plan(module, _Functions.function, strict=strict) or (lambda args: module(*args))
+    _log_report(module)
 
     def without_autocast(args: list[Any]) -> Any:
         """Its casts are in the graph already, and a backward pass may come under any state."""
@@ -180,5 +229,4 @@ def boxed(module: GraphModule, *, strict: bool) -> Callable[[list[Any]], Any]:
         with torch_internals.without_autocast():
             return run(args)
 
-    function: Callable[[list[Any]], Any] = torch_internals.takes_a_list(without_autocast)
-    return function
+    return without_autocast

@@ -76,6 +76,7 @@ class RunSite:
     ) -> None:
         """`weights` are positions among its operands. `device` counts only if none is a tensor."""
         self.assembly, self.steps, self.device, self.module = run, steps, device, module
+        self.weights = weights
         self.replays = replay.Replays(run, weights)
         self._kinds = [_UNUSUAL]  # the last to be seen first
         self._packed: PackedWeights | None = None
@@ -100,6 +101,13 @@ class RunSite:
         else:
             results = self._execute(kind, binding, tensors)
         return results if type(results) is tuple else self.take_over(binding, tensors, *results)
+
+    def warm(self, integers: tuple[int, ...], weights: Sequence[Any]) -> None:
+        """Does what a first call at these sizes would do once, and runs nothing."""
+        device = torch.empty(0, device=self.device).device
+        operands = [*[None] * self.weights.start, *weights]
+        if device.type in ("cpu", "cuda") and (not self.assembly.packed or self._pack(operands)):
+            self._bind(_Kind(_UNUSUAL.matches), device, integers)
 
     def _pack(self, tensors: Sequence[Any]) -> bool:
         """Returns whether it could. Calls that are under way keep the copies from before."""

@@ -1,0 +1,104 @@
+"""Moves an archive to another device before torch reads it, so that its own need not be there.
+
+All that is on a GPU moves. If nothing is, all that is on the CPU does.
+"""
+
+import dataclasses
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxmlir.archive.manifest import Manifest
+from fxmlir.runtime.original import Code
+
+_DEVICE = re.compile(r'\{"type": "(\w+)", "index": (null|\d+)\}')
+_AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
+
+
+def resolve(device: str | torch.device | int) -> torch.device:
+    """With its index, if it has one."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ValueError(f"device={device!r}: {str(error).splitlines()[0]}") from None
+
+
+def _autocast_blocks(graph: str) -> list[str]:
+    """The kinds of device for which the graph switches autocast on."""
+    found = []
+
+    def visit(entry: dict[str, Any]) -> dict[str, Any]:
+        if entry.get("target") == _AUTOCAST:
+            kind, _, is_on = (next(iter(x["arg"].values())) for x in entry["inputs"][:3])
+            found.extend([kind] * is_on)
+        return entry
+
+    if _AUTOCAST in graph:
+        json.loads(graph, object_hook=visit)
+    return found
+
+
+@dataclass(frozen=True)
+class Move:
+    sources: frozenset[torch.device]
+    target: torch.device
+
+    @classmethod
+    def of(cls, graph: str, contents: Manifest, target: torch.device) -> "Move | None":
+        """None if the archive is there already."""
+        named = {torch.device(kind, json.loads(index)) for kind, index in _DEVICE.findall(graph)}
+        sources = {device for device in named if device.type != "cpu"} or named
+        left = {device.type for device in sources} - {target.type}
+        if cast_on := left & {*(contents.autocast or ()), *_autocast_blocks(graph)}:
+            raise ValueError(
+                f"it was compiled with autocast on {min(cast_on)}, which casts other ops than on "
+                f"{target.type}; compile the model there"
+            )
+        return cls(frozenset(sources), target) if sources - {target} else None
+
+    def device(self, device: str | torch.device) -> torch.device:
+        return self.target if torch.device(device) in self.sources else torch.device(device)
+
+    def json(self, text: str) -> str:
+        def moved(found: re.Match[str]) -> str:
+            device = self.device(torch.device(found[1], json.loads(found[2])))
+            return json.dumps({"type": device.type, "index": device.index})
+
+        return _DEVICE.sub(moved, text)
+
+    def pickle(self, data: bytes) -> bytes:
+        """Of example inputs, or of a weight that is not a plain tensor. An archive is trusted."""
+        locations = {str(source): str(self.target) for source in self.sources}
+        value = torch.load(io.BytesIO(data), map_location=locations, weights_only=False)
+        torch.save(value, result := io.BytesIO())
+        return result.getvalue()
+
+    def manifest(self, contents: Manifest) -> Manifest:
+        """Its original ops are source, in which FX writes a device as its `repr`."""
+        if (old := contents.original) is None:
+            return contents
+        graphs = {}
+        for path, code in old.graphs.items():
+            source = code.source
+            for device in self.sources:
+                source = source.replace(repr(device), repr(self.target))
+            graphs[path] = Code(source, code.names)
+        unread = {
+            path: dataclasses.replace(blank, device=str(self.device(blank.device)))
+            for path, blank in old.unread.items()
+        }
+        moved = dataclasses.replace(old, graphs=graphs, unread=unread)
+        return contents.model_copy(update={"original": moved})
+
+
+def pickles(configs: Mapping[str, str]) -> Iterator[str]:
+    """The files that hold pickled tensors, given the text of each that lists weights."""
+    for name, text in configs.items():
+        for entry in json.loads(text)["config"].values():
+            if entry["use_pickle"] and entry["tensor_meta"] is not None:
+                yield f"{name.rpartition('/')[0]}/{entry['path_name']}"
