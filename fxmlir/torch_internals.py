@@ -8,7 +8,7 @@ import inspect
 import operator
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 from unittest import mock
@@ -209,6 +209,12 @@ def without_guards(value: torch.Tensor) -> Iterator[None]:
         yield
 
 
+def without_new_symbols(value: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A size that depends on data, if one is made within it, is not left for a node to bind."""
+    env = cast(Any, value).fake_mode.shape_env
+    return env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()  # type: ignore[no-any-return]
+
+
 def elementwise_result(operands: Sequence[torch.Tensor]) -> torch.Tensor:
     """A meta tensor that is laid out as a pointwise op's result is."""
     with without_dispatch_modes():
@@ -234,6 +240,23 @@ def symbolic_mode(names: Sequence[str]) -> tuple[FakeTensorMode, dict[str, torch
         for size in sizes.values():
             constrain_range(size, min=2, max=None)  # as export assumes
     return FakeTensorMode(shape_env=env), sizes
+
+
+def trace(
+    function: Callable[..., Any], fakes: Sequence[torch.Tensor], *, is_composite: bool
+) -> torch.fx.GraphModule:
+    """Its ATen ops, as export records them if `is_composite`, and otherwise as AOTAutograd does.
+
+    The fake mode must be active. It is a trace of its own, even during one of Dynamo's.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with torch._guards.tracing(None), python_dispatcher():
+        return make_fx(function, pre_dispatch=is_composite)(*fakes)
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
 
 
 def share_codegen(source: torch.fx.Graph, target: torch.fx.Graph) -> None:
@@ -298,29 +321,90 @@ class CallingConvention:
         return f"{constant(_pytree.tree_unflatten)}({items}, {constant(self._out)})"
 
 
-def nn_function(name: str) -> Any:
+def nn_function(name: str, *default: Any) -> Any:
     """What `torch.nn.functional` calls for an op."""
-    return getattr(torch._C._nn, name)
+    return getattr(torch._C._nn, name, *default)
+
+
+def output_code_class() -> Any:
+    """The base of what a compiler must give AOTAutograd for that to be cached."""
+    from torch._inductor.output_code import OutputCode
+
+    return OutputCode
 
 
 def through_aot_autograd(
     graph: torch.fx.GraphModule,
     inputs: Sequence[Any],
-    compiler: Callable[..., Any],
+    compiled: Any,
     decompositions: dict[OpOverload, Any],
+    *,
+    cache_tag: str,
+    may_cache: bool,
 ) -> Callable[..., Any]:
-    """Gives `compiler` the forward graph and, at the first backward pass, the backward one."""
+    """Makes a `compiled(graph, inputs, kind=...)`, an `output_code_class()`, of each traced graph.
+
+    The backward one is made at once too: torch caches a lazy one only for Inductor.
+    """
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config
+    from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+    def compile_as(kind: str, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        # We overwrite no saved tensor, so `retain_graph=True` need not be refused.
+        facts: Any = torch._guards.TracingContext.get().fw_metadata
+        (facts.bw_donated_idxs or []).clear()
+        return compiled(graph, inputs, kind=kind)
+
+    def compiler(kind: str) -> Any:
+        return SerializableAOTDispatchCompiler(compiled, functools.partial(compile_as, kind))
+
     backend = aot_autograd(
-        fw_compiler=functools.partial(compiler, is_inference=False),
-        inference_compiler=functools.partial(compiler, is_inference=True),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        inference_compiler=compiler("inference"),
         decompositions=decompositions,
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
-    return backend(graph, inputs)
+    is_ahead_of_time = config.bundled_autograd_cache and config.bypass_autograd_cache_key
+    changes = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+    if not (may_cache or is_ahead_of_time):
+        changes |= {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+    settings: Any = torch.compiler.config
+    tagged = settings.patch(cache_key_tag=settings.cache_key_tag + cache_tag)
+    with cast(Any, config).patch(changes), tagged:
+        function = backend(graph, inputs)
+    return BundledAOTAutogradSerializableCallable(function) if is_ahead_of_time else function
+
+
+def graph_to_bytes(graph: torch.fx.GraphModule, meta_keys: Container[str]) -> bytes:
+    """With these entries of each node's `meta`. A failure keeps the graph out of torch's cache."""
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+    from torch.fx._graph_pickler import GraphPickler, Options
+
+    options = Options(ops_filter=None, node_metadata_key_filter=meta_keys.__contains__)
+    try:
+        with without_dispatch_modes():
+            return GraphPickler.dumps(graph, options)
+    except Exception as error:
+        raise BypassAOTAutogradCache(f"the graph cannot be pickled: {error}") from error
+
+
+def graph_from_bytes(data: bytes) -> tuple[torch.fx.GraphModule, Callable[[], int]]:
+    """In a fake mode of its own. Also gives a function that counts the guards on its sizes."""
+    from torch.fx._graph_pickler import GraphPickler
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    env = ShapeEnv()
+    with without_dispatch_modes():
+        graph: Any = GraphPickler.loads(data, FakeTensorMode(shape_env=env))
+    for module in graph.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            module.recompile()
+    return graph, lambda: len(env.guards)
 
 
 def static_inputs() -> list[int]:

@@ -5,11 +5,30 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxmlir import driver, pipeline, torch_internals
-from fxmlir.dialects.context import ir_context
-from fxmlir.dynamo.freezing import Boxed, FrozenGraph
+from fxmlir import pipeline, torch_internals
+from fxmlir.dynamo import caching
+from fxmlir.dynamo.compiler import Compiler
 from fxmlir.frontend import statistics, strides, upsampling
-from fxmlir.runtime.module import boxed
+from fxmlir.options import unknown
+
+_MAX_AUTOTUNE = {"autotune": True, "products": "fused"}
+MODES: Mapping[str, Mapping[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {**_MAX_AUTOTUNE, "cuda_graphs": True},
+    "max-autotune-no-cudagraphs": _MAX_AUTOTUNE,
+}
+
+
+def _compiler_for(mode: str, options: Mapping[str, Any]) -> Compiler:
+    if mode not in MODES:
+        raise ValueError(unknown("mode", mode, MODES))
+    options = {**MODES[mode], **options}
+    source, changes = options.pop("pipeline", None), options.pop("transforms", None) or {}
+    if source is None:
+        changes = {"reinplace_scatters": {"enabled": True}, **changes}
+    steps = pipeline.for_options(options, changes, source)
+    return Compiler(steps, pipeline.fusion_options(steps, options))
 
 
 def backend(
@@ -19,33 +38,15 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    if mode is not None:
-        raise ValueError(f"mode={mode!r} is Inductor's; fxmlir takes options={{...}}")
-    options = dict(options or {})
-    source, changes = options.pop("pipeline", None), options.pop("transforms", None) or {}
-    if source is None:
-        changes = {"reinplace_scatters": {"enabled": True}, **changes}
-    transforms = pipeline.for_options(options, changes, source)
-    parsed = pipeline.fusion_options(transforms, options)
-
-    def transform(graph: GraphModule) -> GraphModule:
-        with torch_internals.without_autocast(), ir_context():  # the graph has its casts
-            fused: GraphModule = transforms.run(graph)[0]
-        return fused
-
-    def plan(fused: GraphModule) -> Boxed:
-        with torch_internals.without_autocast():
-            return boxed(fused, strict=parsed.strict)
-
-    def compile_graph(graph: GraphModule, inputs: Sequence[Any], *, is_inference: bool) -> Boxed:
-        upsampling.after_tracing(graph)
-        graph.meta[driver.FROM_DYNAMO] = True
-        if parsed.freeze and is_inference:
-            return FrozenGraph(graph, transform, plan)
-        return plan(transform(graph))
-
+    compiler = _compiler_for(mode or "default", options or {})
     strides.before_tracing(graph_module)
     upsampling.before_tracing(graph_module)
-    return torch_internals.through_aot_autograd(
-        graph_module, example_inputs, compile_graph, statistics.DECOMPOSITIONS
-    )
+    with caching.compiling_with(compiler):
+        return torch_internals.through_aot_autograd(
+            graph_module,
+            example_inputs,
+            caching.TracedGraph,
+            statistics.DECOMPOSITIONS,
+            cache_tag=caching.tag(graph_module, compiler),
+            may_cache=not pipeline.has_fx_transforms(compiler.steps),
+        )

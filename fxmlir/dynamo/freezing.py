@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxmlir import torch_internals
 from fxmlir.pipeline import graphs
 from fxmlir.runtime import frozen
 from fxmlir.runtime.frozen import Watch
@@ -70,6 +69,7 @@ class FrozenGraph:
     def __init__(
         self,
         graph: GraphModule,
+        weights: Sequence[int],
         transform: Callable[[GraphModule], GraphModule],
         plan: Callable[[GraphModule], Boxed],
     ) -> None:
@@ -77,13 +77,12 @@ class FrozenGraph:
         values = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         self.weights = [
             at
-            for at in torch_internals.static_inputs()
+            for at in weights
             if isinstance(x := values[at], torch.Tensor) and all(type(n) is int for n in x.shape)
         ]
         self.variants: list[_Variant] = []
         self.changes = Counter[int]()  # of the input at each position
         self.lock = threading.Lock()
-        torch_internals.takes_a_list(self)
 
     def __call__(self, args: list[Any]) -> Any:
         for variant in self.variants:

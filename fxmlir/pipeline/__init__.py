@@ -94,13 +94,13 @@ class _Step:
                     return result
             raise TypeError(f"the transform {self.name!r} must return (module, TransformInfo)")
 
-        per_graph = self.transform.is_ours or self.config.run_per_gm
+        per_graph = self.transform.works_on_ir or self.config.run_per_gm
         if per_graph and not any(isinstance(part, GraphModule) for part in module.modules()):
             raise TypeError(
                 f"the transform {self.name!r} needs a graph, and a {type(module).__name__} holds "
                 "none. Export it with torch.export.export first."
             )
-        if self.transform.is_ours:
+        if self.transform.works_on_ir:
             on_graph = functools.partial(call, state.compilation)
             return graphs.each_with_path(module, on_graph, nested=False), infos
         module = graphs.duplicate(state.as_fx())
@@ -213,7 +213,7 @@ def for_options(
     def step_for(name: str) -> _Step:
         old = listed.get(name)
         transform, keys = (old.transform, old.keys) if old else (TRANSFORMS.get(name), {})
-        if transform and transform.is_ours:
+        if transform and transform.takes_options:
             keys = {**no_cleanup, **keys, **options}
         return _Step.of(name, {**keys, **(given.transforms.get(name) or {})}, transform)
 
@@ -228,3 +228,13 @@ def fusion_options(pipeline: Pipeline, options: Mapping[str, Any]) -> Options:
     configs = (s.config for s in pipeline._steps if s.name == transforms.FUSION)
     found = (config for config in configs if config.enabled and isinstance(config, Options))
     return next(found, None) or option_parsing.parse(options)
+
+
+def keys_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
+    """Those of each transform, as they were validated, without `dump_dir`."""
+    return {step.name: step.config.model_dump(exclude={"dump_dir"}) for step in pipeline._steps}
+
+
+def has_fx_transforms(pipeline: Pipeline) -> bool:
+    """Whether it runs one from `register_transform`, which may read anything of a graph."""
+    return any(s.config.enabled and not s.transform.takes_options for s in pipeline._steps)

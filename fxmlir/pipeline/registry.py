@@ -15,10 +15,20 @@ F = TypeVar("F", bound=Function)
 class Transform:
     function: Callable[..., tuple[Any, TransformInfo]]
     config: type[TransformConfig]
-    is_ours: bool = False  # then it takes a `Compilation`, an outermost graph and its path
+    is_ours: bool = False
+    works_on_ir: bool = False  # then it takes a `Compilation`, an outermost graph and its path
+    takes_options: bool = False  # whether `compile` sets its options as keys
 
 
 TRANSFORMS: dict[str, Transform] = {}
+
+
+def check_name(name: str, decorator: str | None = None) -> None:
+    if not isinstance(name, str):
+        hint = f'write @fxmlir.{decorator}("name")' if decorator else f"{name!r} is not a string"
+        raise TypeError(f"a transform needs a name; {hint}")
+    if name in TRANSFORMS and TRANSFORMS[name].is_ours:
+        raise ValueError(f"{name!r} is one of fxmlir's transforms; choose another name")
 
 
 def register_transform(name: str, config: type[TransformConfig] | None = None) -> Callable[[F], F]:
@@ -26,10 +36,7 @@ def register_transform(name: str, config: type[TransformConfig] | None = None) -
 
     The function gets a copy of the graph, which it may change. `config` declares its own keys.
     """
-    if not isinstance(name, str):
-        raise TypeError('a transform needs a name; write @fxmlir.register_transform("name")')
-    if name in TRANSFORMS and TRANSFORMS[name].is_ours:
-        raise ValueError(f"{name!r} is one of fxmlir's transforms; choose another name")
+    check_name(name, "register_transform")
     if config is not None and not (
         isinstance(config, type) and issubclass(config, TransformConfig)
     ):

@@ -9,7 +9,7 @@ from fxmlir.driver import Compilation
 from fxmlir.frontend import effects
 from fxmlir.options import Options
 from fxmlir.pipeline import folding, freezing
-from fxmlir.pipeline.config import TransformConfig
+from fxmlir.pipeline.config import Stage, TransformConfig
 from fxmlir.pipeline.registry import TRANSFORMS, Transform
 from fxmlir.report import REPORT, Report, TransformInfo
 from fxmlir.runtime import replay
@@ -21,6 +21,12 @@ Result = tuple[GraphModule, TransformInfo]
 
 class Config(Options, TransformConfig, frozen=True):
     """Each of our transforms takes every option of `fuse`, and reads those that concern it."""
+
+
+class UsersConfig(Config, frozen=True):
+    """That of a registered pattern or pass."""
+
+    stage: Stage = "pattern_matcher"
 
 
 def fuse(compilation: Compilation, root: GraphModule, path: str, options: Options) -> Result:
@@ -79,4 +85,6 @@ _OURS: dict[str, Callable[..., Result]] = {
     FUSION: fuse,
 }
 for _name, _function in _OURS.items():
-    TRANSFORMS[_name] = Transform(_function, Config, is_ours=True)
+    TRANSFORMS[_name] = Transform(
+        _function, Config, is_ours=True, works_on_ir=True, takes_options=True
+    )

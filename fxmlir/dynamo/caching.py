@@ -1,0 +1,147 @@
+"""What AOTAutograd's cache, `save_cache_artifacts` and `aot_compile` keep of ours.
+
+That is each graph as it was traced, and nothing made from it. The pipeline runs again wherever the
+graph is loaded, so an entry cannot go stale through a decomposition, a pattern, a pass, a frozen
+weight or another processor.
+"""
+
+import contextlib
+import contextvars
+import functools
+import hashlib
+import importlib.metadata
+import inspect
+import pickle
+import re
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxmlir import pipeline, torch_internals
+from fxmlir.dialects import errors
+from fxmlir.dialects.errors import CompileError
+from fxmlir.dynamo.compiler import Compiler
+from fxmlir.dynamo.freezing import Boxed
+from fxmlir.frontend import statistics, strides, upsampling
+
+_META = ("val", "stack_trace", "unbacked_bindings")  # all that our transforms read of a node
+_FOLDER = re.compile(r'(?<=File ").*/')
+_compiler = contextvars.ContextVar[Compiler | None]("fxmlir_compiler", default=None)
+
+
+@contextlib.contextmanager
+def compiling_with(compiler: Compiler) -> Iterator[None]:
+    """For the graphs that are traced, or found in the cache, within it."""
+    token = _compiler.set(compiler)
+    try:
+        yield
+    finally:
+        _compiler.reset(token)
+
+
+@functools.cache
+def _version() -> str:
+    """With the source that shapes a trace or stores it, for a checkout between two releases."""
+    try:
+        parts = [importlib.metadata.version("fxmlir")]
+    except importlib.metadata.PackageNotFoundError:
+        parts = []
+    modules = statistics, strides, upsampling, torch_internals, sys.modules[__name__]
+    with contextlib.suppress(OSError):
+        parts += map(inspect.getsource, modules)
+    return "\n".join(parts)
+
+
+def _settings(compiler: Compiler) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its transforms and its options. Where dumps go is each process's own choice."""
+    return pipeline.keys_of(compiler.steps), compiler.options.model_dump(exclude={"dump_dir"})
+
+
+def tag(graph: GraphModule, compiler: Compiler) -> str:
+    """Our part of the cache's key. It has the model's lines, since reports quote them."""
+    lines = (_FOLDER.sub("", node.meta.get("stack_trace") or "") for node in graph.graph.nodes)
+    text = repr((_version(), _settings(compiler), *lines))
+    return f"fxmlir-{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+class TracedGraph(torch_internals.output_code_class()):  # type: ignore[misc]
+    """One graph of AOTAutograd's, which can be called and pickled."""
+
+    __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__  # type: ignore[assignment]
+
+    def __init__(self, graph: GraphModule, inputs: Sequence[Any], *, kind: str) -> None:
+        """`kind` is "inference", "forward" or "backward"."""
+        super().__init__()
+        torch_internals.takes_a_list(self)
+        upsampling.after_tracing(graph)
+        self.weights = torch_internals.static_inputs() if kind == "inference" else None
+        self.is_backward = kind == "backward"
+        self.stored: tuple[bytes, bytes | None] | None = None  # the graph, and the settings
+        self.start(graph, _compiler.get())
+
+    def start(self, graph: GraphModule, compiler: Compiler | None) -> None:
+        """A backward graph may never run, so it waits, unless it could add guards on sizes."""
+        assert compiler is not None
+        self.graph, self.compiler, self.lock = graph, compiler, threading.Lock()
+        self.run: Boxed = self.compile_and_run
+        inputs = (node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
+        if not self.is_backward:
+            self.run = compiler.compile(graph, self.weights)
+        elif any(isinstance(value, torch.SymInt) for value in inputs):
+            with contextlib.suppress(CompileError):  # the first backward pass raises it
+                self.run = compiler.compile(graph, None)
+
+    def compile_and_run(self, args: list[Any]) -> Any:
+        with self.lock:
+            if self.run == self.compile_and_run:
+                self.run = self.compiler.compile(self.graph, None)
+        return self.run(args)
+
+    def __call__(self, args: list[Any]) -> Any:
+        return self.run(args)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is only of use to store, until its `post_compile`."""
+        if self.stored is None:
+            settings = None
+            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+                settings = pickle.dumps(_settings(self.compiler))  # a user's keys may be anything
+            self.stored = torch_internals.graph_to_bytes(self.graph, _META), settings
+        live = ("graph", "compiler", "lock", "run")
+        return {name: value for name, value in vars(self).items() if name not in live}
+
+    def prepare_for_serialization(self) -> None:
+        """`__getstate__` has seen to it."""
+
+    def set_triton_bundle(self, bundle: Any) -> None:
+        """It is Inductor's."""
+
+    def post_compile(self, *_: Any) -> None:
+        """Compiles what was loaded. If it raises for an entry of the cache, torch traces again."""
+        assert self.stored is not None
+        data, settings = self.stored
+        graph, count_guards = torch_internals.graph_from_bytes(data)
+        guards = count_guards()
+        self.start(graph, _compiler.get() or _restored(settings))
+        if count_guards() != guards:
+            raise CompileError(
+                "a transform depends on a dynamic size in a way that it did not when the graph was "
+                "stored; compile the model again"
+            )
+
+
+def _restored(settings: bytes | None) -> Compiler:
+    """For a function from `aot_compile`, which is loaded with no call of the back end."""
+    if settings is None:
+        raise CompileError("the keys of this function's pipeline could not be pickled with it")
+    transforms, options = pickle.loads(settings)
+    try:
+        steps = pipeline.for_options({}, None, pipeline.Pipeline({"transforms": transforms}))
+    except ValueError as error:
+        note = "import whatever registers its transforms, patterns and passes first"
+        raise CompileError(errors.describe(error), note=note) from None
+    return Compiler(steps, pipeline.fusion_options(steps, options))
