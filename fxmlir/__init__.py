@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from fxmlir.passes.decompose.custom import register_decomposition
     from fxmlir.pipeline import Pipeline
     from fxmlir.pipeline.config import TransformConfig
+    from fxmlir.pipeline.passes import register_pass
+    from fxmlir.pipeline.patterns import register_pattern
     from fxmlir.pipeline.registry import register_transform
     from fxmlir.report import TransformInfo
     from fxmlir.runtime.memory import release_memory
@@ -23,6 +25,8 @@ __all__ = [
     "fuse",
     "load",
     "register_decomposition",
+    "register_pass",
+    "register_pattern",
     "register_transform",
     "release_memory",
     "save",
@@ -38,6 +42,8 @@ _HOMES = {
     "fuse": "api",
     "load": "archive",
     "register_decomposition": "passes.decompose.custom",
+    "register_pass": "pipeline.passes",
+    "register_pattern": "pipeline.patterns",
     "register_transform": "pipeline.registry",
     "release_memory": "runtime.memory",
     "save": "archive",

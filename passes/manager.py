@@ -21,6 +21,7 @@ class Pass:
     summary: str
     module: str | None = None  # holds `run(module)`; None for an upstream pass
     options: tuple[str, ...] = ()
+    function: Callable[[ir.Operation], None] | None = None  # a user's, in place of `module`
 
 
 PASSES = {
@@ -107,7 +108,7 @@ def _settings(text: str) -> dict[str, Any]:
 
 def _is_ours(text: str) -> bool:
     entry = PASSES.get(name_of(text))
-    return entry is not None and entry.module is not None
+    return entry is not None and (entry.module or entry.function) is not None
 
 
 def load(text: str) -> Any:
@@ -159,7 +160,8 @@ def _run_upstream(module: ir.Operation, text: str, *, verify: bool) -> None:
 
 
 def _run_ours(module: ir.Operation, text: str, *, verify: bool) -> None:
-    name, action = name_of(text), load(text).run
+    name = name_of(text)
+    action = PASSES[name].function or load(text).run
     raised: list[BaseException] = []
 
     def run_pass(op: ir.Operation, handle: Any) -> None:

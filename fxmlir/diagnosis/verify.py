@@ -178,6 +178,13 @@ class RewriteCheck(Check):
         return returned
 
 
+class PatternCheck(Check):
+    """It is given what a pattern's replacement computed, and the inputs of both."""
+
+    def forward(self, results: Sequence[torch.Tensor], inputs: Sequence[Any]) -> None:
+        self.compare(results, inputs)
+
+
 def describe_ulps(ulps: float) -> str:
     return f"{ulps:.2g} ULP{'s' * (ulps != 1)}" if ulps < 10 else f"{ulps:,.0f} ULPs"
 
@@ -191,7 +198,7 @@ def summary(checks: Iterable[Check]) -> str:
         subject = check.claim.subject
         runs[subject] += check.runs
         worst[subject] = max(worst.get(subject, 0), check.ulps)
-        rewritten += check.runs if isinstance(check, RewriteCheck) else 0
+        rewritten += 0 if isinstance(check, KernelCheck) else check.runs
     verdicts = {k: f"within {describe_ulps(u)}" if u else "exact" for k, u in worst.items()}
     lines = [f"{n:6} x {k}  {verdicts[k] if n else 'not reached'}" for k, n in runs.items()]
     total = f"no divergence from eager in {runs.total() - rewritten} kernel call(s)"

@@ -16,13 +16,14 @@ from torch.nn import Module
 
 from fxmlir import torch_internals
 from fxmlir.diagnosis import instrumenting, verify
-from fxmlir.dialects import assumptions, native, program
+from fxmlir.dialects import assumptions, program
 from fxmlir.dialects.context import ir_context
 from fxmlir.dialects.program import Settings
 from fxmlir.driver.fusion import Fusion
 from fxmlir.driver.open_graph import OpenGraph, Step
+from fxmlir.driver.untyped import with_untyped_nodes
 from fxmlir.dumps import Dumps
-from fxmlir.frontend import autocast, copies, effects, exporter, strides
+from fxmlir.frontend import autocast, copies, effects, exporter, inference, strides
 from fxmlir.options import Options
 from fxmlir.report import Report
 from fxmlir.runtime import guarded
@@ -91,8 +92,9 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         with torch_internals.without_dispatch_modes():
             yield
 
-    def _graph(self, root: GraphModule, path: str, *, is_outermost: bool) -> OpenGraph:
+    def _graph(self, root: GraphModule, path: str, step: Step, *, is_outermost: bool) -> OpenGraph:
         if path not in self._open:
+            root = inference.with_values(root, step.settings.autocast)
             corrects = is_outermost and FROM_DYNAMO not in root.meta
             self._open[path] = OpenGraph(strides.corrected(root) if corrects else root)
         return self._open[path]
@@ -123,9 +125,9 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         found = {}
         if may_match(root):
             with self._working():
-                graph = self._graph(root, path, is_outermost=is_outermost)
-                marked = graph.rewrite(name, self._step(root, path, options))
-                found[path] = list(map(native.node_of, marked))
+                step = self._step(root, path, options)
+                graph = self._graph(root, path, step, is_outermost=is_outermost)
+                found[path] = graph.rewrite(name, step)
         for inner, child in _nested_graphs(root):
             place = f"{path}.{inner}"
             found |= self.rewrite(child, place, name, options, may_match, is_outermost=False)
@@ -192,7 +194,7 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         outer: Container[str] | None = None,
     ) -> _Fused:
         """`outer` has the symbols of the graph that runs this one, if it is a body."""
-        graph = self._graph(root, path, is_outermost=outer is None)
+        graph = self._graph(root, path, step, is_outermost=outer is None)
         del self._open[path]
         with contextlib.ExitStack() as dumping:
             failed: tuple[str, ...] = ()
@@ -206,7 +208,8 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
                 failed += tuple(fusion.failed_nodes)
                 dumping.close()
                 graph.drop_ir()
-            report, cases, children = fusion.report(), assumptions.read(fusion.function), {}
+            dumps.report = report = with_untyped_nodes(fusion.report(), fusion)
+            cases, children = assumptions.read(fusion.function), {}
             symbols = Settings.read(fusion.module).symbols
             for node in root.graph.nodes:
                 for inner, body in effects.bodies(node, root).items():

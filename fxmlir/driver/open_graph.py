@@ -31,6 +31,10 @@ class Rewrite:
     step: Step
 
 
+def _nodes(function: ir.Operation) -> set[str]:
+    return {native.node_of(op) for op in ops.children(function) if native.is_native(op.name)}
+
+
 class OpenGraph:
     """It knows the rewrites that have fired, so its IR can be dropped and made again.
 
@@ -86,17 +90,23 @@ class OpenGraph:
         """Runs passes on what `module_for` gave."""
         self._run(names, step, dumps, after=self.passes_so_far)
 
-    def rewrite(self, name: str, step: Step) -> list[ir.Operation]:
-        """Returns the ops that the pass marked. If there are none, it has changed nothing."""
+    def rewrite(self, name: str, step: Step) -> list[str]:
+        """Returns the nodes that the pass marked or, if a user's marks none, those it removed.
+
+        One of ours that marks nothing has changed nothing.
+        """
         function = program.graphs(self.module_for(step))[0]
+        is_users = manager.PASSES[name].function is not None
+        before = _nodes(function) if is_users else set()
         self.run([name], step, Dumps(None))
         marked = [
             op
             for op in ops.children(function)
             if name in attributes.get(op, native.REWRITES, ()) or native.CONSTANT in op.attributes
         ]
-        self.rewrites += [Rewrite(name, step)] * bool(marked)
-        return marked
+        self.rewrites += [Rewrite(name, step)] * (is_users or bool(marked))
+        removed = sorted(before - _nodes(function)) if is_users and not marked else []
+        return [*map(native.node_of, marked), *removed]
 
     def as_imported(self, step: Step) -> Original | None:
         """What `verify` holds the rewrites against, if this step or one of theirs asks for it."""

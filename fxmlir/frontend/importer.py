@@ -17,6 +17,7 @@ from fxmlir.dialects.solving import Bindings
 from fxmlir.frontend import effects
 from fxmlir.torch_internals import OpOverload
 
+ONLY_READS = "fxmlir_only_reads"  # in the `meta` of a call of Python that is known to write nothing
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 
@@ -33,6 +34,10 @@ def _stack_location(stack_trace: str) -> ir.Location:
 
 def _location(node: Node) -> ir.Location:
     return ir.Location.name(node.name, _stack_location(node.meta.get("stack_trace") or ""))
+
+
+def source_line(node: Node) -> str | None:
+    return ops.source_line(_location(node))
 
 
 def _value(node: Node, root: GraphModule) -> Any:
@@ -90,7 +95,9 @@ class _Importer:
             del attrs[key]
         if node.op != "call_function":
             attrs["py.target"] = node.target
-        if node.op != "get_attr":
+        if node.meta.get(ONLY_READS):
+            attrs[native.EFFECT] = native.ORDERED
+        elif node.op != "get_attr":
             attrs |= effects.describe(node, named, self.root, self.types)
         if new_symbols := self.bindings.learn(node, self.types[node]):
             self.describe_symbols(new_symbols)

@@ -46,7 +46,6 @@ def _write(output: bytes, args: argparse.Namespace) -> None:
 
 def _run(args: argparse.Namespace) -> list[str]:
     """Returns the errors. After any, a file for the output is left as it was."""
-    loading.run_imports(args.imports)
     source = reading.read(args.input)
     says_what_fails = args.passes is not None or job.executes(args) or args.emit != "mlir"
     if args.run_reproducer or (args.reduce and not says_what_fails):
@@ -72,6 +71,7 @@ def _guarded(argv: Sequence[str]) -> list[str]:
     name = _PROGRAM
     try:
         args = arguments.parse(argv)
+        loading.run_imports(args.imports)  # which may register passes
         if args.list_passes:
             print(arguments.pass_list())
             return []

@@ -26,7 +26,7 @@ def check_passes(passes: Sequence[str]) -> None:
     """Raises unless each is known to change nothing but the IR."""
     for text in passes:
         entry = manager.PASSES.get(manager.name_of(text))
-        if entry is not None and entry.module is not None:
+        if entry is not None and (entry.module or entry.function) is not None:
             continue
         for word in re.findall(r"[^\s(),]+", _PLAIN_OPTIONS.sub(" ", text)):
             if word not in _UPSTREAM:
