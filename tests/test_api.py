@@ -1,6 +1,8 @@
 """The public surface: options, errors, and how the compiled module behaves."""
 
 import copy
+import io
+import pickle
 import subprocess
 import sys
 import threading
@@ -273,3 +275,54 @@ def test_without_sleef_or_openmp(monkeypatch):
         )
 
     compare(build(f, (randn(300, 301),)), f, (randn(300, 301),))
+
+
+def test_compile_takes_an_exported_program():
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()), torch.randn(3, 4)
+    exported = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    for args in ((), ((x,),)):
+        fast = fxmlir.compile(exported, *args, strict=True)
+        assert fast.meta["fxmlir_report"].calls
+        torch.testing.assert_close(fast(y := torch.randn(7, 4)), model(y))
+    with pytest.raises(TypeError, match="has its sizes already"):
+        fxmlir.compile(exported, dynamic_shapes=[None])
+    with pytest.raises(TypeError, match="needs example inputs"):
+        fxmlir.compile(model)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Dropout(), torch.nn.BatchNorm1d(4)])
+def test_eval_works_unless_the_graph_trains(layer):
+    model, x = torch.nn.Sequential(layer, torch.nn.GELU()), torch.randn(3, 4)
+    with pytest.raises(RuntimeError, match=r"call eval\(\) on the model, and then compile"):
+        torch.nn.Sequential(fxmlir.compile(model, (x,), strict=True)).eval()
+    fast = fxmlir.compile(model.eval(), (x,), strict=True)
+    assert fast.eval() is fast and fast.meta["fxmlir_report"].calls
+    parent = torch.nn.Sequential(fast)
+    for mode in (True, False):
+        assert parent.train(mode)[0].training is mode
+        torch.testing.assert_close(parent(x), model(x))
+
+
+def test_pickling_names_save():
+    fast = fxmlir.compile(lambda x: x.sin() + 1, (torch.randn(3),), strict=True)
+    for write in (
+        pickle.dumps,
+        lambda module: torch.save(torch.nn.Sequential(module), io.BytesIO()),
+    ):
+        with pytest.raises(TypeError, match=r"fxmlir\.save\(module, file\)"):
+            write(fast)
+
+
+@pytest.mark.parametrize(
+    ("option", "hint"),
+    [
+        ("freezing", "Did you mean 'freeze'"),
+        ("triton.cudagraphs", "Did you mean 'cuda_graphs'"),
+        ("dynamic", "takes dynamic_shapes"),
+        ("epilogue_fusion", "'epilogue_fusion'. The options are"),
+        ("device", "'device'. The options are"),
+    ],
+)
+def test_a_hint_is_near_or_absent(option, hint):
+    with pytest.raises(TypeError, match=hint):
+        fxmlir.compile(torch.sin, (torch.randn(3),), **{option: True})

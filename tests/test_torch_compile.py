@@ -1,6 +1,7 @@
 """The `torch.compile` back end."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
 
 from fxmlir import pipeline
+from fxmlir.driver import Compilation
 from fxmlir.tools.bench import zoo
 
 randn = torch.randn
@@ -216,4 +218,42 @@ def test_upsampling_under_other_transforms(function, graphs):
     settings = {"trace_autograd_ops": True} if function is second_derivative else {}
     with torch._dynamo.config.patch(settings):
         torch.testing.assert_close(compiled(function)(x), function(x), rtol=1e-4, atol=1e-4)
+    assert reports(graphs)[0].calls
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("default", (False, False, "native")),
+        ("reduce-overhead", (True, False, "native")),
+        ("max-autotune", (True, True, "fused")),
+        ("max-autotune-no-cudagraphs", (False, True, "fused")),
+    ],
+)
+def test_modes(mode, expected, graphs):
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()), randn(1, 64)
+    spy = mock.patch.object(Compilation, "fuse", autospec=True, side_effect=Compilation.fuse)
+    with torch.no_grad(), spy as fuse:
+        assert_same(torch.compile(model, backend="fxmlir", mode=mode)(x), model(x))
+    options, (report,) = fuse.call_args.args[-1], reports(graphs)
+    assert (options.cuda_graphs, options.autotune, options.products) == expected
+    assert report.calls and native(report) == ({"addmm"} if "native" in expected else set())
+
+
+def test_an_unknown_mode():
+    with pytest.raises(Exception, match=r"mode 'max_autotune'\. Did you mean 'max-autotune'"):
+        torch.compile(lambda x: x + 1, backend="fxmlir", mode="max_autotune")(randn(2))
+
+
+def test_the_compile_config_of_transformers(graphs):
+    from transformers import CompileConfig
+
+    module, (tokens, _) = zoo.MODELS["llama_sdpa"]()
+    settings = {"max_new_tokens": 4, "cache_implementation": "static"}
+    expected = module.model.generate(tokens[:1], **settings, disable_compile=True)
+    config = CompileConfig(backend="fxmlir")
+    config._compile_all_devices = True  # otherwise it compiles only on a GPU
+    assert torch.equal(
+        module.model.generate(tokens[:1], **settings, compile_config=config), expected
+    )
     assert reports(graphs)[0].calls

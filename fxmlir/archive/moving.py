@@ -17,6 +17,7 @@ from fxmlir.archive.manifest import Manifest
 from fxmlir.runtime.original import Code
 
 _DEVICE = re.compile(r'\{"type": "(\w+)", "index": (null|\d+)\}')
+_KERNEL = "torch.ops.fxmlir."
 _AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
 
 
@@ -65,11 +66,19 @@ class Move:
         return self.target if torch.device(device) in self.sources else torch.device(device)
 
     def json(self, text: str) -> str:
-        def moved(found: re.Match[str]) -> str:
-            device = self.device(torch.device(found[1], json.loads(found[2])))
-            return json.dumps({"type": device.type, "index": device.index})
+        """Of the graph, or of a list of weights."""
 
-        return _DEVICE.sub(moved, text)
+        def visit(entry: dict[str, Any]) -> dict[str, Any]:
+            if entry.keys() == {"type", "index"}:
+                device = self.device(torch.device(entry["type"], entry["index"]))
+                return {"type": device.type, "index": device.index}
+            is_kernel = str(entry.get("target")).startswith(_KERNEL)
+            for given in entry["inputs"] if is_kernel else ():
+                if given["name"] == "target" and given["arg"]["as_string"] in ("cpu", "cuda"):
+                    given["arg"]["as_string"] = "auto"
+            return entry
+
+        return json.dumps(json.loads(text, object_hook=visit))
 
     def pickle(self, data: bytes) -> bytes:
         """Of example inputs, or of a weight that is not a plain tensor. An archive is trusted."""

@@ -68,8 +68,10 @@ def _apply(
         return _replace(name, root, candidate, trace, config)
 
     with ir_context(), torch_internals.without_dispatch_modes():
-        for example in examples:
-            for anchor in matching.anchors(example, root.graph):
+        # Listed first, so that a replacement is not searched in its turn.
+        anchors = [(each, node) for each in examples for node in matching.anchors(each, root.graph)]
+        for example, anchor in anchors:
+            if not torch_internals.is_erased(anchor):
                 found = matching.candidates(example, anchor)
                 count += any(is_replaced(example, anchor, candidate) for candidate in found)
     return root, TransformInfo(not count, count, has_valid_shapes=True)

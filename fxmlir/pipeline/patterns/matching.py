@@ -170,11 +170,10 @@ def check_can_match(example: Trace) -> None:
         return
 
 
-def anchors(example: Trace, graph: Graph) -> Iterator[Node]:
-    """The nodes that could be the pattern's last op, and are still in the graph."""
+def anchors(example: Trace, graph: Graph) -> list[Node]:
+    """The nodes that could be the pattern's last op."""
     last = _Loose(example).results()[0]
-    found = list(graph.find_nodes(op=last.op, target=last.target))
-    return (node for node in found if not torch_internals.is_erased(node))
+    return list(graph.find_nodes(op=last.op, target=last.target))
 
 
 def candidates(example: Trace, anchor: Node) -> Iterator[Candidate]:
