@@ -1,6 +1,9 @@
 """The docs keep up with the code."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -54,3 +57,23 @@ def test_the_worked_example_shows_the_ops_of_its_dumps(tmp_path, monkeypatch):
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)
+
+
+@pytest.mark.hub
+def test_the_guide_runs_as_written(tmp_path):
+    page = (ROOT / "docs/guide.md").read_text()
+    for code, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    commands = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    assert 2 * (len(commands) + len(list(tmp_path.iterdir()))) == page.count("```")
+    done = subprocess.run(
+        ["bash", "-e", "-o", "pipefail", "-c", "".join(commands)],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^[1-9]\d* kernels, called \d{3} times", done.stdout, re.MULTILINE)
+    assert "The capital of France is Paris" in done.stdout
