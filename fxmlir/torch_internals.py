@@ -212,7 +212,7 @@ def without_guards(value: torch.Tensor) -> Iterator[None]:
 def without_new_symbols(value: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     """A size that depends on data, if one is made within it, is not left for a node to bind."""
     env = cast(Any, value).fake_mode.shape_env
-    return env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()  # type: ignore[no-any-return]
+    return env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
 
 
 def elementwise_result(operands: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -349,7 +349,7 @@ def through_aot_autograd(
     from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch import config
-    from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+    from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def compile_as(kind: str, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:

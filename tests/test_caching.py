@@ -13,6 +13,7 @@ from torch._dynamo.utils import counters
 
 import fxmlir
 from fxmlir.dynamo import caching
+from fxmlir.dynamo.compiler import Compiler
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 from fxmlir.pipeline import registry
 
@@ -124,6 +125,20 @@ def test_a_transform_of_fx_graphs_always_gets_a_fresh_trace(afresh):
     fxmlir.register_transform("mine")(lambda graph, _: (graph, info))
     changes = {"mine": {"stage": "export"}}
     assert [afresh(scaled, randn(5, 3), transforms=changes)[1] for _ in range(2)] == [0, 0]
+
+
+def test_a_hit_is_given_up_if_compiling_it_adds_a_guard(afresh, monkeypatch):
+    """Dynamo would not see that guard, so the graph would run at sizes that it is not for."""
+    transform = Compiler.transform
+
+    def if_short(self, graph):
+        x = graph.graph.find_nodes(op="placeholder")[-1].meta["val"]
+        assert x.shape[0] < 8
+        return transform(self, graph)
+
+    assert [afresh(scaled, randn(5, 3), dynamic=True)[1] for _ in range(2)] == [0, 1]
+    monkeypatch.setattr(Compiler, "transform", if_short)
+    assert afresh(scaled, randn(5, 3), dynamic=True)[1] == 0
 
 
 SCRIPT = """

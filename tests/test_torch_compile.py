@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from harness import assert_same, device_of, on_every_target
 from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
+from torch.nn.attention.flex_attention import flex_attention
 
 from fxmlir import pipeline
 from fxmlir.driver import Compilation
@@ -257,3 +258,12 @@ def test_the_compile_config_of_transformers(graphs):
         module.model.generate(tokens[:1], **settings, compile_config=config), expected
     )
     assert reports(graphs)[0].calls
+
+
+def test_flex_attention_stays_native(graphs):
+    def f(q):
+        return flex_attention(q.sin(), q, q, lambda score, b, h, i, j: score + (i - j) / 8).tanh()
+
+    assert_same(compiled(f)(q := randn(1, 2, 16, 16)), f(q))
+    (report,) = reports(graphs)
+    assert "flex_attention" in native(report) and report.calls[-1].ops == ("aten.tanh.default",)

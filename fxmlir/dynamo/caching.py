@@ -71,7 +71,7 @@ def tag(graph: GraphModule, compiler: Compiler) -> str:
 class TracedGraph(torch_internals.output_code_class()):  # type: ignore[misc]
     """One graph of AOTAutograd's, which can be called and pickled."""
 
-    __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__  # type: ignore[assignment]
+    __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__
 
     def __init__(self, graph: GraphModule, inputs: Sequence[Any], *, kind: str) -> None:
         """`kind` is "inference", "forward" or "backward"."""

@@ -39,17 +39,18 @@ def _examples(root: GraphModule) -> dict[str, int]:
 
 
 def _programs(node: Node, kernel: kernels.Kernel) -> Iterator[Program]:
-    """For the example's sizes, and for those that outgrow a schedule for so small an example."""
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
+    """For the example's sizes, for sizes of 1 and for large ones. Often one program suits all."""
+    values: Any = torch.fx.map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
+    args, kwargs = values
     source = kernel.signature.device_source
-    device = torch.empty(
-        0, device=kwargs["device"] if source is None else args[source].device
-    ).device
+    named = kwargs["device"] if source is None else args[source].device
+    device = torch.empty(0, device=named).device  # with its index
     if device.type != "meta":
         site = kernel.direct_site(**kwargs)
         symbols = torch_types.symbol_values(kernel.signature.bindings, args)
         sizes = {name: torch_internals.example_size(size) for name, size in symbols.items()}
         yield site.compile_for(device, {name: n for name, n in sizes.items() if n is not None})
+        yield site.compile_for(device, dict.fromkeys(sizes, 1))
         yield site.compile_for(device, {})
 
 

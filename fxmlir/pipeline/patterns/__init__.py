@@ -74,7 +74,7 @@ def _apply(
             if not torch_internals.is_erased(anchor):
                 found = matching.candidates(example, anchor)
                 count += any(is_replaced(example, anchor, candidate) for candidate in found)
-    return root, TransformInfo(not count, count, has_valid_shapes=True)
+    return root, TransformInfo(num_matches=count, is_clean=not count, has_valid_shapes=True)
 
 
 def register_pattern(
@@ -95,7 +95,7 @@ def register_pattern(
         isinstance(x, (torch.Tensor, *_NUMBERS)) for x in example_inputs
     ):
         raise TypeError("example_inputs must be a tuple of tensors and numbers")
-    if name is None and not (name := getattr(search, "__name__", "")).isidentifier():
+    if name is None and not (name := str(getattr(search, "__name__", ""))).isidentifier():
         raise TypeError('this search has no name for a pipeline to list; give name="..."')
     registry.check_name(name)
     tracer, signature = Tracer(search, replacement), tracing.signature(example_inputs)

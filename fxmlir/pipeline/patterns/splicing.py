@@ -19,6 +19,8 @@ from fxmlir.pipeline.patterns import matching
 from fxmlir.pipeline.patterns.matching import Match
 from fxmlir.pipeline.patterns.tracing import Trace, inputs_of, is_assert, results_of
 
+_PROVENANCE: tuple[str, ...] = ("stack_trace", "nn_module_stack")
+
 
 def _with_idle_users(nodes: set[Node]) -> set[Node]:
     """These nodes, with the asserts, idle casts and unused items that would go with them."""
@@ -95,7 +97,7 @@ def replace(
     graph, old = root.graph, _with_idle_users(match.nodes)
     place, values = _place_for(match, old), _values(match, trace)
     origin = max(match.results).meta
-    provenance = {key: origin[key] for key in ("stack_trace", "nn_module_stack") if key in origin}
+    provenance = {key: origin[key] for key in _PROVENANCE if key in origin}
     copies = dict(zip(inputs_of(trace.replacement), match.inputs, strict=True))
     with graph.inserting_before(place):
         for node in (n for n in trace.replacement.graph.nodes if n.op == "call_function"):

@@ -66,7 +66,7 @@ def _check(graph: GraphModule, role: str) -> None:
             continue
         require(role != "search", f"search may not write or draw random numbers: {node.target}")
         require(isinstance(node.target, OpOverload), f"{role} calls {node.target}, which is no op")
-        named, schema = effects.named_arguments(node), torch_internals.schema(node.target)  # type: ignore[arg-type]
+        named, schema = effects.named_arguments(node), torch_internals.schema(node.target)
         written = [
             named.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
         ]
