@@ -95,8 +95,10 @@ def register_pattern(
         isinstance(x, (torch.Tensor, *_NUMBERS)) for x in example_inputs
     ):
         raise TypeError("example_inputs must be a tuple of tensors and numbers")
-    if name is None and not (name := str(getattr(search, "__name__", ""))).isidentifier():
-        raise TypeError('this search has no name for a pipeline to list; give name="..."')
+    if name is None:
+        name = str(getattr(search, "__name__", ""))
+        if not name.isidentifier():
+            raise TypeError('this search has no name for a pipeline to list; give name="..."')
     registry.check_name(name)
     tracer, signature = Tracer(search, replacement), tracing.signature(example_inputs)
     try:
