@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fxmlir.pipeline.passes import register_pass
     from fxmlir.pipeline.patterns import register_pattern
     from fxmlir.pipeline.registry import register_transform
+    from fxmlir.profiling import profile
     from fxmlir.report import TransformInfo
     from fxmlir.runtime.memory import release_memory
 
@@ -24,6 +25,7 @@ __all__ = [
     "compile",
     "fuse",
     "load",
+    "profile",
     "register_decomposition",
     "register_pass",
     "register_pattern",
@@ -41,6 +43,7 @@ _HOMES = {
     "compile": "api",
     "fuse": "api",
     "load": "archive",
+    "profile": "profiling",
     "register_decomposition": "passes.decompose.custom",
     "register_pass": "pipeline.passes",
     "register_pattern": "pipeline.patterns",

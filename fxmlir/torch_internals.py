@@ -26,7 +26,7 @@ from torch.export import _unlift
 from torch.nn.modules import module as _module
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 tree_map, tree_leaves, tree_flatten = _pytree.tree_map, _pytree.tree_leaves, _pytree.tree_flatten
 without_dispatch_modes = _disable_current_modes
@@ -371,7 +371,10 @@ def through_aot_autograd(
     )
     is_ahead_of_time = config.bundled_autograd_cache and config.bypass_autograd_cache_key
     changes = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-    if not (may_cache or is_ahead_of_time):
+    # Torch would guess at a key for such a tensor subclass, with a warning.
+    subclasses = (x for x in inputs if is_traceable_wrapper_subclass(x))
+    has_keys = all(hasattr(x, "_stable_hash_for_caching") for x in subclasses)
+    if not ((may_cache and has_keys) or is_ahead_of_time):
         changes |= {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
     settings: Any = torch.compiler.config
     tagged = settings.patch(cache_key_tag=settings.cache_key_tag + cache_tag)

@@ -16,6 +16,7 @@ LAYERS = [
     {"driver"},
     {"pipeline"},
     {"api", "archive", "dynamo"},
+    {"profiling"},
     {"__init__"},
     {"tools"},
 ]

@@ -135,7 +135,7 @@ def test_dumps_go_to_a_new_folder_for_each_graph_and_rank(tmp_path, monkeypatch)
     pages = {str(path.parent.relative_to(tmp_path)) for path in tmp_path.rglob("index.html")}
     assert pages == {"graph-001", "graph-002", "rank-3/graph-000"}
     assert mine.read_text() == "the user's"
-    assert "llvm.load" in next(tmp_path.glob("*/kernel_*.vector.mlir")).read_text()
+    assert "llvm.load" in next(tmp_path.glob("*/relu_*.vector.mlir")).read_text()
 
 
 # Emitting and running
@@ -283,4 +283,6 @@ def test_windows_text_reads_the_same(run):
 def test_demo(capsys):
     cli.main(["demo"])
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("kernel_", "matches eager", "compile time", "speed-up"))
+    assert all(
+        text in printed for text in ("mul_mean_rsqrt_", "matches eager", "compile time", "speed-up")
+    )
