@@ -68,4 +68,5 @@ def unpack_int4(packed: Tensor) -> Tensor:
 def pack_int4(codes: Tensor) -> Tensor:
     """Of each block of a row, a byte holds an element of the first half and one of the second."""
     low, high = codes.unflatten(1, (-1, 2, INT4_BLOCK // 2)).unbind(2)
-    return ((low & 15) | (high << 4)).flatten(1).contiguous()
+    packed: Tensor = (low & 15) | (high << 4)
+    return packed.flatten(1).contiguous()

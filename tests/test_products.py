@@ -1,6 +1,8 @@
 """`products="fused"`: matrix products and attention as kernels, held against float64."""
 
 import inspect
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,10 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxmlir import machine, targets
+from fxmlir.backends.llvm import control, dots
+from fxmlir.backends.llvm.lanes import Lanes, fma, make
+from fxmlir.dialects import products
+from fxmlir.dialects.dtypes import F32, I32
 from fxmlir.dialects.target import CPU
 from fxmlir.runtime import kernels
 
@@ -280,3 +286,24 @@ def test_attention_over_a_growing_cache_with_repeated_heads():
     fast = check(attend, *inputs(2, 9), dynamic_shapes=shapes)
     for sizes in [(1, 1), (3, 130), (1, 1027)]:
         assert_as_accurate(fast, attend, inputs(*sizes))
+
+
+def as_dpbf16ps(name, result, total, a, b):
+    """What Intel's manual says of the instruction, but for subnormal operands."""
+    assert name == "llvm.x86.avx512bf16.dpbf16ps.512"
+    assert list(map(str, (result, a.type, b.type))) == ["vector<16xf32>", *["vector<32xbf16>"] * 2]
+    a, b = (make("vector.bitcast", I32, 16, x) for x in (a, b))
+    total = fma((a & 0xFFFF0000).as_float(), (b & 0xFFFF0000).as_float(), Lanes(total, F32, 16))
+    return fma((a << 16).as_float(), (b << 16).as_float(), total).ir
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_the_bfloat16_dot_instruction_emulated(rows):
+    """It runs on any CPU, since LLVM splits vectors that are too wide."""
+    wide = replace(HERE, vector_bits=512, features=(products.BFLOAT16_DOT,))
+    emulated = mock.Mock(wraps=control, intrinsic=mock.Mock(side_effect=as_dpbf16ps))
+    inputs = randn(rows, 160, dtype=torch.bfloat16), randn(53, 160, dtype=torch.bfloat16)
+    with mock.patch.object(machine, "actual", lambda *_: wide):
+        with mock.patch.object(dots, "control", emulated):
+            check(F.linear, *inputs)
+    assert emulated.intrinsic.called

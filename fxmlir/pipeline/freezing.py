@@ -6,6 +6,7 @@ is decided here: codes that fit in four bits are packed, and zero points that ar
 
 import operator
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -66,7 +67,7 @@ def _compact(root: GraphModule, name: str, codes: torch.Tensor) -> Node | None:
         return None
     least, most = map(int, codes.aminmax())
     if least == most == 0:
-        options = {"dtype": codes.dtype, "device": codes.device}
+        options: dict[str, Any] = {"dtype": codes.dtype, "device": codes.device}
         return root.graph.call_function(torch.ops.aten.zeros.default, (list(codes.shape),), options)
     fits = least >= -8 and most < (8 if codes.dtype.is_signed else 16)
     if not fits or codes.dim() != 2 or codes.shape[1] % INT4_BLOCK:

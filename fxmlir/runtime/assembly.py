@@ -325,9 +325,9 @@ class _Assembler:
                 else:
                     self.make_handle(place, target)
             case Packed(weight):
-                position = self.place(operands[weight.position]).block.operand
-                assert position is not None
-                self.out.packed[key := replace(argument, weight=OperandRef(position))] = None
+                operand = self.place(operands[weight.position]).block.operand
+                assert operand is not None
+                self.out.packed[key := replace(argument, weight=OperandRef(operand))] = None
                 self.emit("aoti_torch_new_tensor_handle", key, target.address)
             case tuple():
                 self.emit("torch_new_list_reserve_size", len(argument), target.address)

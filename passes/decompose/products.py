@@ -100,9 +100,9 @@ def linear(site: Site, x: Value, weight: Value, bias: Value | None) -> Value:
 
 
 @rule("addmm", "baddbmm", "addmv")
-def addmm(site: Site, c: Value, a: Value, b: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
+def addmm(site: Site, c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
     require(alpha != 0, "matrix product: it is scaled by 0")
-    product = _matmul(site, a, b) * alpha
+    product: Value = _matmul(site, a, b) * alpha
     return (product if beta == 0 else product + c.widen() * beta).round_to(site.dtype)
 
 

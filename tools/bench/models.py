@@ -91,7 +91,7 @@ def pretrained(name: str, device: str) -> Result:
     except (OSError, ImportError) as error:
         raise Skip(f"its model cannot be had: {errors.describe(error)}") from None
     torch.compiler.reset()
-    racers = {"eager": module, **_ours(module, inputs)}
+    racers: dict[str, Racer] = {"eager": module, **_ours(module, inputs)}
     if isinstance(module, workloads.DecodeStep):
         racers["read"] = _reader(module.weight_bytes, inputs[0].device)
         return _race(name, "decoding", racers, inputs)
@@ -106,7 +106,7 @@ def from_zoo(name: str, device: str) -> Result:
     module, given = zoo.MODELS[name]()
     module, inputs = module.to(device), [x.to(device) for x in given]
     torch.compiler.reset()
-    racers = {"eager": module, **_ours(module, inputs)}
+    racers: dict[str, Racer] = {"eager": module, **_ours(module, inputs)}
     racers["inductor"] = _inductor(module, inputs, frozen=False)
     racers["inductor_frozen"] = _inductor(module, inputs, frozen=True)
     if inputs[0].is_cuda:

@@ -48,7 +48,8 @@ def _tokens(device: str, *shape: int) -> torch.Tensor:
 def _quantise(model: torch.nn.Module, bits: int) -> None:
     from torchao import quantization
 
-    in_groups = quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(32))
+    int4 = torch.int4  # type: ignore[attr-defined]
+    in_groups = quantization.IntxWeightOnlyConfig(int4, quantization.PerGroup(32))
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig() if bits == 8 else in_groups)
 
 
