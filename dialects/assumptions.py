@@ -11,6 +11,7 @@ from fxmlir.dialects import attributes
 from fxmlir.dialects.bindings import ir
 
 BREAKS_WHEN = "fx.breaks_when"  # on a graph: the calls for which its types do not hold
+INPUTS_ARE_APART = "fx.inputs_are_apart"  # on a graph: no input that it writes overlaps another
 MORE = 2  # as the value of a size in a `Case`: 2 or more
 
 
@@ -22,8 +23,10 @@ class Case:
     sizes: Mapping[str, int] = field(default_factory=dict)  # each is 0, 1 or `MORE`
     other_strides: bool = False  # in place of sizes: any input has other strides than its example
 
+    overlap: bool = False  # likewise: an input or a buffer that is written overlaps another
+
     def includes(self, other: "Case") -> bool:
-        same_kind = self.other_strides == other.other_strides
+        same_kind = (self.other_strides, self.overlap) == (other.other_strides, other.overlap)
         return same_kind and self.sizes.items() <= other.sizes.items()
 
 
@@ -40,6 +43,13 @@ def read(function: ir.Operation) -> list[Case]:
     return [Case(**entry) for entry in attributes.get(function, BREAKS_WHEN, ())]
 
 
+def takes_inputs_apart(function: ir.Operation) -> bool:
+    return INPUTS_ARE_APART in function.attributes
+
+
 def write(function: ir.Operation, cases: list[Case]) -> None:
     if cases:
-        attributes.put(function, BREAKS_WHEN, [asdict(case) for case in merged(cases)])
+        entries = [
+            {k: v for k, v in asdict(c).items() if v or k != "overlap"} for c in merged(cases)
+        ]
+        attributes.put(function, BREAKS_WHEN, entries)

@@ -11,6 +11,9 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.ops import require
 
+# A kernel with more takes its tensors in lists, since torch's ops have at most 64 arguments.
+MOST_TENSORS = 56
+
 
 def verify(op: ir.Operation) -> None:
     """Raises unless a call has its callee's types, once their symbols are renamed."""

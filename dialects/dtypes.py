@@ -21,6 +21,8 @@ class DType:
     mlir: str
     bits: int
     category: Category
+    # For a type that the back ends lack, the integer of its width. Only its bits are moved.
+    held_as: DType | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -45,7 +47,9 @@ class DType:
     @property
     def widened(self) -> DType:
         """The type that arithmetic on this one is done in."""
-        if self.bits >= 32:
+        if self is U32:
+            return I64
+        if self.bits >= 32 or self.category is Category.OTHER:
             return self
         return F32 if self.is_float else I32
 
@@ -55,7 +59,7 @@ class DType:
 
     def wrap(self, value: int) -> int:
         """An integer as this integer type holds it."""
-        low = 0 if self is U8 else -(1 << (self.bits - 1))
+        low = 0 if self.name.startswith("uint") else -(1 << (self.bits - 1))
         return (value - low) % (1 << self.bits) + low
 
 
@@ -75,7 +79,17 @@ F64 = DType("float64", "f64", 64, Category.FLOAT)
 ALL = (BOOL, U8, I8, I16, I32, I64, E4M3, E5M2, F16, BF16, F32, F64)
 BY_MLIR = {dtype.mlir: dtype for dtype in ALL}
 INT_OF_BITS = {dtype.bits: dtype for dtype in (I8, I16, I32, I64)}
-_by_name = {dtype.name: dtype for dtype in ALL}
+
+
+def _held(name: str, category: Category, integer: DType) -> DType:
+    return DType(name, f'!fx.dtype<"{name}">', integer.bits, category, integer)
+
+
+U16, U32, U64 = (_held(f"uint{x.bits}", Category.INT, x) for x in (I16, I32, I64))
+E8M0, E2M1_PAIR = (
+    _held(name, Category.OTHER, I8) for name in ("float8_e8m0fnu", "float4_e2m1fn_x2")
+)
+_by_name = {dtype.name: dtype for dtype in (*ALL, U16, U32, U64, E8M0, E2M1_PAIR)}
 
 
 def named(name: str) -> DType:
@@ -88,7 +102,8 @@ def named(name: str) -> DType:
 def promote(a: DType, b: DType) -> DType:
     if a is b:
         return a
-    if {a, b} & {E4M3, E5M2}:
+    is_unsigned = a.category == b.category and bool(a.held_as or b.held_as)
+    if {a, b} & {E4M3, E5M2, E8M0, E2M1_PAIR} or is_unsigned:
         raise Unsupported(f"{a} and {b} have no common type")
     if a.category != b.category:
         return max(a, b, key=lambda dtype: dtype.category)

@@ -10,7 +10,7 @@ from typing import Any
 
 from fxmlir.dialects import attributes, expr, ops
 from fxmlir.dialects.bindings import ext, ir
-from fxmlir.dialects.dtypes import BOOL, F32, F64, I32, I64, Category, DType
+from fxmlir.dialects.dtypes import BOOL, F32, F64, I32, I64, DType
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.types import SymInt, Tensor, tensor_of, type_of
 
@@ -93,7 +93,9 @@ POINTWISE = {
 
 # Each kind of reduction, and the primitive that it folds with.
 REDUCTIONS = {"sum": "fx.add", "prod": "fx.mul", "min": "fx.min", "max": "fx.max"}
-PART = "part"  # on an `fx.materialize` in a kernel
+SCANS = (*REDUCTIONS, "logsumexp")
+PART = "part"  # on a store in a kernel
+WRITES = ("fx.write", "fx.scatter")  # the stores into a tensor that exists, their first operand
 
 # What `fx.check` can report.
 ERRORS = ("index", "zero_division")
@@ -113,7 +115,7 @@ def identity(kind: str, dtype: DType) -> float:
 def _register(name: str, operands: int, check: Check) -> None:
     def verify(op: ir.Operation) -> None:
         result = tensor_of(op.result)
-        require(result.dtype.category is not Category.OTHER, f"cannot compute on {result.dtype}")
+        require(result.dtype.bits, f"cannot compute on {result.dtype}")
         check(result, *map(tensor_of, op.operands), attributes.get_all(op))
 
     verify.__doc__, CHECKS[f"fx.{name}"] = check.__doc__, check
@@ -129,6 +131,10 @@ def _alike(result: Tensor, *operands: Tensor, dtype: bool = True) -> None:
     for x in operands:
         if x.shape != result.shape or (dtype and x.dtype is not result.dtype):
             require(False, f"cannot make {result} of {x}")
+
+
+def _check_part(part: Any) -> None:
+    require(type(part) is int and part >= 0, "needs a part of 0 or more")
 
 
 def _dim(x: Tensor, dim: Any) -> int:
@@ -156,6 +162,7 @@ Attrs = dict[str, Any]
 @_op
 def _constant(result: Tensor, attrs: Attrs) -> None:
     """Every element is `value`."""
+    require(not result.dtype.held_as, f"is not defined on {result.dtype}")
     kind = float if result.dtype.is_float else int
     require(isinstance(attrs["value"], kind), f"needs a value of kind {kind.__name__}")
 
@@ -171,6 +178,8 @@ def _iota(result: Tensor, attrs: Attrs) -> None:
 def _cast(result: Tensor, x: Tensor, attrs: Attrs) -> None:
     """Converts as eager does. `implicit` marks a rounding that fast numerics may skip."""
     _alike(result, x, dtype=False)
+    for dtype in (x.dtype, result.dtype):
+        require(not dtype.held_as, f"is not defined on {dtype}")
 
 
 @_op
@@ -262,9 +271,19 @@ def _gather(result: Tensor, x: Tensor, index: Tensor, attrs: Attrs) -> None:
 def _reduce(result: Tensor, x: Tensor, attrs: Attrs) -> None:
     """Folds `dims`, which stay with size 1."""
     require(attrs["kind"] in REDUCTIONS, f"needs a kind among {tuple(REDUCTIONS)}")
-    require(x.dtype.bits >= 32, f"is not defined on {x.dtype}")
+    require(x.dtype in (F32, F64, I32, I64), f"is not defined on {x.dtype}")
     dims = [_dim(x, dim) for dim in attrs["dims"]]
     _alike(result, Tensor(tuple(1 if d in dims else n for d, n in enumerate(x.shape)), x.dtype))
+
+
+@_op
+def _scan(result: Tensor, x: Tensor, attrs: Attrs) -> None:
+    """Each element folds those up to it along `dim`. Arithmetic on floats is in float64."""
+    kinds = SCANS if x.dtype.is_float else tuple(REDUCTIONS)
+    require(attrs["kind"] in kinds, f"needs a kind among {kinds}")
+    require(x.dtype in (F32, F64, I32, I64), f"is not defined on {x.dtype}")
+    require(x.shape[_dim(x, attrs["dim"])] != 1, "needs more than one element to fold")
+    _alike(result, x)
 
 
 @_op
@@ -294,16 +313,34 @@ def _materialize(result: Tensor, x: Tensor, attrs: Attrs) -> None:
     A kernel stores those of one `part` before it starts on the next, which may read them. One that
     it does not return is scratch.
     """
-    require(
-        type(attrs.get(PART, 0)) is int and attrs.get(PART, 0) >= 0, "needs a part of 0 or more"
-    )
+    _check_part(attrs.get(PART, 0))
     _alike(result, x)
     require(result.is_dense, "needs a dense layout")
 
 
 def _verify_write(op: ir.Operation) -> None:
     """`fx.write(tensor, value)` stores a value, and yields a token for `fx.after`."""
+    _check_part(attributes.get(op, PART, 0))
     _alike(*map(tensor_of, op.operands))
+
+
+def _verify_scatter(op: ir.Operation) -> None:
+    """`fx.scatter(tensor, index, value)` is like `fx.write`, for the elements that `index` names.
+
+    For each dimension of the tensor, `follows` has that of the value whose position it takes, or
+    none. `index` is the row-major position in the latter. One past the end stores nothing. With a
+    `kind`, elements are folded into the tensor in row-major order. Without, any duplicate may win.
+    """
+    (tensor, index, value), attrs = map(tensor_of, op.operands), attributes.get_all(op)
+    _check_part(attrs.get(PART, 0))
+    _alike(Tensor(value.shape, I64), index)
+    require(tensor.dtype is value.dtype, f"cannot store {value} in {tensor}")
+    require(len(attrs["follows"]) == len(tensor.shape), "needs to follow or index each dimension")
+    followed = [_dim(value, dim) for dim in attrs["follows"] if dim is not None]
+    require(len(set(followed)) == len(followed) < len(tensor.shape), "needs a dimension to index")
+    if "kind" in attrs:
+        require(attrs["kind"] in REDUCTIONS, f"needs a kind among {tuple(REDUCTIONS)}")
+        require(POINTWISE["fx.add"].scalar_op(value.dtype.widened), f"cannot fold {value.dtype}")
 
 
 def _verify_after(op: ir.Operation) -> None:
@@ -317,5 +354,6 @@ def _verify_size(op: ir.Operation) -> None:
 
 
 ops.define(Dialect, "write", 2, _verify_write, traits=())
+ops.define(Dialect, "scatter", 3, _verify_scatter, traits=())
 ops.define(Dialect, "after", 2, _verify_after)
 ops.define(Dialect, "size", 0, _verify_size)

@@ -14,6 +14,9 @@ that is `vectors`: its strips, lanes, tails and pairing. For a GPU it is `tile`.
 `carry_every` sets its total aside after so many terms. A value with `kernel.kept_by` is stored by
 that outermost loop of its row and loaded by later ones, and an access with `prefetch` asks for
 memory so many bytes ahead. A `kernel.product` stands among the nests, in a phase of its own.
+
+A nest with a `table` runs once for each of its rows, with that row's buffers and size. One that
+loads and stores a buffer at an index from data is *sequential*: it takes its inner axes in order.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping, Sequence
 from typing import TypeVar
 
-from fxmlir.dialects import attributes, expr, fx, ops, products, program, traits
+from fxmlir.dialects import attributes, expr, fx, ops, products, program, traits, types
 from fxmlir.dialects.bindings import ext, ir
 from fxmlir.dialects.dtypes import F32, DType
 from fxmlir.dialects.errors import Unsupported
@@ -31,6 +34,7 @@ from fxmlir.dialects.expr import Size
 from fxmlir.dialects.locks import cached_property
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.ranges import Ranges
+from fxmlir.dialects.tables import ROW_SIZE, Table
 from fxmlir.dialects.target import PROCESSORS
 from fxmlir.dialects.tiles import Tile
 from fxmlir.dialects.vectors import Vectors
@@ -50,13 +54,14 @@ LIBRARIES = ("blas", "onednn")
 
 # How a nest maps to hardware. `flat` has no inner axes; `tiled` neither, but its last two axes are
 # each contiguous for some operand. `rows` and `columns` put vector lanes along the innermost inner
-# axis and along the last parallel axis.
-STYLES = ("flat", "tiled", "rows", "columns")
+# axis and along the last parallel axis, and `scalar` has none.
+STYLES = ("flat", "tiled", "rows", "columns", "scalar")
 
 # The numbering of `arith.cmpf` and `arith.cmpi`. On floats, only `ne` holds for a NaN.
 FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
 INT_PREDICATES = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5}
 
+_BEFORE_INDICES = {"kernel.load": 1, "kernel.store": 2, "kernel.index": 0, "kernel.when": 0}
 _AXIS = re.compile(r"[a-z][0-9]*")
 
 T = TypeVar("T")
@@ -84,7 +89,7 @@ def open_conditions(found: Sequence[Size], ranges: Ranges) -> list[Size] | None:
 
 
 def index_operands(op: ir.Operation) -> dict[str, ir.Value]:
-    fixed = {"kernel.load": 1, "kernel.index": 0, "kernel.when": 0}.get(op.name)
+    fixed = _BEFORE_INDICES.get(op.name)
     return {} if fixed is None else {f"g{i}": v for i, v in enumerate(list(op.operands)[fixed:])}
 
 
@@ -110,7 +115,7 @@ def dtype_moved(op: ir.Operation) -> DType:
 
 def _symbols_around(nest: ir.Operation) -> Collection[str]:
     symbols: Collection[str] = attributes.get(nest.parent, program.KERNEL, {}).get("symbols", ())
-    return symbols
+    return (*symbols, ROW_SIZE) if "table" in nest.attributes else symbols
 
 
 def _nest_around(op: ir.Operation) -> ir.Operation:
@@ -145,9 +150,15 @@ def _verify_nest(op: ir.Operation) -> None:
     symbols, names = _symbols_around(op), list(extents)
     _require_in_scope((extents[axis] for axis in parallel), symbols)
     _require_in_scope((extents[axis] for axis in inner), symbols, parallel)
+    if "table" in attrs:
+        table = Table.read(attrs["table"])
+        table.verify(list(map(types.tensor_of, ops.body(op.parent).arguments)))
+        _require_in_scope(table.sizes, set(symbols) - {ROW_SIZE})
     if "vectors" in attrs:
         vectors = Vectors.read(attrs["vectors"])
-        vectors.verify(extents, in_strips=bool(parallel) and attrs["style"] != "rows")
+        vectors.verify(
+            extents, in_strips=bool(parallel) and attrs["style"] not in ("rows", "scalar")
+        )
         _require_in_scope(vectors.bounds, symbols, parallel)
     if "tile" in attrs:
         tile = Tile.read(attrs["tile"], extents)
@@ -161,7 +172,7 @@ def _verify_nest(op: ir.Operation) -> None:
 
 
 def _verify_addressed(op: ir.Operation) -> None:
-    """Loads, stores or yields the index `at`. Where `when` fails, a load gives any value."""
+    """Loads, stores or yields the index `at`. Where `when` fails, no memory is touched."""
     require("at" in op.attributes, "needs the attribute 'at'")
     ahead = prefetch_distance(op)
     require(not isinstance(ahead, int) or ahead >= 0, "cannot prefetch behind itself")
@@ -183,10 +194,26 @@ def _verify_reduce(op: ir.Operation) -> None:
         term = ops.producer(op.operands[0])
         multiplies = term is not None and term.name in ("arith.mulf", "arith.muli")
         require(multiplies and attrs["kind"] == "sum", "is a dot, so it needs a sum of products")
+    _require_inner(op, (*attrs["axes"], *attrs.get("within", ())))
+
+
+def _require_inner(op: ir.Operation, axes: Iterable[str]) -> None:
     nest = _nest_around(op)
     inner = attributes.get(nest, "axes")[attributes.get(nest, "parallel") :]
-    for axis in (*attrs["axes"], *attrs.get("within", ())):
+    for axis in axes:
         require(axis in inner, f"names {axis!r:.80}, which is not an inner axis of its nest")
+
+
+def _verify_scan(op: ir.Operation) -> None:
+    """Folds its operand so far along `axis`, which is the innermost loop of all that use it."""
+    require(attributes.get(op, "kind") in fx.SCANS, f"needs a kind among {fx.SCANS}")
+    require(op.result.type == op.operands[0].type, "must keep its operand's type")
+    _require_inner(op, [attributes.get(op, "axis")])
+
+
+def _verify_guard(op: ir.Operation) -> None:
+    """Skips a step of a sequential nest where its operand, which is one for all lanes, is false."""
+    _nest_around(op)
 
 
 def _verify_check(op: ir.Operation) -> None:
@@ -234,12 +261,14 @@ def verify_function(function: ir.Operation) -> None:
 
 _NO_TERMINATOR = (ir.NoTerminatorTrait,)
 ops.define(Dialect, "nest", 0, _verify_nest, traits=_NO_TERMINATOR, result=False, region=True)
-# A nest reads no buffer after it writes it, so loads are pure.
+# No step of a nest reads a buffer after it writes it, so loads are pure.
 ops.define(Dialect, "load", 1, _verify_addressed, variadic=True)
-ops.define(Dialect, "store", 2, _verify_addressed, traits=(), result=False)
+ops.define(Dialect, "store", 2, _verify_addressed, traits=(), variadic=True, result=False)
 ops.define(Dialect, "index", 0, _verify_addressed, variadic=True)
 ops.define(Dialect, "when", 0, _verify_when, variadic=True)
 ops.define(Dialect, "reduce", 1, _verify_reduce)
+ops.define(Dialect, "scan", 1, _verify_scan)
+ops.define(Dialect, "guard", 1, _verify_guard, traits=(), result=False)
 ops.define(Dialect, "product", 3, _verify_product, traits=(), result=False)
 ops.define(Dialect, "check", 1, _verify_check, traits=(), result=False)
 
@@ -266,10 +295,12 @@ class Nest:
         self.inner: tuple[str, ...] = attrs["axes"][attrs["parallel"] :]
         self.style: str = attrs["style"]
         self.phase: int = attrs["phase"]
+        self.table = Table.read(attrs["table"]) if "table" in attrs else None
         self.body = ops.children(op)
         kinds = [(child, traits.of(child.name)) for child in self.body]
         self.reductions = [child for child, row in kinds if row.reduces]
         self.dots = [child for child in self.reductions if products.DOT in child.attributes]
+        self.scans = [child for child, row in kinds if row.scans]
         self.writes = [child for child, row in kinds if row.writes]  # stores and checks
         definitions = {child.result: child for child in self.body if child.results}
         self._sources = {c: [definitions[v] for v in scalar_operands(c)] for c in self.body}
@@ -281,7 +312,28 @@ class Nest:
     @property
     def across(self) -> str | None:
         """The parallel axis that a CPU's lanes run along, if they run along one."""
-        return self.parallel[-1] if self.parallel and self.style != "rows" else None
+        has_lanes = self.parallel and self.style not in ("rows", "scalar")
+        return self.parallel[-1] if has_lanes else None
+
+    @cached_property
+    def updated(self) -> set[ir.Value]:
+        """The buffers that it loads and stores at an index from data."""
+        indirect = (op for op in self.named("kernel.store") if index_operands(op))
+        return {op.operands[0] for op in indirect if self.is_in_place(op)}
+
+    @property
+    def is_sequential(self) -> bool:
+        return bool(self.updated and self.inner)
+
+    def for_each_row(self, e: Size) -> list[Size]:
+        """An expression of its sizes, in each row of its table."""
+        sizes = self.table.sizes if self.table else [0]
+        return [expr.substitute(e, {ROW_SIZE: size}) for size in sizes]
+
+    def scans_in(self, axis: str, tasks: Sequence[ir.Operation]) -> list[ir.Operation]:
+        """Those that a loop with these tasks computes."""
+        needed = set(self.cone(tasks, stop="kernel.reduce")) if self.scans else ()
+        return [op for op in self.scans if op in needed and attributes.get(op, "axis") == axis]
 
     def fits_in_strip(self, strip: int) -> bool:
         """Whether the axis `across` is never longer than one strip."""
@@ -299,7 +351,10 @@ class Nest:
     @cached_property
     def sizes(self) -> Ranges:
         """What is known of the symbolic sizes."""
-        return program.ranges_of(attributes.get(self.op.parent, program.KERNEL)["symbols"])
+        found = program.ranges_of(attributes.get(self.op.parent, program.KERNEL)["symbols"])
+        if self.table is not None:
+            found.bounds[ROW_SIZE] = self.table.bounds(found)
+        return found
 
     @cached_property
     def ranges(self) -> Ranges:
@@ -315,6 +370,12 @@ class Nest:
             if op.name == "kernel.reduce":
                 axes = axes.difference(attributes.get(op, "axes")).union(self.parallel)
                 axes = axes.union(attributes.get(op, "within", ()))
+            elif op.name == "kernel.scan":
+                axes = axes.union(self.parallel, [attributes.get(op, "axis")])
+            elif op.name == "kernel.guard":
+                axes = axes.union(self.inner)
+            elif self.updated and op in self.accesses and op.operands[0] in self.updated:
+                axes = frozenset(self.extents)
             found[op] = axes
         return found
 
@@ -359,8 +420,13 @@ class Nest:
         found = []
         for condition in (c for op in among if op.name == "kernel.when" for c in conditions(op)):
             step, rest = expr.factor_out(condition, axis)
-            if step in (1, -1) and expr.symbols(rest) <= self.sizes.bounds.keys():
-                at = -rest if step == 1 else rest + 1
+            is_simple = step in (1, -1) or (step != 0 and isinstance(rest, int))
+            if (
+                is_simple
+                and isinstance(step, int)
+                and expr.symbols(rest) <= self.sizes.bounds.keys()
+            ):
+                at = expr.ceildiv(-rest, step) if step > 0 else expr.floordiv(rest, -step) + 1
                 ends = (at, self.extents[axis] - at)
                 if 0 not in ends and all(map(self.sizes.nonnegative, ends)):
                     found.append(at)
@@ -399,9 +465,11 @@ class Nest:
 
     def is_in_place(self, op: ir.Operation) -> bool:
         """Whether it stores to a buffer that the nest also reads."""
-        return op.name == "kernel.store" and any(
-            load.operands[0] == op.operands[0] for load in self.named("kernel.load")
-        )
+        return op.name == "kernel.store" and op.operands[0] in self._loaded
+
+    @cached_property
+    def _loaded(self) -> set[ir.Value]:
+        return {load.operands[0] for load in self.named("kernel.load")}
 
 
 def nests(function: ir.Operation) -> list[Nest]:

@@ -9,7 +9,7 @@ it came from.
 
 from typing import Any
 
-from fxmlir.dialects import attributes, ops, types
+from fxmlir.dialects import attributes, fx, ops, types
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
 
@@ -88,7 +88,7 @@ def leading(op: ir.Operation, named: dict[str, Any]) -> tuple[OperandRef, ...]:
 
 
 def written(op: ir.Operation) -> list[ir.Value]:
-    if op.name == "fx.write":
+    if op.name in fx.WRITES:
         return [op.operands[0]]
     return [op.operands[i] for i in attributes.get(op, WRITES, ())]
 

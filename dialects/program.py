@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 
-from fxmlir.dialects import attributes, expr, ops, traits, types
+from fxmlir.dialects import attributes, expr, fx, ops, traits, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.locks import cached_property
@@ -20,6 +20,7 @@ REPLACES = "fx.replaces"  # on a call: the names of the nodes that it stands for
 RESULTS = "fx.results"  # on a call: for each tensor result, the node that it is, or ""
 BOUNDARY = "fx.boundary"  # on a call: why it is apart from the kernels that feed it
 CUTS = "fx.cuts"  # on a call: for each of those reasons, the node whose value crosses over
+WRITTEN = "fx.written"  # on a call: the nodes whose writes it does
 HOLDS = "fx.holds"  # like RESULTS, for a result that has a node's value in a layout of its own
 DEVICE = "fx.device"  # on a primitive or a call, unless it is the module's
 UNKNOWN_SIZE = 256  # what a size with no example is taken to be
@@ -52,6 +53,7 @@ class Settings:
     failed_nodes: tuple[str, ...] = ()  # nodes whose kernel did not compile
     autocast: Mapping[str, str] = field(default_factory=dict)  # its dtype, by kind of device
     inputs_are_guarded: bool = False  # against other strides, and sizes 0 and 1, as by Dynamo
+    inputs_may_be_apart: bool = False  # whether a graph may take it that none overlap
     symbols: Symbols = field(default_factory=dict)
 
     @classmethod
@@ -128,11 +130,22 @@ def kernel_examples(module: ir.Operation) -> dict[str, dict[str, int]]:
     return {name: found.get(name, examples) for name in map(name_of, kernels(module))}
 
 
+def stored_to(store: ir.Operation) -> ir.Value:
+    """The tensor that one of the stores of `fx` writes or makes."""
+    return store.operands[0] if store.name in fx.WRITES else store.result
+
+
+def written_by(kernel: ir.Operation) -> list[int]:
+    """The positions of the arguments that it writes to."""
+    targets = {op.operands[0] for op in ops.children(kernel) if op.name in fx.WRITES}
+    return [at for at, argument in enumerate(ops.body(kernel).arguments) if argument in targets]
+
+
 def device_of(kernel: ir.Operation) -> str | None:
     """Where a kernel runs, which is where it stores. None is the module's device."""
     for op in reversed(ops.children(kernel)):
         if traits.is_store(op.name):
-            return types.tensor_of(op.operands[0] if op.name == "fx.write" else op.result).device
+            return types.tensor_of(stored_to(op)).device
     return None
 
 

@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     INDEX_MAP = enum.auto()  # from the one operand, at an index that is an expression of their own
     LOOKUP = enum.auto()  # from a place that a condition or a tensor of indices chooses
     REDUCTION = enum.auto()  # from many elements of the operand
+    SCAN = enum.auto()  # from the operand's elements up to their own index
     WRITE = enum.auto()  # it computes none, but changes memory or the status of the call
     STRUCTURE = enum.auto()  # it computes none, but orders or holds ops, or names a size
 
@@ -61,6 +62,15 @@ class Traits:
     @cached_property
     def reduces(self) -> bool:
         return self.kind is Kind.REDUCTION
+
+    @cached_property
+    def scans(self) -> bool:
+        return self.kind is Kind.SCAN
+
+    @cached_property
+    def folds(self) -> bool:
+        """Whether it needs a loop of its own to get one element."""
+        return self.reduces or self.scans
 
     @cached_property
     def writes(self) -> bool:
@@ -103,11 +113,15 @@ TABLE: dict[str, Traits] = {
     "fx.broadcast": _INDEX_MAP,
     "fx.slice": replace(_INDEX_MAP, size_attributes=("start", "step"), reads_part=True),
     "fx.concat": Traits(Kind.LOOKUP, cost=1, safe_to_repeat=True, complicates_index=True),
-    "fx.gather": Traits(Kind.LOOKUP, cost=1, safe_to_repeat=True, reads_part=True),
+    "fx.gather": Traits(
+        Kind.LOOKUP, cost=1, safe_to_repeat=True, reads_part=True, complicates_index=True
+    ),
     "fx.reduce": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=True),
     "fx.contract": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=True),
+    "fx.scan": Traits(Kind.SCAN, cost=8, safe_to_repeat=True),
     "fx.materialize": Traits(Kind.WRITE, cost=1, safe_to_repeat=False),  # each is a new tensor
     "fx.write": _WRITE,
+    "fx.scatter": replace(_WRITE, safe_to_repeat=False),
     "fx.after": Traits(Kind.STRUCTURE, cost=0, safe_to_repeat=True),
     "fx.size": Traits(Kind.STRUCTURE, cost=0, safe_to_repeat=True),
     # Kernel form.
@@ -121,6 +135,8 @@ TABLE: dict[str, Traits] = {
     "kernel.when": Traits(Kind.GENERATOR, cost=1, safe_to_repeat=True),
     "kernel.load": Traits(Kind.LOAD, cost=1, safe_to_repeat=True),
     "kernel.reduce": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=False),  # it would count twice
+    "kernel.scan": Traits(Kind.SCAN, cost=8, safe_to_repeat=False),
+    "kernel.guard": _WRITE,
     "kernel.store": _WRITE,
     "kernel.check": _WRITE,
     "kernel.product": Traits(Kind.STRUCTURE, cost=0, safe_to_repeat=True, has_effects=True),

@@ -16,7 +16,20 @@ from typing import Any, TypeAlias
 
 from fxmlir.dialects import expr, fx, ops, program, types
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, BOOL, F16, F32, F64, I64, DType
+from fxmlir.dialects.dtypes import (
+    BF16,
+    BOOL,
+    E8M0,
+    F16,
+    F32,
+    F64,
+    I32,
+    I64,
+    U8,
+    U64,
+    Category,
+    DType,
+)
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.expr import Expr, Size
 from fxmlir.dialects.types import Shape, Tensor, format_shape
@@ -40,6 +53,10 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 def on_device(device: str | None) -> contextlib.AbstractContextManager[None]:
     """Marks new primitives as not on the module's device, so that CSE keeps them apart."""
     return _setting(_device, device)
+
+
+def current_device() -> str | None:
+    return _device.get()
 
 
 def with_examples(example: Callable[[Size], Size]) -> contextlib.AbstractContextManager[None]:
@@ -84,7 +101,9 @@ def full(shape: Sequence[Size], value: Number, dtype: DType) -> Value:
     shape = tuple(shape)
     if isinstance(value, Expr):
         return iota(shape, value).to(dtype)
-    if dtype.is_float and dtype.bits == 8:
+    if dtype.held_as and dtype.category is Category.INT:
+        return full(shape, value, I64).to(dtype)
+    if dtype.held_as or (dtype.is_float and dtype.bits == 8):
         return full(shape, value, F32).to(dtype)
     if dtype.is_float:
         value = rounded(value, dtype)
@@ -131,6 +150,9 @@ def apply(primitive: str, *operands: Operand) -> Value:
     """A row of `fx.POINTWISE`."""
     name, dtype = f"fx.{primitive}", _first_dtype(*operands)
     values = _aligned(operands, dtype)
+    if dtype is U64 and primitive in ("add", "sub", "mul", "and", "or", "xor", "eq", "ne"):
+        signed = apply(primitive, *(x.bitcast(I64) for x in values))  # the sign changes no bit
+        return signed if signed.dtype is BOOL else signed.bitcast(U64)
     result = Tensor(values[0].shape, BOOL if fx.POINTWISE[name].compares else dtype)
     return emit(name, result, *values)
 
@@ -168,6 +190,39 @@ def contract(left: Value, right: Value) -> Value:
     return emit("fx.contract", result, left, right)
 
 
+def _from_bits(x: Value, wanted: DType) -> Value:
+    """In a type that the back ends have, and that converts to `wanted` as `x` would."""
+    if x.dtype is E8M0:
+        code = x.bitcast(U8).to(I32)
+        bits = where(code.eq(0), 1 << 22, apply("shl", code, 23))
+        return where(code.eq(255), math.nan, bits.bitcast(F32))
+    ops.require(x.dtype.category is Category.INT, f"cannot convert {x.dtype}")
+    assert x.dtype.held_as is not None
+    signed = x.bitcast(x.dtype.held_as)
+    if x.dtype is not U64:
+        return signed.to(x.dtype.widened) & (1 << x.dtype.bits) - 1
+    if not (wanted.is_float or wanted is E8M0):
+        return signed
+    wide = F64 if wanted is F64 else F32
+    halved = apply("shr", signed, 1) & 2**63 - 1 | signed & 1  # which rounds as the whole would
+    return where(signed < 0, halved.to(wide) * 2, signed.to(wide))
+
+
+def _convert_by_bits(x: Value, dtype: DType) -> Value:
+    x = _from_bits(x, dtype) if x.dtype.held_as else x
+    if dtype.held_as is None:
+        return x.to(dtype)
+    if dtype is E8M0:  # to the nearest power of two, and upwards from half way, but for 2^-127
+        bits = x.to(F32).bitcast(I32) & 2**31 - 1
+        code = apply("shr", apply("min", bits, 255 << 23) + (1 << 22), 23)
+        return where(bits.eq(1 << 22), 0, code).to(U8).bitcast(dtype)
+    ops.require(dtype.category is Category.INT, f"cannot convert to {dtype}")
+    if dtype is U64 and x.dtype.is_float:
+        wide = x.widen()
+        x = where(wide < 2.0**63, wide.to(I64), (wide - 2.0**63).to(I64) ^ -(2**63))
+    return x.to(I64).to(dtype.held_as).bitcast(dtype)
+
+
 class Value:
     """The result of a primitive. `==` is identity; `eq` and `ne` compare elements."""
 
@@ -194,6 +249,8 @@ class Value:
         return (*self.shape[:dim], *sizes, *self.shape[dim + 1 :])
 
     def to(self, dtype: DType) -> Value:
+        if dtype is not self.dtype and (dtype.held_as or self.dtype.held_as):
+            return _convert_by_bits(self, dtype)
         return self if dtype is self.dtype else emit("fx.cast", Tensor(self.shape, dtype), self)
 
     def round_to(self, dtype: DType) -> Value:
@@ -248,6 +305,11 @@ class Value:
         if not dims:  # a sum starts from +0, so it is never -0
             return self + 0 if kind == "sum" and self.dtype.is_float else self
         return emit("fx.reduce", Tensor(shape, self.dtype), self, kind=kind, dims=tuple(dims))
+
+    def scan(self, kind: str, dim: int) -> Value:
+        if self.shape[dim] in (0, 1):
+            return self + 0 if kind == "sum" and self.dtype.is_float else self
+        return emit("fx.scan", self.type, self, kind=kind, dim=dim)
 
     def eq(self, other: Operand) -> Value:
         return apply("eq", self, other)

@@ -19,6 +19,7 @@ from fxmlir.dialects.ops import require
 # What becomes of the elements that do not fill a last vector. There are `none`; or the last vector
 # is moved back so that it is `overlapped` with the one before; or its surplus lanes are `masked`.
 TAILS = ("none", "overlapped", "masked")
+MOST_INTERLEAVED = 4  # elements: up to this stride, a vector is moved whole and then shuffled
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,18 @@
 
 from collections.abc import Hashable
 
-from fxmlir.dialects import attributes, native, ops
+from fxmlir.dialects import assumptions, attributes, fx, native, ops
 from fxmlir.dialects.bindings import ir
 
-# Storage that the caller can reach. A call may pass one tensor twice, so it all counts as one.
+# Storage that the caller can reach. A call may pass one tensor twice, so it all counts as one,
+# unless the graph takes its inputs to be apart.
 OUTSIDE = "outside"
+
+
+def unversioned(tensor: ir.Value) -> ir.Value:
+    while (after := ops.producer(tensor, "fx.after")) is not None:
+        tensor = after.operands[0]
+    return tensor
 
 
 class Aliasing:
@@ -15,10 +22,12 @@ class Aliasing:
         outside = list(ops.body(function).arguments)
         parameters: list[ir.Value] = []
         writes: list[ir.Value] = []
+        held: dict[str, ir.Value] = {}  # by its path in the module
+        is_apart = self._is_apart = assumptions.takes_inputs_apart(function)
         self._unknown: set[ir.Value] = set()  # the results of ops that may do anything
         for op in ops.children(function):
             name = op.name
-            if not (native.is_native(name) or name in ("fx.after", "fx.write")):
+            if not (native.is_native(name) or name in ("fx.after", *fx.WRITES)):
                 continue
             for source in native.aliased(op):
                 if (root := self.root(op.result)) != self.root(source):
@@ -28,6 +37,9 @@ class Aliasing:
             if effect == native.UNKNOWN:
                 self._unknown.add(op.result)
             # A body or a Python callable may return what its module holds.
+            if name in (native.ATTRIBUTE, native.PARAMETER) and is_apart:
+                first = held.setdefault(attributes.get(op, "py.target"), op.result)
+                self._parents.update({op.result: first} if first != op.result else {})
             if name == native.ATTRIBUTE or (effect and name.startswith("py.")):
                 outside.append(op.result)
             elif name == native.PARAMETER:
@@ -50,7 +62,7 @@ class Aliasing:
     def storage(self, value: ir.Value) -> Hashable:
         """The same key for all that may share storage when the graph runs."""
         root = self.root(value)
-        return OUTSIDE if root in self._outside else root
+        return OUTSIDE if root in self._outside and not self._is_apart else root
 
     def is_local(self, value: ir.Value) -> bool:
         root = self.root(value)

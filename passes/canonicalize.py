@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
-from fxmlir.dialects import attributes, native, ops, program, traits, values
+from fxmlir.dialects import attributes, expr, fx, native, ops, program, traits, values
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BOOL, F32, U8, Category, DType
 from fxmlir.dialects.traits import Kind
@@ -60,7 +60,8 @@ def _is_pure(op: ir.Operation) -> bool:
     name = op.name
     if native.is_native(name):
         return native.is_pure(op)
-    return name.startswith("fx.") and not traits.of(name).has_effects
+    is_private = name in fx.WRITES and native.PRIVATE in op.attributes  # only its token shows it
+    return name.startswith("fx.") and (is_private or not traits.of(name).has_effects)
 
 
 def _constant(value: ir.Value) -> float | None:
@@ -131,7 +132,7 @@ def skip_idle_rounding(op: ir.Operation) -> ir.Value | None:
 def fold_constant(op: ir.Operation) -> ir.Value | None:
     """A constant that is moved about or converted is a constant."""
     number, result = _constant(op.operands[0]), tensor_of(op.result)
-    if number is None or (result.dtype.is_float and result.dtype.bits == 8):
+    if number is None or result.dtype.held_as or (result.dtype.is_float and result.dtype.bits == 8):
         return None
     # Eager rounds a big integer once, and a big float has no defined integer.
     same_kind = tensor_of(op.operands[0]).dtype.category == result.dtype.category
@@ -197,6 +198,31 @@ def multiply_by_exact_reciprocal(op: ir.Operation) -> ir.Value | None:
         return None
     is_power_of_two = abs(math.frexp(divisor)[0]) == 0.5
     return (Value(op.operands[0]) * (1 / divisor)).ir if is_power_of_two else None
+
+
+@rule("fx.slice")
+def reduce_to_one_of_a_scan(op: ir.Operation) -> ir.Value | None:
+    """scan(x)[..., k:k+1] -> the maximum of that element and of nothing, which shares its loop."""
+    source, dim, result = op.operands[0], attributes.get(op, "dim"), tensor_of(op.result)
+    if cast := ops.producer(source, "fx.cast"):
+        source = cast.operands[0]
+    scan = ops.producer(source, "fx.scan")
+    if scan is None or attributes.get(scan, "dim") != dim or result.shape[dim] != 1:
+        return None
+    x, start = Value(source), expr.parse(attributes.get(op, "start"))
+    if not isinstance(x.shape[dim], int) and start != x.shape[dim] - 1:
+        return None  # a slice refuses a call in which it is out of range
+    is_it = values.iota(x.shape, values.position(dim) - start).eq(0)
+    one = values.where(is_it, x, fx.identity("max", x.dtype)).reduce("max", [dim])
+    is_implicit = cast is not None and "implicit" in cast.attributes
+    return (one.round_to if is_implicit else one.to)(result.dtype).ir
+
+
+@rule("aten.view_as_real.default")
+def cancel_view_as_complex(op: ir.Operation) -> ir.Value | None:
+    inner = ops.producer(op.operands[0], "aten.view_as_complex.default")
+    is_same = inner is not None and inner.operands[0].type == op.result.type
+    return inner.operands[0] if inner and is_same and native.REASON not in op.attributes else None
 
 
 @rule("fx.select")

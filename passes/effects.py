@@ -4,13 +4,14 @@
 - A write whose old storage is never looked at again is marked private, and is then as good as pure.
 - An op whose storage is written or returned is marked as needing storage of its own.
 - A `reshape` or the like is marked if it matters whether it gives a view or a copy.
+- A graph that writes several inputs takes it that they do not overlap.
 - Asserts and size queries that the types answer no longer hold on to their tensors.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable
 
-from fxmlir.dialects import attributes, expr, native, ops, program, types
+from fxmlir.dialects import assumptions, attributes, expr, fx, native, ops, program, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.passes import sharing
 from fxmlir.passes.aliasing import Aliasing
@@ -27,13 +28,38 @@ def run(module: ir.Operation) -> None:
                 op.erase()
             elif op.name in _SIZE_QUERIES:
                 _detach_size_query(op, settings)
+        _take_inputs_apart(function, settings)
         update(function)
+
+
+def _take_inputs_apart(function: ir.Operation, settings: program.Settings) -> None:
+    """Where several are written, and each write would otherwise have to wait for the one before.
+
+    AOTAutograd has made one input of any that overlap. Elsewhere a call is checked for it.
+    """
+    if not settings.inputs_may_be_apart or assumptions.takes_inputs_apart(function):
+        return
+    aliasing, body = Aliasing(function), ops.children(function)
+    writers = {
+        aliasing.root(x): op for op in body for x in native.written(op) if not aliasing.is_local(x)
+    }
+    is_opaque = any(
+        op.name.startswith("py.") and native.aliased(op) and not native.is_pure(op) for op in body
+    )
+    is_opaque |= any(attributes.get(op, native.EFFECT) == native.UNKNOWN for op in body)
+    if len(writers) > 1 and not is_opaque:
+        function.attributes[assumptions.INPUTS_ARE_APART] = ir.UnitAttr.get()
+        case = assumptions.Case(native.node_of(next(iter(writers.values()))), overlap=True)
+        assumptions.write(
+            function, assumptions.read(function) + [case] * (not settings.inputs_are_guarded)
+        )
 
 
 def update(function: ir.Operation) -> None:
     """Works the marks and the versions out afresh, as a pass must that has changed native ops."""
     for op in ops.children(function):
-        if op.name == "fx.after" and not ops.producer(op.operands[1], "fx.write"):
+        write = ops.producer(op.operands[1]) if op.name == "fx.after" else None
+        if op.name == "fx.after" and not (write and write.name in fx.WRITES):
             op.result.replace_all_uses_with(op.operands[0])
             op.erase()
         else:

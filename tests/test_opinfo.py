@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 import warnings
 
 import pytest
@@ -27,6 +28,12 @@ from fxmlir.runtime.module import lean
 
 ENTRIES = [*database.unary_ufuncs, *database.binary_ufuncs, *database.reduction_ops]
 ENTRIES = [op for op in ENTRIES if op in database.op_db and "jiterator" not in op.name]
+# Scatters, scans, windows and the ops of training.
+OTHER_NAMES = re.compile(
+    r"index_(copy|add|fill|put|reduce)|scatter|cum|logcumsumexp|unfold|topk|polar|complex|view_as_"
+    r"|.*(_pool[123]d|upsample_nearest|interpolate|conv1d|batch_norm|instance_norm|nll_loss|cross_entropy)"
+)
+OTHERS = [op for op in database.op_db if OTHER_NAMES.match(op.name) and "fractional" not in op.name]
 DTYPES = [torch.float32, torch.bfloat16, torch.int32]
 CASES = [(op, dtype) for op in ENTRIES for dtype in DTYPES if dtype in op.supported_dtypes("cpu")]
 
@@ -76,14 +83,12 @@ def test_sample_of_entries(target):
     assert sum(fused) >= 0.75 * len(fused)
 
 
-@pytest.mark.sweep
-@on_every_target
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_entry(dtype, target):
+def sweep(entries, dtype, target, most):
+    """Returns the share of entries that are not wholly fused."""
     outcomes, wrong = {}, []
-    for op in (op for op in ENTRIES if dtype in op.supported_dtypes(device_of(target))):
+    for op in (op for op in entries if dtype in op.supported_dtypes(device_of(target))):
         try:
-            outcomes[op.full_name] = run_entry(op, dtype, target, most=6)
+            outcomes[op.full_name] = run_entry(op, dtype, target, most)
         except Exception as error:
             wrong.append(f"{op.full_name}: {error!r:.300}")
             print(wrong[-1], flush=True)
@@ -91,7 +96,27 @@ def test_every_entry(dtype, target):
     print(f"\n{target} {dtype}: {len(outcomes) - len(left)} of {len(outcomes)} wholly fused")
     print("left:", *left)
     assert not wrong, "\n".join(wrong)
-    assert len(left) <= 0.15 * len(outcomes)
+    return len(left) / len(outcomes)
+
+
+@pytest.mark.sweep
+@on_every_target
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_entry(dtype, target):
+    assert sweep(ENTRIES, dtype, target, most=6) <= 0.15
+
+
+@pytest.mark.sweep
+@on_every_target
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_scatter_scan_and_window(dtype, target):
+    assert sweep(OTHERS, dtype, target, most=10) <= 0.5
+
+
+@pytest.mark.sweep
+@on_every_target
+def test_every_entry_on_complex_numbers(target):
+    assert sweep(ENTRIES, torch.complex64, target, most=3) < 1
 
 
 @pytest.mark.sweep

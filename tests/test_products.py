@@ -303,7 +303,7 @@ def test_the_bfloat16_dot_instruction_emulated(rows):
     wide = replace(HERE, vector_bits=512, features=(products.BFLOAT16_DOT,))
     emulated = mock.Mock(wraps=control, intrinsic=mock.Mock(side_effect=as_dpbf16ps))
     inputs = randn(rows, 160, dtype=torch.bfloat16), randn(53, 160, dtype=torch.bfloat16)
-    with mock.patch.object(machine, "actual", lambda *_: wide):
-        with mock.patch.object(dots, "control", emulated):
-            check(F.linear, *inputs)
+    on_that_machine = mock.patch.object(machine, "actual", lambda *_: wide)
+    with on_that_machine, mock.patch.object(dots, "control", emulated):
+        check(F.linear, *inputs)
     assert emulated.intrinsic.called

@@ -95,6 +95,16 @@ def _logit(op: _Op, x: Tensor, eps: float | None = None) -> Tensor:
     return op.rounded(x).logit(eps)
 
 
+def _batch_norm_in_float32(op: Any, *args: Any) -> Any:
+    """In training, where the CPU rounds its statistics to the parameters' type."""
+    wide = [x.float() if isinstance(x, Tensor) else x for x in args]
+    result, *statistics = op(*wide)
+    for running, updated in zip(args[3:5], wide[3:5], strict=True):
+        if running is not None:
+            running.copy_(updated)
+    return result.to(args[0].dtype), *statistics
+
+
 # Each gives an op's result before its last rounding, or None where the CPU's is the same.
 _KERNELS: dict[str, Callable[..., Tensor | None]] = {
     "add": _add,
@@ -127,6 +137,8 @@ class CudaArithmetic(torch_internals.TorchDispatchMode):
         kwargs = kwargs or {}
         name = effects.name_of(func) if isinstance(func, torch_internals.OpOverload) else ""
         kernel = _KERNELS.get(name.removesuffix("_"))
+        if name == "native_batch_norm" and args[5] and args[0].element_size() == 2:
+            return _batch_norm_in_float32(func, *args)
         if kernel is None or "out" in kwargs:
             return func(*args, **kwargs)
         in_place = name.endswith("_")

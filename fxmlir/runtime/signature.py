@@ -43,7 +43,7 @@ class Signature:
         return cls(
             program.name_of(function),
             tuple(inputs),
-            frozenset(arguments.index(op.operands[0]) for op in body if op.name == "fx.write"),
+            frozenset(program.written_by(function)),
             tuple(str(type_.value) for type_ in declared if isinstance(type_, SymInt)),
             tuple(types.tensors_in(tuple(map(types.type_of, body[-1].operands)))),
             frozenset(i for i, type_ in enumerate(inputs) if type_.is_host_scalar_on(device)),

@@ -6,6 +6,8 @@ copied.
 """
 
 import contextlib
+import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +15,6 @@ from fxmlir import torch_internals
 from fxmlir.dialects import attributes, expr, native, ops, program, types, values
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import Category
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.types import SymInt, Tensor
@@ -23,19 +24,28 @@ from fxmlir.passes.decompose import (
     activations,  # noqa: F401
     arithmetic,  # noqa: F401
     attention,  # noqa: F401
+    complex_numbers,
     indexing,  # noqa: F401
     movement,  # noqa: F401
     norms,  # noqa: F401
     policy,
+    pooling,  # noqa: F401
     probes,
     products,
     reductions,  # noqa: F401
+    scans,  # noqa: F401
     small_sizes,
     special,  # noqa: F401
     tracing,
 )
+from fxmlir.passes.decompose.complex_numbers import Complex
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 from fxmlir.passes.decompose.rules import Site, find_op, find_rule, with_defaults
+from fxmlir.passes.decompose.scatters import Scatter
+from fxmlir.passes.decompose.writes import Writes
+from fxmlir.torch_internals import OpOverload
+
+_CONJUGATES = ("aten.conj.default", "aten._conj.default")
 
 
 def run(module: ir.Operation) -> None:
@@ -50,6 +60,7 @@ def run(module: ir.Operation) -> None:
         for op in reversed(decomposer.replaced):
             op.erase()
         erase_dead(function)
+        decomposer.writes.erase_overwritten()
         for op in () if settings.implicit_fallbacks else ops.children(function):
             policy.refuse_fallback(op, settings)
 
@@ -82,10 +93,11 @@ def _emitting_for(
 
 class _Decomposer:
     def __init__(self, settings: program.Settings) -> None:
-        self.settings = settings
+        self.settings, self.serials, self.writes = settings, itertools.count(), Writes()
         self.known: dict[ir.Value, Any] = {}  # the value, or values, that a tensor or tuple holds
         self.replaced: list[ir.Operation] = []
         self.dissolved: set[ir.Value] = set()  # tuples whose op is replaced
+        self.updates: list[tuple[ir.Value, Value]] = []  # by the last op, besides its result
 
     def visit(self, op: ir.Operation) -> None:
         if op.name == native.GETITEM:
@@ -99,6 +111,7 @@ class _Decomposer:
                 self.replace(op)
             except Unsupported as reason:
                 attributes.put(op, native.REASON, str(reason))
+                self.writes.recent.clear()
 
     def take_item(self, op: ir.Operation) -> None:
         source = op.operands[0] if op.operands else None
@@ -116,43 +129,86 @@ class _Decomposer:
         policy.admit(op, self.settings)
         result_type = types.type_of(op.result)
         if isinstance(result_type, tuple):
-            items = (user.name == native.GETITEM for user in ops.users(op.result))
-            require(all(items), "its results are used as a tuple")
-            for user in ops.users(op.result):
+            users = [use.owner.operation for use in op.result.uses if not _is_token(use)]
+            require(
+                all(user.name == native.GETITEM for user in users),
+                "its results are used as a tuple",
+            )
+            for user in users:
                 index, item = attributes.get(user, "arg1"), types.type_of(user.result)
                 same = isinstance(index, int) and item == result_type[index]
                 require(same and (item or not ops.is_used(user.result)), "an item's type differs")
-        for tensor in types.tensors_in(result_type):
-            if _writes_memory(op):
-                expanded = any(stride == 0 for _, stride in tensor.runs)
-                require(not expanded, "writes to an expanded tensor")
-            else:
-                require(tensor.is_dense, "its result has gaps in memory")
+        for tensor in map(types.tensor_of, native.written(op)):
+            expanded = any(stride == 0 for _, stride in tensor.runs)
+            require(not expanded, "writes to an expanded tensor")
+        for tensor in () if _writes_memory(op) else types.tensors_in(result_type):
+            require(tensor.is_dense, "its result has gaps in memory")
         return self.lower(op)
 
     def replace(self, op: ir.Operation) -> None:
         result = self.replacement(op)
         self.replaced.append(op)
+        for target, value in self.updates:
+            version = self.writes.add(target, value)
+            for use in list(filter(_is_token, op.result.uses)):
+                waiting = use.owner.operation  # for this write, and for any that follows
+                with ir.InsertionPoint(waiting):
+                    tensor = waiting.operands[0]
+                    waiting.operands[0] = ops.create(
+                        "fx.after", [tensor.type], [tensor, version]
+                    ).result
+        for use in list(filter(_is_token, op.result.uses)) if self.updates else ():
+            use.owner.result.replace_all_uses_with(use.owner.operands[0])
+            use.owner.erase()
         if isinstance(result, tuple):
             self.known[op.result] = result
             self.dissolved.add(op.result)
+        elif isinstance(result, Scatter):
+            op.result.replace_all_uses_with(self.scatter(op, result))
         elif _writes_memory(op):
-            target = op.operands[0]
-            token = ops.create("fx.write", [types.to_ir(None)], [target, result.ir]).result
-            after = ops.create("fx.after", [target.type], [target, token]).result
-            op.result.replace_all_uses_with(after)
+            op.result.replace_all_uses_with(self.write(op.operands[0], result))
         else:
             self.materialize(op, result)
 
-    def materialize(self, op: ir.Operation, value: Value) -> None:
-        own = native.IDENTITY in op.attributes
+    def write(self, target: ir.Value, value: Value | Complex) -> ir.Value:
+        if isinstance(value, Value):
+            return self.writes.add(target, value)
+        pairs = self.view("view_as_real", target, complex_numbers.in_pairs(types.tensor_of(target)))
+        token = self.writes.add(pairs, value.as_pairs())
+        return ops.create("fx.after", [target.type], [target, token]).result
+
+    def scatter(self, op: ir.Operation, scatter: Scatter) -> ir.Value:
+        if native.written(op):
+            return scatter.into(op.operands[0])
+        return scatter.into_copy(types.tensor_of(op.result), next(self.serials))
+
+    def view(self, name: str, tensor: ir.Value, type_: Tensor) -> ir.Value:
+        """A native op that is no node of the graph."""
+        node = f"{name}_of_{native.name_of(tensor)}_{next(self.serials)}"
+        attrs = {native.NODE: node, native.ALIASES: [0], native.MADE_FOR: ""}
+        return ops.create(f"aten.{name}.default", [types.to_ir(type_)], [tensor], attrs).result
+
+    def materialize(self, op: ir.Operation, value: Value | Complex) -> None:
+        own, type_ = native.IDENTITY in op.attributes, types.tensor_of(op.result)
         attrs = {"identity": native.node_of(op) or str(len(self.known))} if own else {}
-        tensor = ops.create("fx.materialize", [op.result.type], [value.ir], attrs).result
+        if isinstance(value, Value):
+            tensor = ops.create("fx.materialize", [op.result.type], [value.ir], attrs).result
+        else:
+            stored, parts = types.to_ir(complex_numbers.in_pairs(type_)), value.as_pairs().ir
+            with ir.Location.unknown():
+                pairs = ops.create("fx.materialize", [stored], [parts], attrs).result
+            tensor = self.view("view_as_complex", pairs, type_)
+            attributes.put(tensor.owner.operation, native.NODE, native.node_of(op))
         op.result.replace_all_uses_with(tensor)
         self.known[tensor] = value
 
-    def read(self, operand: ir.Value) -> Value:
+    def read(self, operand: ir.Value) -> Value | Complex:
         type_ = types.tensor_of(operand)
+        if complex_numbers.is_complex(type_):
+            plain = self.view("resolve_conj", operand, type_)
+            pairs = self.read(self.view("view_as_real", plain, complex_numbers.in_pairs(type_)))
+            assert isinstance(pairs, Value)
+            return Complex.of_pairs(pairs)
         return values.emit("fx.read", Tensor(type_.shape, type_.dtype), Value(operand))
 
     def argument(self, op: ir.Operation, value: Any) -> Any:
@@ -175,19 +231,28 @@ class _Decomposer:
         return self.of(operand)
 
     def of(self, tensor: ir.Value) -> Any:
+        if tensor not in self.known and (written := self.writes.held_by(tensor)):
+            return written
         if tensor not in self.known:
             self.known[tensor] = self.read(tensor)
         return self.known[tensor]
 
+    def type_of(self, value: ir.Value) -> types.Type:
+        """A lazy conjugate has none in the IR, since no kernel can be given one."""
+        op = ops.producer(value)
+        is_lazy = op is not None and op.name in _CONJUGATES and types.type_of(value) is None
+        return self.type_of(op.operands[0]) if op and is_lazy else types.type_of(value)
+
     def device_of(self, op: ir.Operation) -> str:
         """Checks that kernels can hold all that an op touches, and says where they would run."""
-        found = [types.type_of(value) for value in (*op.operands, op.result)]
+        found = list(map(self.type_of, (*op.operands, op.result)))
         require(None not in found, "an operand or the result is neither a plain tensor nor a size")
         tensors = types.tensors_in(tuple(found))
         require(types.tensors_in(found[-1]), "its result is not a tensor")
         symbols = expr.symbols_of(t.value for t in found if isinstance(t, SymInt))
         for tensor in tensors:
-            require(tensor.dtype.category is not Category.OTHER, f"{tensor.dtype} is not supported")
+            is_known = tensor.dtype.bits or complex_numbers.is_complex(tensor)
+            require(is_known, f"{tensor.dtype} is not supported")
             symbols |= tensor.symbols
         unknown = ", ".join(sorted(symbols - self.settings.symbols.keys()))
         require(not unknown, f"no node of the graph gives the size {unknown}")
@@ -219,38 +284,60 @@ class _Decomposer:
         return cast(args), {key: cast(x) for key, x in kwargs.items()}
 
     def lower(self, op: ir.Operation) -> Any:
-        device, result_type = self.device_of(op), types.type_of(op.result)
+        device, result_type = self.device_of(op), self.type_of(op.result)
         target = find_op(native.torch_name(op.name), functional=bool(native.written(op)))
         named = native.arguments(op)
-        args = self.argument(op, native.leading(op, named))
-        kwargs = {key: self.argument(op, value) for key, value in named.items()}
-        args, kwargs = self.autocast(op, args, kwargs)
-        given = (x for x in native.leaves((args, *kwargs.values())) if isinstance(x, Value))
-        host_scalars = tuple(x for x in given if _is_read_from_host(x, op))
-        site = Site(result_type, device, self.settings, host_scalars)
-        try:
-            args, kwargs = with_defaults(target, args, kwargs)
-            rule = products.RULES.get(str(target)) or find_rule(target)
-            if str(target) not in DECOMPOSITIONS and rule is not None:
-                result = rule(site, *args, **kwargs)
-            else:
-                result = tracing.lower(site, target, args, kwargs)
-        except Unsupported:
-            raise
-        except Exception as error:  # types that disagree can trip a rule in any way
-            raise Unsupported(f"cannot be decomposed: {error!r}") from error
-        if op.name.startswith("aten.") and not native.is_view(op):
+        places = native.leading(op, named), *named.values()
+        args, *rest = given = self.argument(op, places)
+        args, kwargs = self.autocast(op, args, dict(zip(named, rest, strict=True)))
+        tensors = [x for x in native.leaves((args, *kwargs.values())) if isinstance(x, Value)]
+        host_scalars = tuple(x for x in tensors if _is_read_from_host(x, op))
+        site = Site(result_type, device, self.settings, host_scalars, serials=self.serials)
+        is_complex = complex_numbers.is_complex((result_type, *map(self.type_of, op.operands)))
+        result = _apply(site, target, args, kwargs, is_complex=is_complex)
+        is_probed = None not in map(types.type_of, op.operands)
+        if op.name.startswith("aten.") and not native.is_view(op) and is_probed:
             # Only now that it is known to be arithmetic is the op itself called.
             refusal = probes.refusal(probes.Call.of(op, self.settings))
             require(refusal is None, f"eager rejects it with {refusal}")
+        pairs = zip(native.leaves(given), native.leaves(places), strict=True)
+        operands = {
+            id(x): op.operands[at.position] for x, at in pairs if isinstance(at, OperandRef)
+        }
+        self.updates = [(operands.get(id(old)), new) for old, new in site.updates]
+        updated = {target for target, _ in self.updates}
+        is_covered = policy.is_in_place(op) or updated == set(native.written(op))
+        require(is_covered, "writes to something other than the elements of its first argument")
         in_floats = isinstance(result, Value) and result.dtype.is_float and site.dtype.is_float
-        if native.written(op) or (in_floats and str(target) in DECOMPOSITIONS):
+        is_stored = policy.is_in_place(op) and isinstance(result, Value)
+        if is_stored or (in_floats and str(target) in DECOMPOSITIONS):
             result = result.round_to(site.dtype)
         return _conform(result, result_type)
 
 
+def _apply(
+    site: Site, op: OpOverload, args: Any, kwargs: dict[str, Any], *, is_complex: bool
+) -> Any:
+    try:
+        args, kwargs = with_defaults(op, args, kwargs)
+        if is_complex:
+            return complex_numbers.lower(site, op, args, kwargs)
+        rule = products.RULES.get(str(op)) or find_rule(op)
+        if str(op) not in DECOMPOSITIONS and rule is not None:
+            return rule(site, *args, **kwargs)
+        return tracing.lower(site, op, args, kwargs)
+    except Unsupported:
+        raise
+    except Exception as error:  # types that disagree can trip a rule in any way
+        raise Unsupported(f"cannot be decomposed: {error!r}") from error
+
+
+def _is_token(use: ir.OpOperand) -> bool:
+    return bool(use.owner.operation.name == "fx.after" and use.operand_number == 1)
+
+
 def _writes_memory(op: ir.Operation) -> bool:
-    return bool(native.written(op)) and native.PRIVATE not in op.attributes
+    return policy.is_in_place(op) and native.PRIVATE not in op.attributes
 
 
 def _is_host_scalar(operand: ir.Value, user: ir.Operation) -> bool:
@@ -272,6 +359,11 @@ def _conform(result: Any, declared: types.Type) -> Any:
         return tuple(map(_conform, result, declared))
     if not isinstance(declared, Tensor):
         return None
+    if isinstance(result, Complex) and complex_numbers.is_complex(declared):
+        part = Tensor(declared.shape, complex_numbers.PARTS[declared.dtype])
+        return result.each(lambda x: _conform(x, part))
+    if isinstance(result, Scatter):
+        return dataclasses.replace(result, base=_conform(result.base, declared))
     if declared.numel == 0:
         return values.full(declared.shape, 0, declared.dtype)
     require(isinstance(result, Value), f"gives no tensor where its type says {declared}")

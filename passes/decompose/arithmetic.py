@@ -423,6 +423,11 @@ def addcmul(site: Site, x: Value, a: Value, b: Value, value: Number = 1) -> Valu
     ).round_to(dtype)
 
 
+@pointwise("prims.fma")
+def fma(a: Value, b: Value, c: Value, /) -> Value:
+    return apply("fma", a, b, c) if a.dtype.is_float else a * b + c
+
+
 @rule("addcdiv")
 def addcdiv(site: Site, x: Value, a: Value, b: Value, value: Number = 1) -> Value:
     dtype = site.promote(x, a, b)

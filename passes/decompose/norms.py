@@ -82,33 +82,82 @@ def native_group_norm(site: Site, x: Value, weight: Maybe, bias: Maybe, *rest: A
     return group_norm(site, x, groups, weight, bias, eps)
 
 
+def _in_training(
+    site: Site,
+    x: Value,
+    weight: Maybe,
+    bias: Maybe,
+    running: Sequence[Maybe],
+    momentum: float,
+    eps: float,
+) -> list[Value]:
+    """The result, the mean, the inverse deviation, and the new values of any running statistics."""
+    held_in = next((v.dtype for v in (weight, bias, *running) if v is not None), x.dtype)
+
+    def kept(statistic: Value) -> Value:
+        """On the CPU, eager holds each in the parameters' type."""
+        return site.per_device(lambda: statistic.round_to(held_in).widen(), lambda: statistic)
+
+    x, dims = x.widen(), [0, *range(2, x.rank)]
+    exact, _, squares = moments(x, dims)
+    mean = kept(exact)
+    if held_in.is_narrow_float:  # then eager measures from the rounded mean
+        squares = kept(squares + (mean - exact) * (mean - exact) * count(x, dims))
+    inverse = kept(apply("rsqrt", squares / count(x, dims) + eps))
+    scale = _affine(inverse, weight and _per_channel(x, weight), None)
+    found = [_affine(x - mean, scale, bias and _per_channel(x, bias)), mean, inverse]
+    for old, new in zip(running, (mean, squares / (count(x, dims) - 1)), strict=True):
+        if old is not None:
+            blend = momentum * new.reshape(old.shape) + (1 - momentum) * old.to(x.dtype)
+            found.append(blend.round_to(old.dtype))
+    return found
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def batch_norm_without_statistics(
+    site: Site, x: Value, weight: Maybe, bias: Maybe, *rest: Any
+) -> Any:
+    return batch_norm(site, x, weight, bias, None, None, *rest)
+
+
+@rule("_native_batch_norm_legit_functional")
+def batch_norm_functional(site: Site, x: Value, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+    *running, training, momentum, eps = rest
+    require(training, "is in training form, but not in training")
+    return _with_statistics(site, *_in_training(site, x, weight, bias, running, momentum, eps))
+
+
 @rule("batch_norm", "native_batch_norm", "_native_batch_norm_legit.default")
 def batch_norm(
     site: Site,
     x: Value,
     weight: Maybe,
     bias: Maybe,
-    mean: Value,
-    variance: Value,
+    mean: Maybe,
+    variance: Maybe,
     training: bool,
     momentum: float,
     eps: float,
     *_: Any,
 ) -> Any:
-    require(not training, "is in training mode")
+    if training:
+        found = _in_training(site, x, weight, bias, (mean, variance), momentum, eps)
+        site.updates.extend(zip(filter(None, (mean, variance)), found[3:], strict=True))
+        return _with_statistics(site, *found[:3])
+    assert mean is not None and variance is not None
     x = x.widen()
     weight, bias = (v and _per_channel(x, v) for v in (weight, bias))
-    mean = _per_channel(x, mean)
+    centre = _per_channel(x, mean)
     inverse = apply("rsqrt", _per_channel(x, variance) + eps)
 
     def folded() -> Value:
         scale = _affine(inverse, weight, None)
-        return apply("fma", x, scale, _affine(-mean, scale, bias))
+        return apply("fma", x, scale, _affine(-centre, scale, bias))
 
     def direct() -> Value:
-        return _affine(_affine(x - mean, weight, None), inverse, bias)
+        return _affine(_affine(x - centre, weight, None), inverse, bias)
 
-    return _with_statistics(site, site.per_device(folded, direct), mean, inverse)
+    return _with_statistics(site, site.per_device(folded, direct), centre, inverse)
 
 
 @rule("_native_batch_norm_legit_no_training")

@@ -3,16 +3,18 @@
 from fnmatch import fnmatchcase
 from functools import cache
 
-from fxmlir.dialects import attributes, native, ops, program
+from fxmlir.dialects import attributes, native, ops, program, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import CompileError, Unsupported
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.target import TARGETS
 from fxmlir.passes.decompose import products
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
+from fxmlir.passes.decompose.rules import RULES
 
-# The ops that are never decomposed. A bare name is an ATen op, whose own kernel is better than any
-# fusion of its decomposition. The others order or contain ops, and must keep their place.
+# The ops that are decomposed only by a rule of their own, which may refuse. A bare name is an ATen
+# op, whose kernel is better than any fusion of PyTorch's decomposition. The others order or contain
+# ops, and must keep their place.
 NATIVE_OPS = {
     "matrix product": (
         *("mm", "bmm", "mv", "dot", "vdot", "addmm", "addmv", "addbmm", "baddbmm", "matmul"),
@@ -24,6 +26,13 @@ NATIVE_OPS = {
     "resampling": ("*upsample*", "grid_sampler*", "reflection_pad*", "replication_pad*"),
     "sort": ("*sort*", "topk", "kthvalue", "*median", "mode", "*quantile", "bucketize", "isin"),
     "scan": ("*cum*",),
+    "scatter": (
+        "scatter*",
+        "index_add*",
+        "index_reduce*",
+        "*index_put*",
+        "embedding_dense_backward",
+    ),
     "allocation": ("empty*", "new_empty*"),
     "collective": ("*c10d*.*",),
     "control flow": ("py.cond", "py.while_loop", "py.wrap_*", "py.invoke_*", "py.call_module"),
@@ -52,6 +61,19 @@ def is_bypassed(name: str, settings: program.Settings) -> bool:
     return name in settings.bypass_ops or name.rpartition(".")[0] in settings.bypass_ops
 
 
+def has_rule(op: ir.Operation) -> bool:
+    """Of an op in one of those families, in place or not."""
+    _, packet, overload = [*op.name.split("."), "", ""][:3]
+    names = (f"aten.{packet.removesuffix('_')}{end}" for end in ("", f".{overload}"))
+    return op.name.startswith("aten.") and packet != "pad" and any(name in RULES for name in names)
+
+
+def is_in_place(op: ir.Operation) -> bool:
+    """Whether it writes the elements of its first operand, and returns that."""
+    is_first = attributes.get(op, native.WRITES) == attributes.get(op, native.ALIASES) == (0,)
+    return is_first and bool(op.result.type == op.operands[0].type)
+
+
 def admit(op: ir.Operation, settings: program.Settings) -> None:
     """Raises the reason for an op to stay native, if its name and effects give one."""
     name = op.name
@@ -67,18 +89,20 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
         return
     require(name != native.LIBRARY_LINEAR, "matrix product: with many rows, a library is best")
     require(name != native.LIBRARY_CONV2D, "convolution: it runs in oneDNN, with channels last")
-    if kind := _family_of(op):
+    if (kind := _family_of(op)) and not has_rule(op):
         why = "PyTorch has a better kernel" if name.startswith("aten.") else "keeps its place"
         raise Unsupported(f"{kind}: {why}")
     require(not name.startswith("py."), "is not a tensor operator")
     require(not name.startswith("custom."), "is a custom op with no registered decomposition")
     effect = attributes.get(op, native.EFFECT)
     require(effect != native.RANDOM, "draws random numbers")
-    require(effect is None, "has a side effect, or a size that depends on data")
-    if native.written(op):
-        in_place = attributes.get(op, native.WRITES) == attributes.get(op, native.ALIASES) == (0,)
-        in_place = in_place and op.result.type == op.operands[0].type
-        require(in_place, "writes to something other than the elements of its first argument")
+    require(
+        effect is None or not types.symbols_in(types.type_of(op.result)),
+        "the size of its result depends on data",
+    )
+    require(effect is None, "has a side effect")
+    is_known = not native.written(op) or is_in_place(op) or "batch_norm" in name
+    require(is_known, "writes to something other than the elements of its first argument")
 
 
 def refuse_fallback(op: ir.Operation, settings: program.Settings) -> None:

@@ -6,8 +6,9 @@ A rule takes the `Site` and then the op's arguments in the order of its schema. 
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -36,6 +37,9 @@ class Site:
     settings: program.Settings
     host_scalars: tuple[Value, ...] = ()  # its 0-dim operands on the CPU, if it runs elsewhere
     traced: bool = False  # whether it is a step inside another op
+    serials: Iterator[int] = field(default_factory=itertools.count)  # to tell new tensors apart
+    # For a rule to add to: an argument that the op updates besides, and its new value.
+    updates: list[tuple[Value, Value]] = field(default_factory=list)
 
     @property
     def ranges(self) -> Ranges:

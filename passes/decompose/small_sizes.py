@@ -20,7 +20,8 @@ def _cases(op: ir.Operation, settings: program.Settings) -> Iterator[Case]:
     if not settings.inputs_are_guarded and (matters or op.name.startswith(_READ_LAYOUT)):
         yield Case(node, other_strides=True)
     # An op of a native family computes its own shape, and the kernel that reads it checks that.
-    if not settings.symbols or policy.family(op.name) or None in map(types.type_of, op.operands):
+    is_native = policy.family(op.name) and not policy.has_rule(op)
+    if not settings.symbols or is_native or None in map(types.type_of, op.operands):
         return
     call = probes.Call.of(op, settings)
     fresh = call.examples.keys() - settings.examples.keys() - set(call.sizes)

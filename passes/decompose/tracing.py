@@ -15,7 +15,6 @@ import torch
 
 from fxmlir import torch_internals, torch_types
 from fxmlir.dialects import expr, native, types
-from fxmlir.dialects.dtypes import Category
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.expr import Expr, Size
 from fxmlir.dialects.ops import require
@@ -24,6 +23,7 @@ from fxmlir.dialects.values import Value
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 from fxmlir.passes.decompose.rules import Site, find_op, find_rule, with_defaults
+from fxmlir.passes.decompose.scatters import Scatter
 from fxmlir.torch_internals import OpOverload, tree_leaves
 
 _MAX_STEPS = 256
@@ -71,7 +71,7 @@ class _Recorder(torch_internals.TorchDispatchMode):
         if isinstance(value, list | tuple):
             return tuple(map(self.type_of, value))
         dtype = torch_types.dtype_from_torch(value.dtype)
-        require(dtype.category is not Category.OTHER, f"goes through {dtype}")
+        require(dtype.bits, f"goes through {dtype}")
         return Tensor(tuple(self.size(torch_types.size_from_torch(n)) for n in value.shape), dtype)
 
     def encode(self, value: Any) -> Any:
@@ -209,7 +209,9 @@ def lower(site: Site, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
         named = {key: _map(concrete, value) for key, value in step.kwargs.items()}
         positional, named = with_defaults(step.op, _map(concrete, step.args), named)
         inner = dataclasses.replace(site, result=step.result, traced=True)
-        made = native.leaves(rule(inner, *positional, **named))
+        found = rule(inner, *positional, **named)
+        require(not inner.updates, f"its decomposition writes, in {step.op}")
+        made = native.leaves(found.value(inner) if isinstance(found, Scatter) else found)
         made = [x.conform(out.shape) for x, out in zip(made, inner.outputs, strict=True)]
         same = [x.type for x in made] == inner.outputs
         require(same, f"the rule for {step.op} gives other types")

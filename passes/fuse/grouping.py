@@ -18,11 +18,11 @@ from collections.abc import Iterable
 
 from fxmlir.dialects import attributes, native, traits
 from fxmlir.dialects.bindings import ir
+from fxmlir.passes.fuse import launches, limits
 from fxmlir.passes.fuse.groups import Boundary, Group
 from fxmlir.passes.fuse.trees import Forest, Tree
 from fxmlir.passes.space import Illegal
 
-_MAX_OPEN = 24
 _GROWING = 4  # the newest open groups, whose consumers may be just about to come
 
 
@@ -32,7 +32,7 @@ class _Grouper:
         self.order: list[ir.Operation | Group] = []
         self.open: list[Group] = []
         self.group_of: dict[Tree, Group] = {}
-        self.stored_by: dict[ir.Value, Tree] = {}  # tensors that exist once this tree is placed
+        self.stored_by: dict[ir.Value, Tree] = {}  # tensors and tokens that wait for this tree
 
     def open_groups(self, trees: Iterable[Tree]) -> list[Group]:
         groups = {self.group_of[tree] for tree in trees}
@@ -94,11 +94,9 @@ class _Grouper:
                     group = self.merge(producer, group)
                 except Illegal as reason:
                     group.boundaries.append(Boundary(value, str(reason)))
-        if writes:
-            self.place(group)
-        elif tree.is_sink:
+        if tree.is_sink:
             self.stored_by[tree.op.result] = tree
-        if len(self.open) > _MAX_OPEN:
+        if len(self.open) > limits.OPEN_GROUPS:
             self.place_oldest()
 
     def place_oldest(self) -> None:
@@ -125,6 +123,8 @@ class _Grouper:
 
     def merge_siblings(self, a: Group, b: Group) -> Group | None:
         """Merges two siblings, if neither feeds the other and one launch gains."""
+        if a.writes or b.writes:  # `launches` joins those
+            return None
         if a in self.producers(b) or b in self.producers(a) or not self.are_siblings(a, b):
             return None
         try:
@@ -171,9 +171,10 @@ class _Grouper:
             return
         writes = self.forest.aliasing.writes(op)
         everything = op.name == "func.return" or attributes.get(op, native.EFFECT) == native.UNKNOWN
-        self.place_with_siblings(
-            [g for g in self.open if everything or g in storing or g.storages_read & writes]
-        )
+        due = [g for g in self.open if everything or g in storing or g.storages_read & writes]
+        if not launches.is_free(op):  # it may fail, and then the writes before it are done
+            due += [group for group in self.open if group.writes and group not in due]
+        self.place_with_siblings(due)
         self.order.append(op)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from fxmlir.dialects import types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.locks import cached_property
 from fxmlir.passes import space
@@ -45,7 +44,7 @@ class Group:
 
     @property
     def writes(self) -> bool:
-        return any(tree.op.name == "fx.write" for tree in self.trees)
+        return any(tree.writes for tree in self.trees)
 
     @cached_property
     def inputs(self) -> list[ir.Value]:
@@ -65,11 +64,8 @@ class Group:
         """Its sinks, and each root that another group needs and that no sink holds."""
         found = {}
         for tree in self.trees:
-            if tree.op.name == "fx.write":
-                target = tree.op.operands[0]
-                found[tree] = Output(tree.value, types.tensor_of(target), target)
-            elif tree.is_sink:
-                found[tree] = Output(tree.value, types.tensor_of(tree.op.result))
+            if tree.is_sink:
+                found[tree] = Output.of(tree.op)
             elif self.is_wanted_elsewhere(tree) and self.sink_holding(tree.value) is None:
                 found[tree] = Output(tree.value, self.forest.layout(tree.value))
         return found
@@ -80,12 +76,9 @@ class Group:
         )
 
     def sink_holding(self, value: ir.Value) -> Tree | None:
-        """One that stores a value in a tensor that is never written, so that others can load it."""
-        aliasing = self.forest.aliasing
-        sinks = (t for t in self.trees if t.op.name == "fx.materialize" and t.value == value)
-        return next(
-            (t for t in sinks if aliasing.storage(t.op.result) not in aliasing.written), None
-        )
+        """One that stores a value where nothing overwrites it, so that others can load it."""
+        sinks = (tree for tree in self.trees if tree.is_sink and tree.value == value)
+        return next(filter(self.forest.is_last_store, sinks), None)
 
     @cached_property
     def subgraph(self) -> space.Subgraph:
@@ -97,10 +90,15 @@ class Group:
         return structure.numbered(self.subgraph, self.outputs.values())
 
     def _chained_reductions(self) -> int:
-        """The length of the longest chain in which each reduction needs the one before it."""
+        """The length of the longest chain in which each reduction needs the one before it.
+
+        The rounds of a top-k, which are on integers and add little code, do not count.
+        """
         depth: dict[ir.Value, int] = {}
         for value in self.values:
-            reduces = value in self.inside and self.forest.definitions[value].traits.reduces
+            definition = self.forest.definitions[value]
+            is_round = definition.attrs.get("kind") == "max" and not definition.type.dtype.is_float
+            reduces = value in self.inside and definition.traits.reduces and not is_round
             operands = structure.operands(self.subgraph, value)
             depth[value] = reduces + max(map(depth.__getitem__, operands), default=0)
         return max(depth.values(), default=0)

@@ -11,10 +11,11 @@ A kernel reads its arguments, computes, and ends in its stores:
     }
 """
 
+import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
-from fxmlir.dialects import attributes, expr, fx, ops, program, traits, types
+from fxmlir.dialects import attributes, calls, expr, fx, native, ops, program, traits, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.types import SymInt
 from fxmlir.passes.fuse import symbols
@@ -39,6 +40,28 @@ def _finished_node(root: ir.Operation) -> str:
     return name if name and all(ops.node_name(user.location) != name for user in users) else ""
 
 
+def _stored_node(tree: Tree, own: Container[ir.Value]) -> str:
+    """The node that a result is, unless another kernel is still to scatter into it."""
+    users = ops.users(tree.op.result)
+    is_unfinished = any(
+        native.PRIVATE in op.attributes and op.name == "fx.scatter" and op.result not in own
+        for op in users
+    )
+    return (tree.is_sink and not is_unfinished and ops.node_name(tree.op.location)) or ""
+
+
+def _as_given(own: Container[ir.Value], tensor: ir.Value) -> ir.Value:
+    """A tensor as it was before those writes whose tokens are a kernel's `own`."""
+    while after := ops.producer(tensor, "fx.after"):
+        token = after.operands[1]
+        while earlier := ops.producer(token, "fx.after"):
+            token = earlier.operands[1]
+        if token not in own:
+            break
+        tensor = after.operands[0]
+    return tensor
+
+
 def _attributes(definition: Definition, names: Mapping[str, str]) -> dict[str, object]:
     """Those of an op's copy in a kernel, where `names` has each symbol's new name."""
     attrs = {key: a for key, a in definition.op.attributes.items() if key != program.DEVICE}
@@ -58,10 +81,11 @@ class _Body:
         loads: Mapping[ir.Value, ir.Value],
         operands: Sequence[ir.Value],
         names: Mapping[str, str],
+        tensor: Callable[[ir.Value], ir.Value],
     ) -> None:
         self.forest, self.block, self.names = forest, ops.body(kernel), names
-        self.arguments = dict(zip(operands, self.block.arguments, strict=True))
-        self.loads = {value: self.arguments[tensor] for value, tensor in loads.items()}
+        self.memory = dict(zip(operands, self.block.arguments, strict=True))  # and what it makes
+        self.loads, self.tensor = loads, tensor
         self.stores: dict[Tree, ir.Value] = {}
         self.handed_on: dict[ir.Value, ir.Value] = {}  # tensors, for the roots of earlier parts
 
@@ -69,8 +93,10 @@ class _Body:
         definition = self.forest.definitions[value]
         type_ = types.rename_symbols(value.type, self.names)
         if value in self.loads:
-            with ir.Location.name(f"read{self.loads[value].arg_number}"):
-                return ops.create("fx.read", [type_], [self.loads[value]]).result
+            source = self.memory[self.loads[value]]
+            is_given = isinstance(source.owner, ir.Block)
+            with ir.Location.name(f"read{source.arg_number if is_given else ''}"):
+                return ops.create("fx.read", [type_], [source]).result
         with definition.op.location:
             if value in self.handed_on:
                 return ops.create("fx.read", [type_], [self.handed_on[value]]).result
@@ -80,12 +106,16 @@ class _Body:
             )
             return ops.create(definition.name, [type_], inputs, attrs).result
 
-    def store(self, output: Output, value: ir.Value, tree: Tree, part: int) -> ir.Operation:
-        if output.target is not None:
-            inputs = [self.arguments[tree.op.operands[0]], value]
-            return ops.create("fx.write", [types.to_ir(None)], inputs)
+    def store(self, output: Output, values: list[ir.Value], tree: Tree, part: int) -> ir.Operation:
+        attrs = {key: a for key, a in tree.op.attributes.items() if tree.writes and "." not in key}
+        attrs |= {fx.PART: part} if part else {}
+        if tree.writes:
+            inputs = [self.memory[self.tensor(tree.op.operands[0])], *values]
+            return ops.create(tree.op.name, [types.to_ir(None)], inputs, attrs)
         type_ = types.rename_symbols(types.to_ir(output.type), self.names)
-        return ops.create("fx.materialize", [type_], [value], {fx.PART: part} if part else None)
+        made = ops.create("fx.materialize", [type_], values, attrs)
+        self.memory[tree.op.result] = made.result
+        return made
 
     def add_part(self, group: Group, part: int) -> None:
         copies: dict[ir.Value, ir.Value] = {}
@@ -94,9 +124,11 @@ class _Body:
                 copies[value] = self.copy(value, copies)
             for tree, output in group.outputs.items():
                 with tree.op.location:
-                    self.stores[tree] = self.store(output, copies[output.value], tree, part).result
+                    values = [copies[value] for value in output.values]
+                    self.stores[tree] = self.store(output, values, tree, part).result
         for tree in filter(group.is_wanted_elsewhere, group.trees):
-            self.handed_on[tree.value] = self.stores[group.sink_holding(tree.value) or tree]
+            holder = self.stores[group.sink_holding(tree.value) or tree]
+            self.handed_on[tree.value] = program.stored_to(holder.owner.operation)
 
 
 class _Outliner:
@@ -106,14 +138,14 @@ class _Outliner:
         self.tensors: dict[ir.Value, ir.Value] = {}  # the tensor that holds a root's value
         self.end = forest.body[-1]
 
-    def loads(self, group: Group, chain: Chain) -> dict[ir.Value, ir.Value]:
-        """The values that a group loads from outside its kernel, each with its tensor."""
+    def loads(self, group: Group, own: Container[ir.Value]) -> dict[ir.Value, ir.Value]:
+        """The values that a group loads, each with its tensor, but for the chain's `own` roots."""
         found = {}
         for value in group.values:
             definition = self.forest.definitions[value]
             if value in group.inside and definition.traits.is_load:
                 found[value] = definition.op.operands[0]
-            elif not any(value in part.inside for part in chain.groups):
+            elif value not in group.inside and value not in own:
                 found[value] = self.tensors[value]
         return found
 
@@ -131,9 +163,13 @@ class _Outliner:
         groups, exports = chain.groups, self.exports(chain)
         stored = {tree: output for group in groups for tree, output in group.outputs.items()}
         returned = {t: o for t, o in stored.items() if t.is_sink or t.value in exports}
-        loads = {value: x for group in groups for value, x in self.loads(group, chain).items()}
-        targets = [tree.op.operands[0] for tree in stored if tree.op.name == "fx.write"]
-        operands = list(dict.fromkeys([*loads.values(), *targets]))
+        own = {tree.op.result for group in groups for tree in group.trees}
+        tensor = functools.partial(_as_given, own)
+        loads = {v: tensor(x) for group in groups for v, x in self.loads(group, own).items()}
+        targets = dict.fromkeys(tensor(tree.op.operands[0]) for tree in stored if tree.writes)
+        operands = [x for x in dict.fromkeys([*loads.values(), *targets]) if x not in own]
+        if len(operands) > calls.MOST_TENSORS:  # they are passed as two lists
+            operands.sort(key=targets.__contains__)
         inputs = [types.tensor_of(operand) for operand in operands]
         names = symbols.canonical_names(
             [*inputs, *(output.type for output in stored.values())],
@@ -146,12 +182,12 @@ class _Outliner:
                 size = types.to_ir(SymInt(expr.symbol(name)))
                 operands.append(ops.create("fx.size", [size]).result)
             kernel = self.create_kernel(operands, names)
-            body = _Body(self.forest, kernel, loads, operands, names)
+            body = _Body(self.forest, kernel, loads, operands, names, tensor)
             for number, group in enumerate(groups):
                 body.add_part(group, number)
             ops.finish_function(kernel, [body.stores[tree] for tree in returned])
             attrs: dict[str, object] = {"callee": ir.FlatSymbolRefAttr.get(self.name(kernel))}
-            attrs |= self.describe(chain, returned)
+            attrs |= self.describe(chain, returned, own)
             if names:
                 attrs[program.SYMBOLS] = {own: theirs for theirs, own in names.items()}
             call = ops.create(program.CALL, results, operands, attrs)
@@ -159,7 +195,8 @@ class _Outliner:
         for tree, result in made.items():
             if tree.is_sink:
                 tree.op.result.replace_all_uses_with(result)
-        self.tensors.update({value: made[holder] for value, holder in exports.items()})
+        for value, holder in exports.items():
+            self.tensors[value] = holder.op.operands[0] if holder.writes else made[holder]
 
     def create_kernel(self, operands: Sequence[ir.Value], names: Mapping[str, str]) -> ir.Operation:
         """An empty function that takes these operands. `names` has each symbol's name in it."""
@@ -179,7 +216,9 @@ class _Outliner:
         self.kernels.add(name)
         return name
 
-    def describe(self, chain: Chain, returned: Mapping[Tree, Output]) -> dict[str, object]:
+    def describe(
+        self, chain: Chain, returned: Mapping[Tree, Output], own: Container[ir.Value]
+    ) -> dict[str, object]:
         """The attributes of a call that say which nodes it stands for, and why for no more."""
         inside = set().union(*(group.inside for group in chain.groups))
         definitions, device = (
@@ -192,9 +231,12 @@ class _Outliner:
         names = dict.fromkeys(ops.node_name(op.location) for op in members)
         stored = [tree for tree, output in returned.items() if output.target is None]
         found: dict[str, object] = {program.REPLACES: list(filter(None, names))}
-        found[program.RESULTS] = [
-            (tree.is_sink and ops.node_name(tree.op.location)) or "" for tree in stored
-        ]
+        found[program.RESULTS] = [_stored_node(tree, own) for tree in stored]
+        writes = (t.op for t in returned if t.writes and native.PRIVATE not in t.op.attributes)
+        if written := list(
+            filter(None, dict.fromkeys(ops.node_name(op.location) for op in writes))
+        ):
+            found[program.WRITTEN] = written
         held = ["" if tree.is_sink else _finished_node(tree.op) for tree in stored]
         if any(held):
             found[program.HOLDS] = held

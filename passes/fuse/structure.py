@@ -23,8 +23,8 @@ def numbered(subgraph: Subgraph, outputs: Iterable[Output]) -> dict[ir.Value, in
                 visit(operand)
         numbers.setdefault(value, len(numbers))
 
-    for output in outputs:
-        visit(output.value)
+    for value in (value for output in outputs for value in output.values):
+        visit(value)
     return numbers
 
 
@@ -44,5 +44,6 @@ def key(subgraph: Subgraph, outputs: Iterable[Output], numbers: Mapping[ir.Value
     for output in outputs:
         reads = (v for v in numbers if definitions[v].traits.is_load)
         overwritten = (numbers[v] for v in reads if definitions[v].operands[0] in {output.target})
-        parts.append((numbers[output.value], output.type, *overwritten))
+        how = output.scatter and (numbers[output.scatter.position], *output.scatter[1:])
+        parts.append((numbers[output.value], output.type, how, *overwritten))
     return tuple(parts)

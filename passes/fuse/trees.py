@@ -23,7 +23,7 @@ from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from fxmlir.dialects import attributes, ops, program, traits, types
+from fxmlir.dialects import attributes, fx, ops, program, traits, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.traits import Kind
 from fxmlir.dialects.types import Tensor
@@ -49,6 +49,15 @@ class Tree:
     inside: set[ir.Value] = field(default_factory=set)  # the values that it computes
     inputs: dict[ir.Value, None] = field(default_factory=dict)  # the roots of other trees
     tensors_read: dict[ir.Value, None] = field(default_factory=dict)
+
+    @property
+    def writes(self) -> bool:
+        return self.op.name in fx.WRITES
+
+    @property
+    def results(self) -> tuple[ir.Value, ...]:
+        """Its value and, for a scatter, the index."""
+        return Output.of(self.op).values if self.writes else (self.value,)
 
 
 @dataclass
@@ -123,6 +132,10 @@ class Forest:
         self.consumers: dict[ir.Value, list[Tree]] = defaultdict(list)  # of each root
         self.costs: dict[Hashable, float] = {}  # of groups, by their structure
         self._within_limits: set[Hashable] = set()  # the structures of trees that need no cut
+        self._writes: dict[Hashable, list[int]] = defaultdict(list)  # the positions, by storage
+        for position, op in enumerate(self.body):
+            for storage in self.aliasing.writes(op):
+                self._writes[storage].append(position)
         upstream = self._look_upstream()
         self._cut(upstream)
         if self._cut_large_trees(upstream):
@@ -138,11 +151,12 @@ class Forest:
     def _bytes(self, type_: Tensor) -> int:
         return self.settings.typical(type_.numel) * type_.dtype.bytes
 
+    def is_last_store(self, sink: Tree) -> bool:
+        """Whether its tensor holds its value for good."""
+        written_at = self._writes[self.aliasing.storage(program.stored_to(sink.op))]
+        return sink.op.name != "fx.scatter" and max(written_at, default=0) <= sink.position
+
     def _look_upstream(self) -> dict[ir.Value, _Upstream]:
-        writes: dict[Hashable, list[int]] = defaultdict(list)
-        for position, op in enumerate(self.body):
-            for storage in self.aliasing.writes(op):
-                writes[storage].append(position)
         found: dict[ir.Value, _Upstream] = {}
         uses: dict[ir.Value, int] = {}
         for position, op in enumerate(self.body):
@@ -152,10 +166,10 @@ class Forest:
             definition = self.definitions[value]
             uses[value] = sum(1 for _ in value.uses)
             entry = found[value] = _Upstream(0, 0, {}, _NEVER)
-            if definition.traits.is_load or definition.traits.reduces:
+            if definition.traits.is_load or definition.traits.folds:
                 entry.loads = {value: self._bytes(definition.type)}
                 if definition.traits.is_load:
-                    written_at = writes[self.aliasing.storage(definition.operands[0])]
+                    written_at = self._writes[self.aliasing.storage(definition.operands[0])]
                     if (later := bisect.bisect(written_at, position)) < len(written_at):
                         entry.next_write = written_at[later]
                 continue
@@ -187,12 +201,12 @@ class Forest:
         for position, op in reversed(list(enumerate(self.body))):
             name = op.name
             if traits.is_store(name):
-                value = op.operands[-1]
-                device = types.tensor_of(op.operands[0] if name == "fx.write" else op.result).device
-                self.trees[op] = Tree(op, position, value, device, is_sink=True)
-                ask(value, _Demand(position, path=position))
-                if name == "fx.write" and self._reads_storage(value, op.operands[0]):
-                    forced.add(value)  # so that it can be stored apart, if need be
+                device = types.tensor_of(program.stored_to(op)).device
+                tree = self.trees[op] = Tree(op, position, op.operands[-1], device, is_sink=True)
+                for value in tree.results:
+                    ask(value, _Demand(position, path=position))
+                    if tree.writes and self._reads_storage(value, op.operands[0]):
+                        forced.add(value)  # so that it can be stored apart, if need be
             elif traits.is_primitive(name) and (demand := demands.pop(op.result, None)):
                 value = op.result
                 definition = self.definitions[value]
@@ -226,7 +240,7 @@ class Forest:
     def _is_root(self, definition: Definition, upstream: _Upstream, demand: _Demand) -> bool:
         if definition.traits.is_generator:
             return False
-        if definition.traits.reduces:
+        if definition.traits.folds:
             return True
         if demand.last_use > upstream.next_write:
             return True  # by then, what it is computed from has changed
@@ -289,7 +303,7 @@ class Forest:
     def _collect(self, tree: Tree) -> None:
         """Finds what a tree computes and loads, given the roots that there are now."""
         tree.inside, tree.inputs, tree.tensors_read = set(), {}, {}
-        pending = [tree.value]
+        pending = list(tree.results)
         while pending:
             value = pending.pop()
             if self.roots.get(value, tree) is not tree:
@@ -304,7 +318,7 @@ class Forest:
 
     def _cut_long_indices(self, tree: Tree) -> None:
         """Plans a tree on its own, and cuts it wherever that exceeds a limit."""
-        outputs = [Output(tree.value, self.definitions[tree.value].type)]
+        outputs = [Output(value, self.definitions[value].type) for value in tree.results]
         while True:
             self._collect(tree)
             rows = (self.definitions[value].traits for value in tree.inside)

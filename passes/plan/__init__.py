@@ -40,12 +40,6 @@ def run(module: ir.Operation) -> None:
             _Planner(settings, kernels).function(graph)
 
 
-def _written_by(function: ir.Operation) -> list[int]:
-    """The positions of the arguments that a kernel writes to."""
-    targets = [op.operands[0] for op in ops.children(function) if op.name == "fx.write"]
-    return [at for at, argument in enumerate(ops.body(function).arguments) if argument in targets]
-
-
 def _is_size(value: ir.Value) -> bool:
     return isinstance(types.type_of(value), SymInt)
 
@@ -65,7 +59,7 @@ class _OpenRun:
 class _Planner:
     def __init__(self, settings: program.Settings, kernels: dict[str, ir.Operation]) -> None:
         self.settings, self.kernels = settings, kernels
-        self.written = {name: _written_by(function) for name, function in kernels.items()}
+        self.written = {name: program.written_by(function) for name, function in kernels.items()}
         self.values: dict[ir.Value, ir.Value] = {}  # the plan's, for each of the graph's
         self.unplanned_uses: dict[ir.Value, int] = {}
         self.read_only: set[ir.Value] = set()

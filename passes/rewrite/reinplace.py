@@ -8,11 +8,20 @@ from collections import defaultdict
 
 from fxmlir.dialects import native, ops, program, types
 from fxmlir.dialects.bindings import ir
-from fxmlir.passes.aliasing import Aliasing
+from fxmlir.passes.aliasing import Aliasing, unversioned
 from fxmlir.passes.rewrite import building
 from fxmlir.passes.rewrite.building import Rewriter
 
-_SCATTERS = ("index_copy", "index_put", "index_add", "scatter", "scatter_add", "masked_scatter")
+_SCATTERS = (
+    "index_copy",
+    "index_put",
+    "index_add",
+    "scatter",
+    "scatter_add",
+    "scatter_reduce",
+    "index_fill",
+    "masked_scatter",
+)
 
 
 def run(module: ir.Operation) -> None:
@@ -35,17 +44,12 @@ def run(module: ir.Operation) -> None:
                 user.name == "func.return" or (user != copy and native.written(user))
                 for user in users[value]
             )
-            whole = scatter.operands[0] in inputs and _unversioned(target) == scatter.operands[0]
+            whole = scatter.operands[0] in inputs and unversioned(target) == scatter.operands[0]
             if alone and whole and not escapes and value.type == target.type:
                 found.append((scatter, copy))
         with Rewriter(function, "reinplace") as rewriter:
             for scatter, copy in found:
                 _rewrite(rewriter, scatter, copy)
-
-
-def _unversioned(value: ir.Value) -> ir.Value:
-    after = ops.producer(value, "fx.after")
-    return value if after is None else after.operands[0]
 
 
 def _rewrite(rewriter: Rewriter, scatter: ir.Operation, copy: ir.Operation) -> None:

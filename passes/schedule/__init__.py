@@ -1,15 +1,16 @@
 """Lowers each kernel to kernel form, as a new function beside it.
 
 1. `styles` chooses a style for each of the kernel's iteration spaces, and `lowering` makes a nest.
-2. `reshaping` merges axes that always step together, and takes concatenations apart.
-3. `splitting` cuts long reductions into phases.
+2. `unrolling` removes short axes. `reshaping` merges those that always step together, and takes
+   concatenations apart.
+3. `tabling` joins nests that are alike, and `splitting` cuts long reductions into phases.
 4. `blocking` unrolls matrix products, whose loops `weights` has put in order.
 5. `vectorizing` for a CPU, or `tiling` for a GPU, writes on each nest how it is to run.
 
 `parts` takes each part of a kernel through these, and hands products of many rows to a library.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fxmlir.dialects import attributes, expr, fx, kernel, ops, program, traits, types
@@ -24,6 +25,8 @@ from fxmlir.passes.schedule.parts import Scheduler
 from fxmlir.passes.space import Definition, Definitions, Output
 
 _VECTOR_BITS = (128, 256, 512)
+
+Part = dict[ir.Value, Output]  # by the results of their stores
 
 
 def run(module: ir.Operation) -> None:
@@ -58,28 +61,43 @@ def _requirements(definition: Definition, definitions: Definitions) -> list[list
     return found
 
 
-def _parts(source: ir.Operation) -> list[dict[ir.Value, Output]]:
-    """The outputs of each part, by the results of their stores."""
+def _parts(source: ir.Operation) -> list[Part]:
     stores = [op for op in ops.children(source)[:-1] if traits.is_store(op.name)]
     numbers = {op.result: attributes.get(op, fx.PART, 0) for op in stores}
-    parts: dict[int, dict[ir.Value, Output]] = {n: {} for n in sorted(numbers.values())}
+    parts: dict[int, Part] = {n: {} for n in sorted(numbers.values())}
     for op in stores:
-        target = op.operands[0] if op.name == "fx.write" else None
-        output = Output(op.operands[-1], types.tensor_of(target or op.result), target)
-        parts[numbers[op.result]][op.result] = output
-    if len(parts) > 1 and any(op.name == "fx.write" for op in stores):
-        raise CompileError("a kernel of several parts cannot write to its arguments")
+        parts[numbers[op.result]][op.result] = Output.of(op)
     return list(parts.values())
 
 
-def _check_order(
-    part: Mapping[ir.Value, Output], subgraph: space.Subgraph, ready: Set[ir.Value]
-) -> None:
-    values = {output.value for output in part.values()}
-    for value in (values | subgraph.ancestors(values)) - ready:
-        if (op := ops.producer(value)) is not None and traits.is_store(op.name):
-            problem = f"'{op.name}' op is read before its part has stored it"
+def _levels(parts: Sequence[Part], subgraph: space.Subgraph) -> list[list[Part]]:
+    """Each part comes after those that store what it touches, or read what it stores."""
+    levels: list[list[Part]] = []
+    stored_in, read_in = dict[ir.Value, int](), dict[ir.Value, int]()
+    for part in parts:
+        values = {value for output in part.values() for value in output.values}
+        read = {x for x in values | subgraph.ancestors(values) if x not in subgraph.inside}
+        targets = {output.target for output in part.values() if output.target is not None}
+        for op in filter(None, map(ops.producer, (read | targets) - stored_in.keys())):
+            problem = f"'{op.name}' op is used before its part has stored it"
             raise CompileError(problem, where=ops.source_line(op.location))
+        earlier = [
+            *(stored_in.get(x, -1) for x in read | targets),
+            *(read_in.get(x, -1) for x in targets),
+        ]
+        if (level := max(earlier, default=-1) + 1) == len(levels):
+            levels.append([])
+        levels[level].append(part)
+        stored_in.update(dict.fromkeys((output.target or x for x, output in part.items()), level))
+        read_in.update({x: max(level, read_in.get(x, 0)) for x in read})
+    return levels
+
+
+def _room_for(output: Output) -> list[list[Size]]:
+    """What keeps a scatter's stores in range, like `_requirements`."""
+    follows = output.scatter.follows if output.scatter else ()
+    pairs = zip(output.type.shape, follows, strict=False)
+    return [[size - output.shape[dim]] for size, dim in pairs if dim is not None]
 
 
 def _schedule(source: ir.Operation, target: Target, examples: Mapping[str, int]) -> None:
@@ -95,18 +113,17 @@ def _schedule(source: ir.Operation, target: Target, examples: Mapping[str, int])
     fresh = [stored[x] for x in end.operands if x in stored and stored[x].target is None]
     argument_types = [a.type for a in inputs] + [types.to_ir(output.type) for output in fresh]
     function = ops.create_function(f"{program.name_of(source)}_{target.processor}", argument_types)
-    written = [output.target for output in outputs if output.target is not None]
+    written = {output.target for output in outputs}
     device = program.device_of(source)
     host_scalars = [a for a in inputs if types.tensor_of(a).is_host_scalar_on(device)]
     by_value = host_scalars if target.processor == "gpu" else []
     roles = ["inout" if a in written else "value" if a in by_value else "in" for a in inputs]
     roles += ["out"] * len(fresh)
-    requirements = {
-        tuple(options): None
-        for value in inside
-        for options in _requirements(definitions[value], definitions)
-        if not any(map(settings.ranges.nonnegative, options))
-    }
+    needs = [
+        options for value in inside for options in _requirements(definitions[value], definitions)
+    ]
+    needs += (options for output in outputs for options in _room_for(output))
+    requirements = {tuple(o): None for o in needs if not any(map(settings.ranges.nonnegative, o))}
     attributes.put(function, program.KERNEL, facts)
     attributes.put(function, kernel.SCHEDULED, target.processor)
     attributes.put(function, kernel.REQUIRES, sorted(requirements, key=str))
@@ -115,15 +132,15 @@ def _schedule(source: ir.Operation, target: Target, examples: Mapping[str, int])
     subgraph = space.Subgraph(
         definitions, inside, types.tensor_of, settings.ranges, settings.typical, target
     )
-    scheduler = Scheduler(function, subgraph, buffers, examples, fast=facts["numerics"] == "fast")
+    passed, fast = [buffers[argument] for argument in by_value], facts["numerics"] == "fast"
+    scheduler = Scheduler(function, subgraph, buffers, examples, passed, fast=fast)
     with ir.InsertionPoint(ops.body(function)):
-        for part in parts:
-            _check_order(part, subgraph, buffers.keys())
-            for tensor, output in part.items():
+        for level in _levels(parts, subgraph):
+            for tensor, output in (entry for part in level for entry in part.items()):
                 if output.target is None:
                     buffers[output] = buffers.get(output) or scheduler.scratch(output.type)
                     buffers[tensor] = buffers[output]
-            scheduler.add_part(list(part.values()), inside)
+            scheduler.add_parts([list(part.values()) for part in level], inside)
     if scheduler.lengths.suits:
         attributes.put(function, kernel.SUITS, list(scheduler.lengths.suits))
     scratch = len(ops.body(function).arguments) - len(roles)

@@ -6,11 +6,12 @@ from typing import Any
 
 from fxmlir.dialects import expr, fx, kernel, ops, types
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, F32, I8, I64
+from fxmlir.dialects.dtypes import BOOL, F32, F64, I8, I64
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.target import Target
-from fxmlir.passes.schedule import scalars, weights
-from fxmlir.passes.space import Point, Space
+from fxmlir.passes.schedule import scalars, scattering, weights
+from fxmlir.passes.schedule.scattering import OWNER
+from fxmlir.passes.space import Point, Space, Store
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,32 @@ class _Lowering:
             ok = scalars.apply("or", ok, scalars.apply("xor", self.when(bounds), 1))
         ops.create("kernel.check", [], [ok], {"error": point.definition.attrs["error"]})
 
+    def scan(self, point: Point, x: ir.Value) -> ir.Value:
+        kind, dtype = point.definition.attrs["kind"], point.definition.type.dtype
+        wide = F64 if dtype.is_float and kind not in ("min", "max") else dtype
+        x, axis = scalars.cast(x, dtype, wide), self.names[str(point.scans)]
+        return scalars.cast(
+            scalars.build("kernel.scan", wide, x, kind=kind, axis=axis), wide, dtype
+        )
+
+    def store(self, store: Store, owners: int) -> None:
+        output, value, dtype = store.output, self.values[store.point], store.output.type.dtype
+        buffer = self.context.buffers[output if output.target is None else output.target]
+        at, when, stored_as = self.renamed(store.offset), [], I8 if dtype is BOOL else dtype
+        if store.place is not None:
+            past_the_end = self.space.gathered[store.place].limit - 1
+            when = [self.renamed(past_the_end - 1 - expr.symbol(store.place))]
+        if output.scatter is not None and output.scatter.kind is not None:
+            if owners > 1:
+                owner = scalars.apply("and", self.indices[str(store.place)], owners - 1)
+                mine = scalars.apply("eq", owner, scalars.index(expr.symbol(OWNER)))
+                ops.create("kernel.guard", [], [mine])
+            old = scalars.addressed("kernel.load", stored_as, [buffer], self.indices, at, when)
+            terms = scalars.cast(old, stored_as, dtype), value
+            wide = (scalars.cast(x, dtype, dtype.widened) for x in terms)
+            value = scalars.cast(scalars.fold(output.scatter.kind, *wide), dtype.widened, dtype)
+        scalars.store(buffer, scalars.cast(value, dtype, stored_as), at, self.indices, when)
+
     def value(self, point: Point) -> ir.Value:
         definition, operands = point.definition, [self.values[p] for p in point.operands]
         dtype = definition.type.dtype
@@ -97,6 +124,8 @@ class _Lowering:
             case "fx.check":
                 self.check(point, operands[1])
                 return operands[0]
+            case "fx.scan":
+                return self.scan(point, operands[0])
             case "fx.reduce" | "fx.contract":
                 axes, within = (
                     [self.names[axis] for axis in self.space.inner if axis in chosen]
@@ -113,22 +142,24 @@ class _Lowering:
         return scalars.apply(fx.POINTWISE[definition.name].name, *operands)
 
 
+def axis_names(space: Space, parallel: Sequence[str]) -> dict[str, str]:
+    names = {axis: f"i{n}" for n, axis in enumerate(parallel)}
+    return names | {axis: f"r{n}" for n, axis in enumerate(space.inner)}
+
+
 def lower(
     space: Space, style: str, parallel: Sequence[str], context: LoweringContext
 ) -> ir.Operation:
     """`parallel` has the space's parallel axes, in the order that the nest is to have them."""
-    names = {axis: f"i{n}" for n, axis in enumerate(parallel)}
-    names |= {axis: f"r{n}" for n, axis in enumerate(space.inner)}
-    extents = {name: space.extents[axis] for axis, name in names.items()}
-    nest = kernel.create_nest(extents, len(parallel), style, phase=0)
+    names, owners = axis_names(space, parallel), scattering.owners(space, context.target)
+    extents: dict[str, Size] = {OWNER: owners} if owners > 1 else {}
+    extents |= {name: space.extents[axis] for axis, name in names.items()}
+    nest = kernel.create_nest(extents, len(extents) - len(space.inner), style, phase=0)
     lowering = _Lowering(space, names, context)
     with ir.InsertionPoint(ops.body(nest)):
         for point in space.unique_points():
             with point.definition.op.location:
                 lowering.values[point] = lowering.value(point)
         for store in space.stores:
-            output, value = store.output, lowering.values[store.point]
-            buffer = context.buffers[output if output.target is None else output.target]
-            value = scalars.cast(value, BOOL, I8) if output.type.dtype is BOOL else value
-            scalars.store(buffer, value, lowering.renamed(store.offset))
+            lowering.store(store, owners)
     return nest

@@ -32,7 +32,7 @@ def _only_feed(nest: Nest, loads: list[ir.Operation], store: ir.Operation) -> bo
 def pairs(function: ir.Operation) -> list[tuple[int, int]]:
     """For `kernel.OVERWRITES`."""
     nests, buffers = kernel.nests(function), list(ops.body(function).arguments)
-    if len(nests) != 1:
+    if len(nests) != 1 or nests[0].table is not None:
         return []
     (nest,), roles = nests, attributes.get(function, kernel.ROLES)
     # An overlapped tail would compute elements again, from what it has just stored.

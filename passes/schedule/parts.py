@@ -1,4 +1,4 @@
-"""Schedules the parts of one kernel, each in phases that follow those of the part before."""
+"""Schedules the parts of one kernel. Those that need nothing of each other share their phases."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +18,9 @@ from fxmlir.passes.schedule import (
     splitting,
     staging,
     styles,
+    tabling,
     tiling,
+    unrolling,
     vectorizing,
     weights,
 )
@@ -38,6 +40,7 @@ class Scheduler:
         subgraph: Subgraph,
         buffers: dict[Any, ir.Value],
         examples: Mapping[str, int],
+        by_value: Sequence[ir.Value],
         *,
         fast: bool,
     ) -> None:
@@ -46,6 +49,7 @@ class Scheduler:
         self.context = lowering.LoweringContext(buffers, self.target, fast)
         self.lengths = styles.Lengths({} if fast else examples)
         self.rows = styles.Lengths(examples, self.lengths.suits)  # they change no bit of a product
+        self.by_value = by_value
         self.phase = 0  # the first that is free
 
     def layout(self, value: ir.Value) -> Tensor:
@@ -55,17 +59,27 @@ class Scheduler:
         return ops.body(self.function).add_argument(types.to_ir(type_), ir.Location.current)
 
     def nests(self, found: Space) -> list[Nest]:
-        target, function = self.target, self.function
+        target, short = self.target, unrolling.short_axes(found, self.target)
         if found.only_multiplies:
             style, parallel = weights.arrange(found, target)
         else:
-            style, parallel = styles.choose(found, target, self.lengths)
-        nests = [reshaping.coalesce(lowering.lower(found, style, parallel, self.context))]
+            style, parallel = styles.choose(found, target, self.lengths, short)
+        parallel = [*parallel, *(axis for axis in short if axis in found.parallel)]
+        names, op = (
+            lowering.axis_names(found, parallel),
+            lowering.lower(found, style, parallel, self.context),
+        )
+        nests = [reshaping.coalesce(unrolling.unroll(op, [names[axis] for axis in short]))]
         if found.only_multiplies and target.processor == "cpu":
-            nests = staging.stage_left(nests[0], function)
-        pieces = (piece for nest in nests for piece in reshaping.separate(nest))
-        phases = (phase for piece in pieces for phase in splitting.split(piece, function, target))
-        return list(map(self.arrange, phases))
+            nests = staging.stage_left(nests[0], self.function)
+        return [piece for nest in nests for piece in reshaping.separate(nest)]
+
+    def split(self, nest: Nest) -> list[Nest]:
+        arguments = ops.body(self.function).arguments
+        before, phases = len(arguments), splitting.split(nest, self.function, self.target)
+        if nest.table is None:
+            return phases
+        return tabling.hand_on(nest.table, phases, list(ops.body(self.function).arguments)[before:])
 
     def arrange(self, nest: Nest) -> Nest:
         """Only the op and the phase of what it returns are up to date."""
@@ -74,8 +88,11 @@ class Scheduler:
         arrange(nest, self.target)
         return nest
 
-    def store(self, outputs: Sequence[Output]) -> None:
-        nests = [nest for found in space.plan(self.subgraph, outputs) for nest in self.nests(found)]
+    def store(self, parts: Sequence[Sequence[Output]]) -> None:
+        spaces = (found for outputs in parts for found in space.plan(self.subgraph, outputs))
+        nests = [nest for found in spaces for nest in self.nests(found)]
+        nests = tabling.tabulate(nests, self.target, self.by_value)
+        nests = [self.arrange(phase) for nest in nests for phase in self.split(nest)]
         start = self.phase - min((nest.phase for nest in nests), default=0)
         for nest in nests:
             attributes.put(nest.op, "phase", start + nest.phase)
@@ -124,7 +141,7 @@ class Scheduler:
         operands = narrow if len(narrow) == 2 else definition.operands
         with definition.op.location:
             (left, left_at), (right, right_at) = (self.in_memory(x, copies) for x in operands)
-            self.store(copies)
+            self.store([copies])
             _, rows, depth = (type_ := types.tensor_of(operands[0])).shape
             result = self.buffers[value] = self.scratch(replace(definition.type, dtype=type_.dtype))
             is_onednn = products.FAST_ONEDNN in self.target.features and type_.dtype is F32
@@ -133,11 +150,11 @@ class Scheduler:
             ops.create("kernel.product", [], [result, left, right], attrs)
         self.phase += 1
 
-    def add_part(self, outputs: Sequence[Output], values: dict[ir.Value, None]) -> None:
-        """`values` is the subgraph's `inside`, in order, from which a library's products go."""
-        wanted = {output.value for output in outputs}
+    def add_parts(self, parts: Sequence[Sequence[Output]], values: dict[ir.Value, None]) -> None:
+        """Independent ones. `values` is the subgraph's `inside`, less any library's products."""
+        wanted = {value for outputs in parts for output in outputs for value in output.values}
         wanted |= self.subgraph.ancestors(wanted)
         for value in [v for v in values if v in wanted and self.has_many_rows(v)]:
             self.call_library(value)
             del values[value]
-        self.store(outputs)
+        self.store(parts)

@@ -45,7 +45,14 @@ class Copier:
             kind, dot = attributes.get(op, "kind"), attributes.get(op, DOT)
             return scalars.reduce(operands[0], kind, axes, within, dot)
         if name == "kernel.store":
-            return scalars.store(op.operands[0], operands[0], self.offset(op))
+            value, *rest = operands
+            places, when = (
+                dict(zip(kernel.index_operands(op), rest, strict=True)),
+                self.conditions(op),
+            )
+            if when is None:
+                return None
+            return scalars.store(op.operands[0], value, self.offset(op), places, when)
         if name not in ("kernel.load", "kernel.index", "kernel.when"):
             made = ops.create(
                 name, [r.type for r in op.results], operands, dict(op.attributes.items())
@@ -75,6 +82,8 @@ def rebuilt(nest: Nest, axes: Mapping[str, Size], extents: dict[str, Size]) -> i
 
 def _step_together(nest: Nest, outer: str, inner: str) -> bool:
     if (outer in nest.parallel) != (inner in nest.parallel):
+        return False
+    if any(attributes.get(op, "axis") in (outer, inner) for op in nest.scans):
         return False
     for op in nest.body:
         for e in kernel.expressions(op):

@@ -1,6 +1,6 @@
 """Building scalar code in `arith` and `math`, for the primitives of `fx`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fxmlir.dialects import attributes, expr, fx, kernel, ops
@@ -12,7 +12,7 @@ from fxmlir.dialects.products import DOT
 
 def scalar_type(dtype: DType) -> ir.Type:
     """Integers in `arith` have no sign; the ops on them do."""
-    return attributes.parse_type((I8 if dtype is U8 else dtype).mlir)
+    return attributes.parse_type((I8 if dtype is U8 else dtype.held_as or dtype).mlir)
 
 
 def dtype_of(value: ir.Value) -> DType:
@@ -90,13 +90,20 @@ def addressed(
     when: Sequence[Size] = (),
 ) -> ir.Value:
     """A load, an index or a condition. Of `indices`, it takes those that it mentions."""
+    operands, attrs = _address(indices, at, when)
+    return build(name, dtype, *leading, *operands, **attrs)
+
+
+def _address(
+    indices: Mapping[str, ir.Value], at: Size | None, when: Sequence[Size]
+) -> tuple[list[ir.Value], dict[str, Any]]:
     mentioned = expr.symbols_of([at or 0, *when])
     used = [symbol for symbol in indices if symbol in mentioned]
     names = {symbol: expr.symbol(f"g{i}") for i, symbol in enumerate(used)}
     attrs: dict[str, Any] = {} if at is None else {"at": str(expr.substitute(at, names))}
     if when:
         attrs["when"] = [str(expr.substitute(condition, names)) for condition in when]
-    return build(name, dtype, *leading, *(indices[symbol] for symbol in used), **attrs)
+    return [indices[symbol] for symbol in used], attrs
 
 
 def index(value: Size) -> ir.Value:
@@ -112,5 +119,16 @@ def reduce(
     return build("kernel.reduce", dtype_of(x), x, kind=kind, axes=list(axes), **given)
 
 
-def store(buffer: ir.Value, value: ir.Value, at: Size) -> None:
-    ops.create("kernel.store", [], [buffer, value], {"at": str(at)})
+def fold(kind: str, a: ir.Value, b: ir.Value) -> ir.Value:
+    return apply(fx.POINTWISE[fx.REDUCTIONS[kind]].name, a, b)
+
+
+def store(
+    buffer: ir.Value,
+    value: ir.Value,
+    at: Size,
+    indices: Mapping[str, ir.Value] | None = None,
+    when: Sequence[Size] = (),
+) -> None:
+    operands, attrs = _address(indices or {}, at, when)
+    ops.create("kernel.store", [], [buffer, value, *operands], attrs)

@@ -40,6 +40,8 @@ def _chunking(nest: Nest, target: Target) -> tuple[str, int] | None:
     reductions = nest.reductions
     if not reductions or any(attributes.get(op, "axes") != nest.inner for op in reductions):
         return None
+    if nest.scans:  # a chunk would need the end of the one before
+        return None
     whole, chunk = (_PRODUCT_LIMITS if nest.dots else _LIMITS)[target.processor, nest.style]
     volume = nest.volume(nest.inner)
     most = nest.sizes.upper(volume)

@@ -8,13 +8,14 @@ A choice for a long axis is fair at any length. One for a short axis is slow on 
 `Lengths` notes each such finding, and the runtime schedules again for a call that outgrows it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from fxmlir.dialects import expr
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.program import typical
 from fxmlir.dialects.target import Target
+from fxmlir.passes.schedule import scattering
 from fxmlir.passes.space import Space
 
 _WORTH_TILING = 16  # elements along each of two axes
@@ -43,24 +44,28 @@ class Lengths:
         return is_short
 
 
-def _for_reductions(space: Space, target: Target) -> str:
-    parallel, length = space.parallel, space.volume(space.inner)
+def _for_reductions(space: Space, target: Target, parallel: list[str], inner: list[str]) -> str:
+    length = space.volume(inner)
     if not parallel and not isinstance(length, int):
         return "rows"  # it may be long and be split, and vectors cannot run across uneven chunks
-    across = parallel and space.stride(parallel[-1]) < space.stride(space.inner[-1])
+    across = parallel and space.stride(parallel[-1]) < space.stride(inner[-1])
     short = target.processor == "cpu" and typical(length, {}) < _SHORT_FOR_VECTORS
     return "columns" if across or short else "rows"
 
 
-def choose(space: Space, target: Target, lengths: Lengths) -> tuple[str, list[str]]:
-    """The style, and the parallel axes in the order that it needs."""
-    parallel = space.parallel
+def choose(
+    space: Space, target: Target, lengths: Lengths, unrolled: Container[str]
+) -> tuple[str, list[str]]:
+    """The style, and the parallel axes that are not unrolled, in the order that it needs."""
+    parallel, inner = ([a for a in x if a not in unrolled] for x in (space.parallel, space.inner))
 
     def long(axis: str, least: int) -> bool:
         return lengths.is_long(space.extents[axis], least)
 
-    if space.inner:
-        return _for_reductions(space, target), parallel
+    if inner and space.accumulates:
+        return scattering.style(space), parallel
+    if inner:
+        return _for_reductions(space, target, parallel, inner), parallel
     if len(parallel) < 2:
         return "flat", parallel
     if target.processor == "cpu" and not long(parallel[-1], _SHORT_FOR_VECTORS // 2):

@@ -89,6 +89,16 @@ def _columns(nest: Nest, vector: int) -> Tile:
     return Tile((_flattened(nest, "x", nest.parallel, block),), inner, 8, vector)
 
 
+def _sequential(nest: Nest, vector: int) -> Tile:
+    """A step is one point of the inner axes, and an owner is a program of its own."""
+    has_owners = bool(nest.named("kernel.guard"))
+    apart = nest.parallel[has_owners:]
+    block = min(_power_of_two(nest.sizes.upper(nest.volume(apart)) or 1 << 40), 128 * vector)
+    grid = [_flattened(nest, "y", nest.parallel[:1], 1)] * has_owners
+    inner = tuple(Dim(axis, (axis,), nest.extents[axis], 1, looped=True) for axis in nest.inner)
+    return Tile((*grid, _flattened(nest, "x", apart, block)), inner, 4, vector)
+
+
 _BY_STYLE = {"flat": _flat, "tiled": _tiled, "rows": _rows, "columns": _columns}
 
 
@@ -101,7 +111,7 @@ def _must_carry(nest: Nest, op: ir.Operation, chosen: Tile) -> bool:
 def tile(nest: Nest, target: Target) -> None:
     """Gives a nest its `tile`, and its long sums their `carry_every`. `nest` is then stale."""
     style = nest.style if nest.inner or nest.style == "tiled" else "flat"
-    chosen = _BY_STYLE[style](nest, _vector(nest, target))
+    chosen = (_sequential if nest.is_sequential else _BY_STYLE[style])(nest, _vector(nest, target))
     attributes.put(nest.op, "tile", chosen.as_attribute())
     for op in [op for op in nest.reductions if _must_carry(nest, op, chosen)]:
         attributes.put(op, kernel.CARRY_EVERY, carrying.RUN)

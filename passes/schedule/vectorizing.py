@@ -64,7 +64,7 @@ def _can_pair(nest: Nest, axis: str, lanes: int, tasks: Iterable[ir.Operation]) 
 
     Every vector must be a whole, contiguous run of bfloat16, and no value may depend on its lane.
     """
-    if nest.style not in ("rows", "flat"):
+    if nest.style not in ("rows", "flat") or nest.scans:
         return False
     if not {nest.domain(op)[-1:] for op in tasks} <= {(), (axis,)}:
         return False
@@ -74,7 +74,9 @@ def _can_pair(nest: Nest, axis: str, lanes: int, tasks: Iterable[ir.Operation]) 
         if op.name == "kernel.when":
             narrowed = (nest.ranges.narrowed(axis, *interval) for interval in intervals)
             return not any(kernel.open_conditions(kernel.conditions(op), r) for r in narrowed)
-        is_run = expr.stride_of(kernel.offset(op), axis) == 1 and not kernel.index_operands(op)
+        indices = nest.sources(op)[op.name == "kernel.store" :]
+        is_direct = not any(axis in nest.axes[index] for index in indices)
+        is_run = is_direct and expr.stride_of(kernel.offset(op), axis) == 1
         return is_run and kernel.dtype_moved(op) is BF16
 
     along = (op for op in nest.body if axis in nest.axes[op] and kernel.expressions(op))
@@ -84,8 +86,12 @@ def _can_pair(nest: Nest, axis: str, lanes: int, tasks: Iterable[ir.Operation]) 
 def _loop(nest: Nest, axis: str, tasks: Sequence[ir.Operation], vectors: Vectors) -> VectorLoop:
     lanes = vectors.lanes[axis]
     in_strips = axis == nest.across and not nest.fits_in_strip(vectors.strip)
-    can_repeat = nest.style != "columns" and all(
-        traits.of(task.name).safe_to_repeat and not nest.is_in_place(task) for task in tasks
+    can_repeat = (
+        nest.style != "columns"
+        and not nest.scans_in(axis, tasks)
+        and all(
+            traits.of(task.name).safe_to_repeat and not nest.is_in_place(task) for task in tasks
+        )
     )
 
     def tail(interval: _Interval) -> str:

@@ -27,6 +27,7 @@ __all__ = [
     "Output",
     "Point",
     "Space",
+    "Store",
     "Subgraph",
     "Walk",
     "plan",
@@ -51,5 +52,5 @@ def _check_overwrite(spaces: Sequence[Space], home: Space, store: Store) -> None
     for space in spaces:
         for point in space.unique_points():
             reads = point.buffer is not None and point.buffer == store.output.target
-            if reads and (space is not home or point.offset != store.offset):
+            if reads and (space is not home or point.offset != store.offset or store.place):
                 raise Illegal("it would overwrite elements that are still to be read")

@@ -25,7 +25,16 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.types import Shape
-from fxmlir.passes.space.spaces import GatheredIndex, Illegal, Index, Point, Request, Space
+from fxmlir.passes.space.spaces import (
+    GatheredIndex,
+    Illegal,
+    Index,
+    Output,
+    Point,
+    Request,
+    Space,
+    Store,
+)
 from fxmlir.passes.space.subgraph import Definition, Subgraph
 
 # Is told of each value that is about to be computed at a new index. It may raise, to stop the walk.
@@ -91,16 +100,22 @@ class Walk:
 
     def _unravel(self, position: Size, shape: Shape) -> Index:
         """The index at a row-major position. Raises if factoring an axis would spare a division."""
-        index, extents = self.space.ranges.unravel(position, shape), self.space.extents
+        index = self.space.ranges.unravel(position, shape)
+        self._factor_for(index)
+        return index
+
+    def _factor_for(self, index: Index, *, allow_shift: bool = False) -> None:
+        extents = self.space.extents
         for atom in (atom for i in index for atom in expr.atoms(i) if atom.kind in ("//", "%")):
             inner = expr.as_atom(atom.args[0])
             axis, low = inner.args if inner and inner.kind == "//" else atom.args
-            if (name := expr.as_atom(axis)) in extents and name is not None:
+            shift = dict(expr.terms(axis)).get((), 0) if allow_shift else 0
+            name = expr.as_atom(axis - shift)
+            if name is not None and name in extents and name not in self.space.in_order:
                 high = expr.exact_quotient(extents[name], low)
                 if high not in (None, 1):
                     self.factors[name] = low
                     raise AxisFactored
-        return index
 
     def reshaped(self, index: Index, shape: Shape, operand: Shape) -> Index:
         """The index into `operand` of the element that a reshape to `shape` has at `index`."""
@@ -187,6 +202,8 @@ class Walk:
             self._reduce(point)
         elif name == "fx.contract":
             self._contract(point)
+        elif name == "fx.scan":
+            self._scan(point)
         elif name != "fx.constant":
             raise _no_rule(name)
         space.points[request] = point
@@ -232,19 +249,54 @@ class Walk:
         return True
 
     def _gather(self, point: Point) -> Point:
-        """Visits the table at a symbol that stands for the gathered index."""
-        (table, indices), gathered = point.definition.operands, self.space.gathered
+        """Visits the table at the gathered index: an iota's expression, or else a symbol."""
+        (table, indices), ranges = point.definition.operands, self.space.ranges
         dim, rank = point.definition.attrs["dim"], len(self._shape(indices))
         inner, limit = point.index[dim : dim + rank], self._shape(table)[dim]
         unsure = point.may_be_out_of_range and self._may_be_out_of_range(indices, inner)
-        wanted = GatheredIndex(self.visit(indices, inner, unsure), limit)
-        name = next((n for n, known in gathered.items() if known == wanted), f"v{len(gathered)}")
-        gathered[name] = wanted
-        self.space.ranges.add_index(name, limit)
-        at = 0 if limit == 1 else expr.symbol(name)
-        index = (*point.index[:dim], at, *point.index[dim + rank :])
+        source = self.visit(indices, inner, unsure)
+        if source.definition.name == "fx.iota" and source.buffer is None:
+            self._factor_for((at := ranges.substitute(source.offset, {}),), allow_shift=True)
+            at = ranges.maximum(ranges.minimum(at, limit - 1), 0)
+        else:
+            at = expr.symbol(self._symbol_for(GatheredIndex(source, limit)))
+        index = (*point.index[:dim], 0 if limit == 1 else at, *point.index[dim + rank :])
         unsure = point.may_be_out_of_range and self._may_be_out_of_range(table, index)
         return self.visit(table, index, unsure)
+
+    def _symbol_for(self, wanted: GatheredIndex) -> str:
+        gathered = self.space.gathered
+        name = next((n for n, known in gathered.items() if known == wanted), f"v{len(gathered)}")
+        gathered[name] = wanted
+        self.space.ranges.add_index(name, wanted.limit)
+        return name
+
+    def store(self, output: Output, index: Index) -> Store:
+        """Visits all that an output needs, at an index into its value."""
+        space, shape, place = self.space, output.type.shape, None
+        point, axes = self.visit(output.value, index), space.axes_of(index)
+        if output.scatter is not None:
+            position, follows, kind = output.scatter
+            indexed = [size for size, dim in zip(shape, follows, strict=True) if dim is None]
+            wanted = GatheredIndex(self.visit(position, index), expr.product(indexed) + 1)
+            chosen = iter(
+                space.ranges.unravel(expr.symbol(place := self._symbol_for(wanted)), indexed)
+            )
+            if kind is not None:
+                apart = space.axes_of(index[dim] for dim in follows if dim is not None)
+                space.in_order += [axis for axis in space.extents if axis in axes - apart]
+            index = tuple(next(chosen) if dim is None else index[dim] for dim in follows)
+        return Store(output, point, expr.dot(index, output.type.strides), axes, place)
+
+    def _scan(self, point: Point) -> None:
+        space, dim = self.space, point.definition.attrs["dim"]
+        axis, others = expr.as_atom(point.index[dim]), point.index[:dim] + point.index[dim + 1 :]
+        is_own = axis is not None and axis in space.extents and axis not in space.axes_of(others)
+        if point.may_be_out_of_range or not is_own:
+            raise Illegal("a scan's result is read in another order than it is made in")
+        point.scans, point.axes = str(axis), space.axes_of(point.index)
+        space.in_order += [str(axis)] * (axis not in space.in_order)
+        point.operands = [self.visit(point.definition.operands[0], point.index)]
 
     def _fold(self, point: Point, shape: Shape) -> Index:
         """Gives a reduction the axes that it folds. Returns their index into that shape."""

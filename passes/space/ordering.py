@@ -9,7 +9,6 @@ innermost. Not every set of reductions has such an order. For a square `x[a1, a2
     x - both of them              illegal, since each needs its own axis outermost
 """
 
-from fxmlir.dialects import expr
 from fxmlir.passes.space.spaces import Illegal, Point, Space
 
 Axes = frozenset[str]
@@ -21,9 +20,35 @@ def order_loops(space: Space) -> None:
     order = list(space.extents)
     if len(order) > 1:
         order.sort(key=lambda a: (-sum(a in r.axes for r in reductions), -space.stride(a)))
+    order = [axis for axis in order if axis not in space.in_order] + space.in_order
     space.parallel = [axis for axis in order if axis in independent]
     space.inner = [axis for axis in order if axis not in independent]
     _check_nesting(space)
+    if space.in_order:
+        _check_scans(space)
+
+
+def _check_scans(space: Space) -> None:
+    """The running value of a scan exists only in the loop along it, which must be the innermost."""
+    order, scanned = (*space.parallel, *space.inner), dict[Point, frozenset[str]]()
+
+    def check(axes: frozenset[str], enclosing: Axes) -> None:
+        if axes - {max(enclosing, key=order.index, default=None)}:
+            raise Illegal("a scan would have other loops inside its own")
+
+    for point in space.unique_points():
+        if space.accumulates and (point.reduces or point.scans):
+            raise Illegal("a scatter adds its elements one after another")
+        found = frozenset[str]().union(*(scanned[source] for source in space.sources(point)))
+        found |= {point.scans} if point.scans else set()
+        if point.reduces or point.scans:
+            check(found, point.axes.union(point.reduces))
+        if point.reduces and not found <= set(point.reduces):
+            raise Illegal("a scan would have other loops inside its own")
+        scanned[point] = frozenset() if point.reduces else found
+    for store in space.stores:
+        for point in space.stored_points(store):
+            check(scanned[point], store.axes)
 
 
 def _check_nesting(space: Space) -> None:
@@ -43,8 +68,7 @@ def _check_nesting(space: Space) -> None:
             for each in (point, *point.operands):
                 check(each, point.axes.union(point.reduces))
         else:
-            indirect = expr.symbols_of((point.offset, *point.index)) & space.gathered.keys()
-            sources = (*point.operands, *(space.gathered[name].point for name in indirect))
-            needed[point] = frozenset().union(*(needed[source] for source in sources))
+            needed[point] = frozenset().union(*(needed[source] for source in space.sources(point)))
     for store in space.stores:
-        check(store.point, store.axes)
+        for point in space.stored_points(store):
+            check(point, store.axes)

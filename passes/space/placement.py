@@ -27,7 +27,7 @@ from fxmlir.dialects.expr import Size
 from fxmlir.dialects.types import Shape, Tensor
 from fxmlir.passes.space.indices import AxisFactored, Walk, Watcher
 from fxmlir.passes.space.ordering import order_loops
-from fxmlir.passes.space.spaces import Illegal, Index, Output, Space, Store
+from fxmlir.passes.space.spaces import Illegal, Index, Output, Space
 from fxmlir.passes.space.subgraph import Subgraph
 
 _CANDIDATES_TRIED = 2  # enough to tell the two dimensions of a square apart
@@ -75,7 +75,7 @@ class _Draft:
         return list(found)
 
     def index_for(self, choice: _Choice) -> Index | None:
-        space, value, shape = self.space, choice.output.value, choice.output.type.shape
+        space, value, shape = self.space, choice.output.value, choice.output.shape
         if not space.stores:
             return tuple(map(self.walk.new_index, shape))
         if choice.candidate is not None:
@@ -92,8 +92,8 @@ class _Draft:
         if (index := self.index_for(choice)) is None:
             return False
         reuses = self.walk.reuses
-        point, axes = self.walk.visit(output.value, index), space.axes_of(index)
-        space.stores.append(Store(output, point, expr.dot(index, output.type.strides), axes))
+        space.stores.append(self.walk.store(output, index))
+        axes = space.axes_of(index)
         self.choices.append(choice)
         shares_work = choice.candidate is None or self.walk.reuses > reuses
         # Where nothing is reduced, a smaller output would only take parallelism away.
@@ -106,7 +106,9 @@ class _Draft:
 
     def joined_by(self, output: Output) -> _Draft | None:
         """A draft with one more output, if that shares work with those that are here."""
-        if self.add(_Choice(output)):
+        if output.accumulates or self.space.accumulates:  # which takes loops of its own
+            return None
+        if output.scatter is None and self.add(_Choice(output)):
             return self
         walk = self.walk
         for candidate in range(_CANDIDATES_TRIED):
@@ -133,13 +135,13 @@ def _draft(
 
 def place(subgraph: Subgraph, outputs: Sequence[Output], watcher: Watcher | None) -> list[Space]:
     """Spaces that between them store every output. Their loops are yet to be ordered."""
-    outputs = [output for output in outputs if output.type.numel != 0]
+    outputs = [output for output in outputs if 0 not in output.shape]
     # Those that others are computed from go last, since they will be computed by then.
-    needed = subgraph.ancestors(o.value for o in outputs) if len(outputs) > 1 else set()
-    outputs.sort(key=lambda o: (o.value in needed, -subgraph.typical(o.type.numel)))
+    needed = subgraph.ancestors(v for o in outputs for v in o.values) if len(outputs) > 1 else set()
+    outputs.sort(key=lambda o: (o.value in needed, -subgraph.typical(expr.product(o.shape))))
     drafts: list[_Draft] = []
     for output in outputs:
-        cone = subgraph.ancestors([output.value]) | {output.value} if drafts else set()
+        cone = subgraph.ancestors(output.values).union(output.values) if drafts else set()
         for i, draft in enumerate(drafts):
             if draft.varies_in_any(cone) and (joined := draft.joined_by(output)):
                 drafts[i] = joined

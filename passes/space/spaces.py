@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fxmlir.dialects import expr
+from fxmlir.dialects import attributes, expr, fx, program, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.expr import Size
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.types import Shape, Tensor
 from fxmlir.passes.space.subgraph import Definition, Subgraph
 
 Index = tuple[Size, ...]  # for each dimension of a value, an expression of axes and sizes
@@ -20,11 +20,42 @@ class Illegal(Exception):
     """These ops cannot share a kernel. The message says why."""
 
 
+class Scatter(NamedTuple):
+    """Where an `fx.scatter` puts its elements, and how."""
+
+    position: ir.Value
+    follows: tuple[int | None, ...]
+    kind: str | None
+
+
 @dataclass(frozen=True, eq=False)
 class Output:
     value: ir.Value
     type: Tensor  # with the layout that it is stored in
     target: ir.Value | None = None  # the existing tensor that it overwrites
+    scatter: Scatter | None = None
+
+    @classmethod
+    def of(cls, store: ir.Operation) -> Output:
+        tensor, scatter = program.stored_to(store), None
+        if store.name == "fx.scatter":
+            how = (attributes.get(store, key) for key in ("follows", "kind"))
+            scatter = Scatter(store.operands[1], *how)
+        target = tensor if store.name in fx.WRITES else None
+        return cls(store.operands[-1], types.tensor_of(tensor), target, scatter)
+
+    @property
+    def values(self) -> tuple[ir.Value, ...]:
+        """All that must be computed to store it."""
+        return (self.scatter.position, self.value) if self.scatter else (self.value,)
+
+    @property
+    def shape(self) -> Shape:
+        return types.tensor_of(self.value).shape if self.scatter else self.type.shape
+
+    @property
+    def accumulates(self) -> bool:
+        return self.scatter is not None and self.scatter.kind is not None
 
 
 class Request(NamedTuple):
@@ -48,6 +79,7 @@ class Point:
     # A load's offset, or an iota's value. For a concat, at least 0 where the first arm is taken.
     offset: Size = 0
     reduces: tuple[str, ...] = ()  # the axes that a reduction folds
+    scans: str | None = None  # the axis that a scan runs along
 
 
 @dataclass(frozen=True)
@@ -56,6 +88,7 @@ class Store:
     point: Point
     offset: Size
     axes: frozenset[str]
+    place: str | None = None  # for a scatter, the symbol of its index
 
 
 class Access(NamedTuple):
@@ -81,6 +114,7 @@ class Space:
     points: dict[Request, Point] = field(default_factory=dict)  # a view has its operand's point
     gathered: dict[str, GatheredIndex] = field(default_factory=dict)
     stores: list[Store] = field(default_factory=list)
+    in_order: list[str] = field(default_factory=list)  # the axes of scans, or of duplicates
     # The axes in loop order, outermost first. Threads share out the parallel ones.
     parallel: list[str] = field(default_factory=list)
     inner: list[str] = field(default_factory=list)
@@ -100,6 +134,14 @@ class Space:
         """Each after its operands."""
         return list(dict.fromkeys(self.points.values()))
 
+    def sources(self, point: Point) -> list[Point]:
+        """Its operands, and the indices from data that it is read at."""
+        indirect = expr.symbols_of((point.offset, *point.index)) & self.gathered.keys()
+        return [*point.operands, *(self.gathered[name].point for name in indirect)]
+
+    def stored_points(self, store: Store) -> list[Point]:
+        return [store.point, *([self.gathered[store.place].point] if store.place else [])]
+
     @property
     def reductions(self) -> list[Point]:
         return [point for point in self.unique_points() if point.reduces]
@@ -114,18 +156,24 @@ class Space:
         reductions, parallel = self.reductions, self.independent_axes()
         inner = self.extents.keys() - parallel
         in_one_loop = all(r.axes == parallel and set(r.reduces) == inner for r in reductions)
-        return bool(reductions) and reductions == self.products and in_one_loop
+        is_plain = not self.in_order and not any(store.place for store in self.stores)
+        return bool(reductions) and reductions == self.products and in_one_loop and is_plain
+
+    @property
+    def accumulates(self) -> bool:
+        return any(store.output.accumulates for store in self.stores)
 
     def independent_axes(self) -> frozenset[str]:
         """Those that every reduction and every store varies along. They can be parallel."""
         reductions = (point.axes for point in self.reductions)
-        return frozenset(self.extents).intersection(*reductions, *(s.axes for s in self.stores))
+        unordered = frozenset(self.extents).difference(self.in_order)
+        return unordered.intersection(*reductions, *(s.axes for s in self.stores))
 
     def accesses(self) -> list[Access]:
         """Loads and stores, those that matter most to the loop order first."""
         stores = [Access(store.offset, store.axes) for store in self.stores]
         loads = [Access(p.offset, p.axes) for p in self.unique_points() if p.buffer is not None]
-        ordered = loads + stores if self.reductions else stores + loads
+        ordered = loads + stores if self.reductions or self.in_order else stores + loads
         return sorted(ordered, key=lambda access: -len(access.axes))
 
     def stride(self, axis: str) -> int:

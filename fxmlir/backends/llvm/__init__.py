@@ -19,12 +19,13 @@ from typing import Any
 import torch
 
 from fxmlir.backends.interface import Interface, Launch, NativeLaunch, words
-from fxmlir.backends.llvm import control, host, jit, library, workspace
+from fxmlir.backends.llvm import control, host, jit, library, tables, workspace
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.emitter import NestEmitter
 from fxmlir.backends.llvm.instructions import Instructions
 from fxmlir.backends.llvm.lanes import Lanes, constant, lanes_type
 from fxmlir.backends.llvm.memory import Buffers
+from fxmlir.backends.llvm.position import Position
 from fxmlir.dialects import attributes, bindings, expr, kernel, ops, program, traits
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
@@ -47,21 +48,34 @@ def _shared_function(name: str) -> ir.Operation:
     return function
 
 
+def _read_only(source: ir.Operation, nest: Nest) -> set[ir.Value]:
+    """The nest's buffers that are inputs, in every row of its table."""
+    roles, arguments = attributes.get(source, kernel.ROLES), ops.body(source).arguments
+    own = {op.operands[0].arg_number for op in nest.accesses}
+    columns = zip(*nest.table.buffers, strict=True) if nest.table else ([at] for at in own)
+    return {arguments[x[0]] for x in columns if all(roles[at] == "in" for at in x)}
+
+
 def _nest(name: str, source: ir.Operation, nest: Nest, externals: Externals) -> None:
     function = _shared_function(name)
     block, status, thread, threads = ops.body(function).arguments
     facts, arguments = attributes.get(source, program.KERNEL), list(ops.body(source).arguments)
     with ir.InsertionPoint(ops.body(function)):
-        slots = (control.element(block, I64, i) for i in itertools.count())
-        addresses = {argument: control.load_pointer(next(slots)) for argument in arguments}
-        roles = zip(arguments, attributes.get(source, kernel.ROLES), strict=True)
-        inputs = {argument for argument, role in roles if role == "in"}
-        buffers = Buffers(addresses, inputs, nest.vectors.paired)
+        slots = (control.element(block, I64, i) for i in itertools.count(len(arguments)))
         sizes = {symbol: control.load(next(slots), I64) for symbol in facts["symbols"]}
+        outside, team = (
+            Position(sizes, nest.ranges),
+            (Lanes(thread, I64, 0), Lanes(threads, I64, 0)),
+        )
         instructions = Instructions(nest, externals, fast=facts["numerics"] == "fast")
-        with workspace.provided(function, status, externals) as arrays:
-            emitter = NestEmitter(nest, arrays, buffers, status, instructions)
-            emitter.emit(sizes, Lanes(thread, I64, 0), Lanes(threads, I64, 0))
+        with (
+            workspace.provided(function, status, externals) as arrays,
+            tables.over_rows(nest, function, outside, *team) as row,
+        ):
+            places = {x: control.element(block, I64, at) for x, at in row.positions.items()}
+            addresses = {x: control.load_pointer(place) for x, place in places.items()}
+            buffers = Buffers(nest, addresses, _read_only(source, nest))
+            NestEmitter(nest, arrays, buffers, status, instructions).emit(row.outside, *row.items)
     ops.finish_function(function, [])
 
 
@@ -211,4 +225,5 @@ class CpuProgram:
 def _work(nest: Nest) -> expr.Size:
     """Roughly how many scalar ops a nest performs."""
     costs = {op: traits.of(op.name).cost for op in nest.body} | dict.fromkeys(nest.accesses, 4)
-    return sum(nest.reach(op) * cost for op, cost in costs.items() if nest.axes[op])
+    each = sum(nest.reach(op) * cost for op, cost in costs.items() if nest.axes[op])
+    return sum(nest.for_each_row(each))

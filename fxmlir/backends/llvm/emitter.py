@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from fxmlir.backends.llvm.lanes import Lanes, apply, constant
 from fxmlir.backends.llvm.memory import Buffers, KeptRow
 from fxmlir.backends.llvm.position import Position
 from fxmlir.backends.llvm.reductions import Reductions
+from fxmlir.backends.llvm.scans import Scans
 from fxmlir.backends.llvm.workspace import Workspace
 from fxmlir.dialects import attributes, fx, kernel, stages, traits
 from fxmlir.dialects.bindings import ir
@@ -35,6 +37,7 @@ class NestEmitter:
         looped = stages.vector_stages(nest, self.outermost)
         self.vector_loops = dict(zip(looped, self.vectors.loops, strict=True))
         self.reductions = Reductions(nest, self.vectors, workspace)
+        self.scans = Scans(self.reductions, instructions)
         self.dots = set(nest.dots)
         self.finished: set[ir.Operation] = set()  # reductions whose results lie in a strip
         row_loops = stages.loops_in(self.outermost)
@@ -46,10 +49,9 @@ class NestEmitter:
         self.kept_rows: dict[ir.Operation, KeptRow] = {}
         self.row_loop: Loop | None = None  # the outermost loop that is being emitted
 
-    def emit(self, sizes: dict[str, Lanes], thread: Lanes, threads: Lanes) -> None:
-        """One thread's share of the nest."""
-        outside = Position(sizes, self.nest.ranges)
-        with loops.over_items(self.nest, self.vectors.strip, outside, thread, threads) as here:
+    def emit(self, outside: Position, begin: Lanes, end: Lanes) -> None:
+        """A range of the nest's items."""
+        with loops.over_items(self.nest, outside, begin, end) as here:
             self.run(self.outermost, here)
 
     # Stages
@@ -68,14 +70,24 @@ class NestEmitter:
                     here.values[op] = self.reductions.result(op, here)
                 else:
                     self.finished.add(op)
-            if stage.tasks and self.nest.across is None:
-                self.perform_all(stage.tasks, here)
-            elif stage.tasks:
-                self.hoist(stage.tasks, here)
-                body = functools.partial(self.perform_all, stage.tasks)
-                loops.in_vectors(self.nest, self.vectors, self.vector_loops[stage], here, body)
+            guards = [task for task in stage.tasks if task.name == "kernel.guard"]
+            with contextlib.ExitStack() as guarded:
+                for guard in guards:
+                    guarded.enter_context(
+                        control.only_if(self.value(*self.nest.sources(guard), here))
+                    )
+                tasks = [task for task in stage.tasks if task not in guards]
+                self.run_tasks(stage, tasks, here.inside({}) if guards else here)
             for op in (task for task in stage.tasks if traits.of(task.name).reduces):
                 self.reductions.accumulators[op].step()
+
+    def run_tasks(self, stage: Stage, tasks: Sequence[ir.Operation], here: Position) -> None:
+        if tasks and self.nest.across is None:
+            self.perform_all(tasks, here)
+        elif tasks:
+            self.hoist(tasks, here)
+            body = functools.partial(self.perform_all, tasks)
+            loops.in_vectors(self.nest, self.vectors, self.vector_loops[stage], here, body)
 
     def lanes_of(self, reduction: ir.Operation) -> int:
         """Of the vector loop in which it takes in its terms, or 0 if it takes them one by one."""
@@ -83,7 +95,9 @@ class NestEmitter:
         return next((self.vectors.lanes[loop.axis] for loop in found), 0)
 
     def loop(self, loop: Loop, here: Position) -> None:
-        self.hoist(list(stages.tasks_in(loop.stages)), here)
+        self.hoist(tasks := list(stages.tasks_in(loop.stages)), here)
+        for op in self.nest.scans_in(loop.axis, tasks) if loop.is_innermost else ():
+            self.scans.start(op, here)
         if self.nest.style == "rows" and loop.is_innermost:
             (stage,) = loop.stages
             body = functools.partial(self.run, loop.stages)
@@ -112,10 +126,12 @@ class NestEmitter:
                 self.reductions.accumulate_product(task, here, *factors)
         tasks = [task for task in tasks if task not in self.dots]
         # Every load comes before a store that may overwrite it.
-        operands = [self.value(nest.sources(task)[0], here) for task in tasks]
-        for task, x in zip(tasks, operands, strict=True):
+        operands = {task: [self.value(x, here) for x in nest.sources(task)] for task in tasks}
+        for group in self.buffers.interleaved([x for x in tasks if x.name == "kernel.store"], here):
+            self.buffers.store_together(group, here, [operands.pop(task)[0] for task in group])
+        for task, values in operands.items():
             with task.location:
-                self.perform(task, here, x)
+                self.perform(task, here, *values)
 
     def keep(self, op: ir.Operation, here: Position) -> None:
         if op not in self.kept_rows:
@@ -123,10 +139,12 @@ class NestEmitter:
         access = self.kept_rows[op].locate(here)
         control.store(access.address, self.value(op, here).spread(access.width), access.mask)
 
-    def perform(self, task: ir.Operation, here: Position, x: Lanes) -> None:
+    def perform(self, task: ir.Operation, here: Position, x: Lanes, *indices: Lanes) -> None:
         match task.name:
             case "kernel.store":
-                self.buffers.store(task, here, x)
+                self.buffers.store(
+                    task, here, x, dict(zip(kernel.index_operands(task), indices, strict=True))
+                )
             case "kernel.reduce":
                 self.reductions.accumulate(task, here, x)
             case "kernel.check":
@@ -154,6 +172,8 @@ class NestEmitter:
     def compute(self, here: Position, op: ir.Operation, operands: list[Lanes]) -> Lanes:
         if not op.name.startswith("kernel."):
             return self.instructions.emit(op, operands)
+        if op.name == "kernel.scan":
+            return self.scans.advance(op, here, operands[0])
         indices = dict(zip(kernel.index_operands(op), operands, strict=True))
         match op.name:
             case "kernel.index":

@@ -75,6 +75,14 @@ def shuffle(a: Lanes, b: Lanes, picks: Sequence[int]) -> Lanes:
     return make("vector.shuffle", a.dtype, len(picks), a.ir, b.ir, mask=mask)
 
 
+def joined(pieces: Sequence[Lanes]) -> Lanes:
+    """A power of two of vectors of one width, one after another."""
+    while len(pieces) > 1:
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pieces = [shuffle(a, b, range(2 * a.width)) for a, b in pairs]
+    return pieces[0]
+
+
 def by_register(count: int, call: Callable[..., ir.Value], *operands: Lanes) -> Lanes:
     """Applies something that takes exactly `count` lanes to values of any width."""
     dtype, width = operands[0].dtype, max(x.width for x in operands)
@@ -83,10 +91,8 @@ def by_register(count: int, call: Callable[..., ir.Value], *operands: Lanes) -> 
     for start in range(0, total, count):
         args = [shuffle(x, x, [(start + i) % total for i in range(count)]).ir for x in whole]
         pieces.append(Lanes(call(*args), dtype, count))
-    while len(pieces) > 1:
-        pairs = zip(pieces[::2], pieces[1::2], strict=True)
-        pieces = [shuffle(a, b, range(2 * a.width)) for a, b in pairs]
-    return shuffle(pieces[0], pieces[0], range(width)) if width else pieces[0].first()
+    result = joined(pieces)
+    return shuffle(result, result, range(width)) if width else result.first()
 
 
 class Lanes:

@@ -12,24 +12,32 @@ from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, make
 from fxmlir.backends.llvm.position import STRIP, Position
 from fxmlir.dialects import expr
 from fxmlir.dialects.dtypes import I32, I64
+from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.vectors import VectorLoop, Vectors
 
 
-@contextlib.contextmanager
-def over_items(
-    nest: Nest, strip: int, here: Position, thread: Lanes, threads: Lanes
-) -> Iterator[Position]:
-    """Over one thread's share of them."""
+def _counts(nest: Nest) -> dict[str, Size]:
     counts = {axis: nest.extents[axis] for axis in nest.parallel if axis != nest.across}
     if nest.across is not None:
         # In a tile, neighbouring items use the rest of each transposed cache line.
         tile = dict([counts.popitem()]) if nest.style == "tiled" else {}
-        counts |= {STRIP: expr.ceildiv(nest.extents[nest.across], strip), **tile}
-    items = here.index(expr.product(counts.values()))
-    begin, end = (
-        elementwise("arith.divui", None, items * t, threads) for t in (thread, thread + 1)
-    )
+        counts |= {STRIP: expr.ceildiv(nest.extents[nest.across], nest.vectors.strip), **tile}
+    return counts
+
+
+def items(nest: Nest) -> Size:
+    return expr.product(_counts(nest).values())
+
+
+def share(count: Lanes, thread: Lanes, threads: Lanes) -> list[Lanes]:
+    """Where one thread's items begin and end."""
+    return [elementwise("arith.divui", None, count * t, threads) for t in (thread, thread + 1)]
+
+
+@contextlib.contextmanager
+def over_items(nest: Nest, here: Position, begin: Lanes, end: Lanes) -> Iterator[Position]:
+    counts, strip = _counts(nest), nest.vectors.strip
     with control.loop(begin, end) as item:
         names = {}
         for depth, axis in reversed(list(enumerate(counts))):

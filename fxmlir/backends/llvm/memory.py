@@ -1,18 +1,20 @@
 """Loads and stores: of a kernel's buffers, and of the rows that it keeps between loops."""
 
-from collections.abc import Container, Mapping
+import contextlib
+import functools
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from fxmlir.backends.llvm import control, narrow
-from fxmlir.backends.llvm.lanes import Lanes, shuffle
+from fxmlir.backends.llvm.lanes import Lanes, constant, joined, shuffle
 from fxmlir.backends.llvm.position import Access, Indices, Position
 from fxmlir.backends.llvm.workspace import Workspace
 from fxmlir.dialects import expr, kernel, types
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, F32, I8, DType
+from fxmlir.dialects.dtypes import BF16, BOOL, F32, I8, DType
 from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects.vectors import MOST_INTERLEAVED
 
-_MAX_SPACING = 4  # elements
 _CACHE_LINE = 64  # bytes
 
 
@@ -20,32 +22,112 @@ _CACHE_LINE = 64  # bytes
 class Buffers:
     """Emits `kernel.load` and `kernel.store`."""
 
-    addresses: Mapping[ir.Value, ir.Value]  # of each of the kernel's arguments
+    nest: Nest
+    addresses: Mapping[ir.Value, ir.Value]  # of each of the kernel's arguments that it touches
     read_only: Container[ir.Value]
-    paired: bool
 
     def load(self, op: ir.Operation, here: Position, indices: Indices) -> Lanes:
         mask, dtype = here.condition(op, indices), kernel.dtype_moved(op)
         stored, base = narrow.in_memory(dtype), self.addresses[op.operands[0]]
-        if mask is None and not indices and (loaded := _load_spaced(op, here, base, stored)):
-            return narrow.from_bits(loaded, dtype)
+        if not indices and (step := _spacing(op, here)):
+            return narrow.from_bits(self._load_spaced(op, here, step, mask), dtype)
         access = here.locate(base, stored, kernel.offset(op), indices, mask)
         _prefetch(op, here, access, stored, write=False)
-        if access.mask is None and op.operands[0] in self.read_only:
-            loaded = control.load_input(access.address, stored, access.width)
-        else:
-            loaded = control.load(access.address, stored, access.width, access.mask)
-        in_pairs = access.width and self.paired
+        loaded = self._load(op, access)
+        in_pairs = access.width and self.nest.vectors.paired
         return narrow.from_pairs(loaded) if in_pairs else narrow.from_bits(loaded, dtype)
 
-    def store(self, op: ir.Operation, here: Position, x: Lanes) -> None:
-        dtype = kernel.dtype_moved(op)
-        stored = narrow.in_memory(dtype)
-        access = here.locate(self.addresses[op.operands[0]], stored, kernel.offset(op), {})
-        _prefetch(op, here, access, stored, write=True)
-        x = x.first() if x.width > access.width else x.spread(access.width)
-        bits = narrow.to_pairs(x) if access.width and self.paired else narrow.to_bits(x, dtype)
-        control.store(access.address, bits, access.mask)
+    def _load(self, op: ir.Operation, access: Access) -> Lanes:
+        stored = narrow.in_memory(kernel.dtype_moved(op))
+        if access.mask is None and op.operands[0] in self.read_only:
+            return control.load_input(access.address, stored, access.width)
+        return control.load(access.address, stored, access.width, access.mask)
+
+    def _load_spaced(
+        self, op: ir.Operation, here: Position, step: int, mask: Lanes | None
+    ) -> Lanes:
+        """For elements that run backwards or skip a few, a shuffle beats a gather."""
+        groups = self.interleaved(self.nest.named("kernel.load"), here)
+        if group := next((group for group in groups if op in group), None):
+            whole = self._load(op, self._together(group, here))
+            return shuffle(whole, whole, range(group.index(op), whole.width, step))
+        places, stored = (
+            [step * lane for lane in range(here.width)],
+            narrow.in_memory(kernel.dtype_moved(op)),
+        )
+        start = here.index(kernel.offset(op) + min(places), lane0=True)
+        places = [place - min(places) for place in places]
+        width, masks = (
+            max(places) + 1,
+            [m.spread(here.width) for m in (mask, here.mask) if m is not None],
+        )
+        if masks:
+            width, lanes = (
+                abs(step) * here.width,
+                {place: lane for lane, place in enumerate(places)},
+            )
+            wanted, none = functools.reduce(Lanes.__and__, masks), constant(0, BOOL, here.width)
+            mask = shuffle(wanted, none, [lanes.get(place, here.width) for place in range(width)])
+        first = control.element(self.addresses[op.operands[0]], stored, start)
+        run = self._load(op, Access(first, width, mask))
+        return shuffle(run, run, places)
+
+    def interleaved(
+        self, accesses: Sequence[ir.Operation], here: Position
+    ) -> list[list[ir.Operation]]:
+        """Groups of them that between them cover a run of memory, each from its first element."""
+        plain = (op for op in accesses if not (kernel.index_operands(op) or kernel.conditions(op)))
+        spaced = {(op.operands[0], kernel.offset(op)): op for op in plain if _spacing(op, here) > 1}
+        found = []
+        for buffer, at in sorted(spaced, key=lambda key: dict(expr.terms(key[1])).get((), 0)):
+            count = _spacing(spaced[buffer, at], here) if (buffer, at) in spaced else 0
+            keys = [(buffer, at + gap) for gap in range(count)]
+            if keys and all(key in spaced for key in keys):
+                found.append(list(map(spaced.pop, keys)))
+        return found
+
+    def _together(self, group: Sequence[ir.Operation], here: Position) -> Access:
+        first, width = group[0], len(group) * here.width
+        stored, start = (
+            narrow.in_memory(kernel.dtype_moved(first)),
+            here.index(kernel.offset(first), lane0=True),
+        )
+        mask = here.mask and shuffle(
+            here.mask, here.mask, [at // len(group) for at in range(width)]
+        )
+        return Access(
+            control.element(self.addresses[first.operands[0]], stored, start), width, mask
+        )
+
+    def store_together(
+        self, group: Sequence[ir.Operation], here: Position, values: Sequence[Lanes]
+    ) -> None:
+        dtype, count, access = kernel.dtype_moved(group[0]), len(group), self._together(group, here)
+        bits = [narrow.to_bits(x, dtype).spread(here.width) for x in values]
+        whole = joined([*bits, *bits[: -count % MOST_INTERLEAVED if count > 2 else 0]])
+        picks = [at % count * here.width + at // count for at in range(access.width)]
+        _prefetch(group[0], here, access, whole.dtype, write=True)
+        control.store(access.address, shuffle(whole, whole, picks), access.mask)
+
+    def store(self, op: ir.Operation, here: Position, x: Lanes, indices: Indices) -> None:
+        dtype, mask = kernel.dtype_moved(op), here.condition(op, indices)
+        stored, base = narrow.in_memory(dtype), self.addresses[op.operands[0]]
+        is_for_all = mask is not None and not mask.width
+        with control.only_if(mask) if mask and is_for_all else contextlib.nullcontext():
+            access = here.locate(
+                base, stored, kernel.offset(op), indices, None if is_for_all else mask
+            )
+            _prefetch(op, here, access, stored, write=True)
+            x = x.first() if x.width > access.width else x.spread(access.width)
+            in_pairs = access.width and self.nest.vectors.paired
+            bits = narrow.to_pairs(x) if in_pairs else narrow.to_bits(x, dtype)
+            control.store(access.address, bits, access.mask)
+
+
+def _spacing(op: ir.Operation, here: Position) -> int:
+    """The stride of an access along the lanes, if it is a small one other than 1. Otherwise 0."""
+    step = expr.stride_of(kernel.offset(op), here.axis) if here.axis else None
+    return step if isinstance(step, int) and step != 1 and abs(step) <= MOST_INTERLEAVED else 0
 
 
 def _prefetch(
@@ -56,18 +138,6 @@ def _prefetch(
         for line in range(0, access.width * dtype.bytes, _CACHE_LINE):
             ahead = control.element(access.address, I8, here.index(distance + line, lane0=True))
             control.prefetch(ahead, write=write)
-
-
-def _load_spaced(op: ir.Operation, here: Position, base: ir.Value, dtype: DType) -> Lanes | None:
-    """For elements that run backwards or skip a few, a shuffle beats a gather."""
-    at = kernel.offset(op)
-    step = expr.stride_of(at, here.axis) if here.axis and here.mask is None else None
-    if not isinstance(step, int) or step in (0, 1) or abs(step) > _MAX_SPACING:
-        return None
-    places = [step * lane for lane in range(here.width)]
-    first = control.element(base, dtype, here.index(at + min(places), lane0=True))
-    run = control.load(first, dtype, max(places) - min(places) + 1)
-    return shuffle(run, run, [place - min(places) for place in places])
 
 
 class KeptRow:

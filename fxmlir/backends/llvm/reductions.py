@@ -47,7 +47,7 @@ class Reductions:
         )
 
     def accumulate(self, op: ir.Operation, here: Position, x: Lanes) -> None:
-        access = self._locate(op, here)
+        access = self.locate(op, here)
         so_far = control.load(access.address, self.accumulators[op].dtype, access.width)
         total = self._combiner(op)(so_far, x)
         control.store(
@@ -55,7 +55,7 @@ class Reductions:
         )
 
     def accumulate_product(self, op: ir.Operation, here: Position, a: Lanes, b: Lanes) -> None:
-        access = self._locate(op, here)
+        access = self.locate(op, here)
         so_far = control.load(access.address, self.accumulators[op].dtype, access.width)
         if here.mask is not None:
             a, b = where(here.mask, a, 0), where(here.mask, b, 0)
@@ -63,7 +63,7 @@ class Reductions:
         control.store(access.address, add(so_far, a.spread(here.width), b.spread(here.width)))
 
     def result(self, op: ir.Operation, here: Position) -> Lanes:
-        access = self._locate(op, here)
+        access = self.locate(op, here)
         total = control.load(access.address, self.accumulators[op].dtype, access.width)
         is_paired = self.vectors.paired and DOT not in op.attributes
         if total.width and is_paired:  # so that pairing changes no order of additions
@@ -71,7 +71,7 @@ class Reductions:
             total = shuffle(total, total, sorted(range(total.width), key=order.__getitem__))
         return total.fold(self._combiner(op)) if self.nest.across is None else total
 
-    def _locate(self, op: ir.Operation, here: Position) -> Access:
+    def locate(self, op: ir.Operation, here: Position) -> Access:
         running, across = self.accumulators[op], self.nest.across
         if across is None:
             return Access(running.address, running.width)

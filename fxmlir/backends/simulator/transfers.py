@@ -130,16 +130,18 @@ def _require_every_lane(op: Instruction, threads: Threads) -> None:
         raise Fault("the simulator does not know masks that leave out lanes")
 
 
-@instruction("shfl", "sync bfly idx")
+@instruction("shfl", "sync bfly idx up")
 def _shuffle(op: Instruction) -> Step:
     target, source, which, limit, _ = op.operands
-    if limit != WARP - 1 or isinstance(target, list):
+    if limit != (0 if "up" in op.modifiers else WARP - 1) or isinstance(target, list):
         raise op.unknown()
 
     def step(threads: Threads) -> None:
         _require_every_lane(op, threads)
         own, lane = np.arange(len(threads.active)), threads.read(which, 32) % WARP
         other = own ^ lane if "bfly" in op.modifiers else own - own % WARP + lane
+        if "up" in op.modifiers:
+            other = np.where(own % WARP < lane, own, own - lane)
         threads.write(target, threads.read_each(source, 32)[other])
 
     return step

@@ -69,6 +69,29 @@ def reduce(x: tl.tensor, kind: tl.constexpr, axis: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def logaddexp(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    low, high = _minimum(a, b), _maximum(a, b)
+    total = high + libdevice.log1p(libdevice.exp(low - high))
+    return tl.where(tl.abs(high) == float("inf"), high, total)
+
+
+@jit
+def scan(x: tl.tensor, kind: tl.constexpr, axis: tl.constexpr) -> tl.tensor:
+    if x.shape[axis] == 1:
+        return x
+    elif kind == "sum":
+        return tl.cumsum(x, axis)
+    elif kind == "prod":
+        return tl.associative_scan(x, axis, _multiply)
+    elif kind == "min":
+        return tl.associative_scan(x, axis, _minimum)
+    elif kind == "max":
+        return tl.associative_scan(x, axis, _maximum)
+    else:
+        return tl.associative_scan(x, axis, logaddexp)
+
+
+@jit
 def _level(
     x: tl.tensor, kind: tl.constexpr, axis: tl.constexpr, of_neighbours: tl.constexpr
 ) -> tl.tensor:

@@ -54,6 +54,15 @@ def reduce(x: Any, kind: str, axis: int) -> Any:
     return tree(x, kind, axis, axis)
 
 
+def scan(x: Any, kind: str, axis: int) -> Any:
+    block, combine = to_array(x), _COMBINE.get(kind, np.logaddexp)
+    return from_array(combine.accumulate(block, axis, dtype=block.dtype), x.dtype)
+
+
+def logaddexp(a: Any, b: Any) -> Any:
+    return from_array(np.logaddexp(to_array(a), to_array(b)), a.dtype)
+
+
 def scalar(x: Any) -> Any:
     return from_array(to_array(x).reshape(1), x.dtype, scalar=True)
 

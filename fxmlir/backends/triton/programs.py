@@ -41,9 +41,10 @@ class _TritonProgram:
         nests = kernel.nests(function)
         self.is_tunable = all(nest.style == "flat" for nest in nests)
         self._volumes = [
-            nest.reach(task)
+            volume
             for nest in nests
             for task in (*nest.named("kernel.store"), *nest.reductions)
+            for volume in nest.for_each_row(nest.reach(task))
         ]
         # Vector accesses need to know that a contiguous run's length is a multiple of the vector's.
         lengths = (t.shape[t.strides.index(1)] for t in self.interface.buffers if 1 in t.strides)

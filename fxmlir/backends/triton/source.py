@@ -1,5 +1,6 @@
 """The Triton source of a kernel: a function for each phase."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ from fxmlir.backends.triton.tuning import Tuning
 from fxmlir.backends.triton.writer import NestWriter
 from fxmlir.dialects import attributes, expr, kernel, ops, program
 from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import I32, I64
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects.tables import ROW_SIZE
 from fxmlir.dialects.tiles import Tile
 
 # Left out of the text that is run, where `device` may be its emulation instead.
@@ -43,29 +46,68 @@ def _signature(interface: Interface, *, wide: bool) -> dict[str, str]:
     seen: Counter[str] = Counter()
     signature = {}
     for role, buffer in zip(interface.roles, interface.buffers, strict=True):
-        pointer = f"*{spelling.TYPES[buffer.dtype][1]}"
+        pointer = f"*{spelling.TYPES[buffer.dtype.held_as or buffer.dtype][1]}"
         signature[f"{role}{seen[role]}"] = "i64" if role == "value" else pointer
         seen[role] += 1
     return signature | dict.fromkeys(interface.symbols, "i64" if wide else "i32")
 
 
-def _dispatch(names: Sequence[str], counts: Sequence[Size], arguments: str) -> list[str]:
-    """Hands each nest its own range of programs."""
+def _spell(atom: expr.Atom) -> str:
+    args = [expr.grouped(arg, _spell) for arg in atom.args]
+    if atom.kind in ("min", "max"):
+        return f"tl.{atom.kind}imum({', '.join(args)})"
+    return f"({f' {atom.kind} '.join(args)})" if args else atom
 
-    def spell(atom: expr.Atom) -> str:
-        args = [expr.grouped(arg, spell) for arg in atom.args]
-        if atom.kind in ("min", "max"):
-            return f"tl.{atom.kind}imum({', '.join(args)})"
-        return f"({f' {atom.kind} '.join(args)})" if args else atom
 
-    lines = []
-    start: Size = 0
-    for i, (name, count) in enumerate(zip(names, counts, strict=True)):
-        test = f"program < {expr.render(start + count, spell)}"
-        lines.append("    else:" if i == len(names) - 1 else f"    {'elif' if i else 'if'} {test}:")
-        lines.append(f"        {name}(program - {expr.grouped(start, spell)}, {arguments})")
-        start += count
-    return lines
+def _by_halves(starts: Sequence[Size], cases: Sequence[list[str]], depth: int = 1) -> list[str]:
+    """Runs the lines of the case in whose range of programs this one lies."""
+    indent, half = "    " * depth, len(cases) // 2
+    if not half:
+        return [indent + line for line in cases[0]]
+    return [
+        f"{indent}if program < {expr.render(starts[half], _spell)}:",
+        *_by_halves(starts[:half], cases[:half], depth + 1),
+        f"{indent}else:",
+        *_by_halves(starts[half:], cases[half:], depth + 1),
+    ]
+
+
+def _starts(counts: Sequence[Size]) -> list[Size]:
+    return list(itertools.accumulate(counts, initial=0))
+
+
+class _Part:
+    """A nest that shares its launch with others, or has a table, as a function of its own."""
+
+    def __init__(self, name: str, nest: Nest, tile: Tile, signature: Sequence[str]) -> None:
+        self.name, self.nest, self.signature = name, nest, signature
+        self.counts = nest.for_each_row(tile.programs)
+        touched = dict.fromkeys(op.operands[0].arg_number for op in nest.accesses)
+        self.buffers = [signature[at] for at in (nest.table.buffers[0] if nest.table else touched)]
+        self.symbols = list(attributes.get(nest.op.parent, program.KERNEL)["symbols"])
+
+    @property
+    def parameters(self) -> str:
+        return ", ".join(
+            ["program", *self.buffers, *self.symbols, *[ROW_SIZE] * bool(self.nest.table)]
+        )
+
+    def call(self, start: Size, *, wide: bool) -> list[str]:
+        if (table := self.nest.table) is None:
+            own = f"program - {expr.grouped(start, _spell)}"
+            return [f"{self.name}({', '.join([own, *self.buffers, *self.symbols])})"]
+        names = [f"{self.name}_{role}" for role in ("start", "size", *range(len(self.buffers)))]
+        starts, zero = (
+            [start + at for at in _starts(self.counts)],
+            spelling.constant(0, I64 if wide else I32),
+        )
+        rows = []
+        for first, size, positions in zip(starts, table.sizes, table.buffers, strict=False):
+            values = [f"{zero} + {expr.grouped(n, _spell)}" for n in (first, size)]
+            values += [self.signature[at] for at in positions]
+            rows.append([f"{name} = {value}" for name, value in zip(names, values, strict=True)])
+        arguments = ", ".join([f"program - {names[0]}", *names[2:], *self.symbols, names[1]])
+        return [*_by_halves(starts, rows, 0), f"{self.name}({arguments})"]
 
 
 def write(
@@ -94,16 +136,17 @@ def write(
         tiles = [tuning.applied_to(nest.tile) if tuning else nest.tile for nest in nests]
         start = ["    program = tl.program_id(0)" + ".to(tl.int64)" * wide]
         start += ["    device.follow_previous_kernel()"] * can_overlap(arch)
-        if len(nests) == 1:
+        pairs = enumerate(zip(nests, tiles, strict=True))
+        parts = [_Part(f"{name}_part{i}", *pair, list(signature)) for i, pair in pairs]
+        starts = _starts([sum(part.counts) for part in parts])
+        if len(nests) == 1 and nests[0].table is None:
             define(name, arguments, start + body(nests[0], tiles[0]))
         else:
-            parts = [f"{name}_part{i}" for i in range(len(nests))]
-            for part, nest, tile in zip(parts, nests, tiles, strict=True):
-                define(part, f"program, {arguments}", body(nest, tile))
-            define(
-                name, arguments, start + _dispatch(parts, [t.programs for t in tiles], arguments)
-            )
+            for part, tile in zip(parts, tiles, strict=True):
+                define(part.name, part.parameters, body(part.nest, tile))
+            calls = [part.call(at, wide=wide) for part, at in zip(parts, starts, strict=False)]
+            define(name, arguments, start + _by_halves(starts, calls))
         warps = max(tiles, key=lambda tile: (bool(tile.inner), tile.warps)).warps
-        phases.append(Phase(name, sum(tile.programs for tile in tiles), warps))
+        phases.append(Phase(name, starts[-1], warps))
     has_checks = any(nest.named("kernel.check") for nest in kernel.nests(function))
     return TritonCode("\n".join(lines) + "\n", signature, phases, has_checks)

@@ -71,6 +71,7 @@ _CALLS = {
     "divf": "{} / {}",
 }
 FOLDS = {"sum": "{} + {}", "prod": "{} * {}", "min": _CALLS["minimumf"], "max": _CALLS["maximumf"]}
+FOLDS["logsumexp"] = "device.logaddexp({}, {})"
 # On float32, Triton's defaults for these are approximations.
 _EXACT = {"divf": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 _FAST = {"sqrt": "tl.sqrt({})", "exp": "tl.exp({})"}

@@ -14,7 +14,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from fxmlir.backends.triton import spelling, trees
 from fxmlir.dialects import attributes, expr, fx, kernel, ops, sources, stages
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, I32
+from fxmlir.dialects.dtypes import BOOL, I32, I64
 from fxmlir.dialects.expr import Atom, Size
 from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.stages import Loop, Stage
@@ -39,9 +39,11 @@ class NestWriter:
         self.counts: Counter[str] = Counter()
         self.accumulators: dict[ir.Operation, str] = {}
         self.carries: dict[ir.Operation, tuple[str, str]] = {}  # finished runs' total, and a count
+        self.scanned: dict[ir.Operation, str] = {}  # what a scan has folded in earlier blocks
         self.last_source: str | None = None
         # A grid dimension that takes one point at a time is a scalar, not part of the blocks.
-        self.dims = [dim for dim in tile.grid if dim.block > 1] + list(tile.inner)
+        self.dims = [dim for dim in tile.grid if dim.block > 1]
+        self.dims += [] if nest.is_sequential else tile.inner
         self.ranges = nest.ranges.with_indices({dim.name: dim.extent for dim in tile.grid})
         ranged = {nest.axes[op].union(attributes.get(op, "axes", ())) for op in nest.body}
         self.combined = list(map(self.dims_of, ranged))
@@ -187,6 +189,8 @@ class NestWriter:
             if spelling.takes_literal(op) and numbers[1] is not None:
                 operands[1] = numbers[1]
             return self.define(stem, spelling.spell(op, operands, self.flags))
+        if op.name == "kernel.scan":
+            return self.scan(op, operands[0])
         extra = dict(zip(kernel.index_operands(op), operands, strict=True))
         if op.name == "kernel.when":
             return self.conjunction(self.tests(op, extra)) or ""
@@ -202,6 +206,32 @@ class NestWriter:
         address, mask = self.access(op, extra)
         return self.define(buffer, f"tl.load({address}{mask})")
 
+    def scan(self, op: ir.Operation, x: str) -> str:
+        kind, dims = attributes.get(op, "kind"), self.dims_of(self.nest.axes[op])
+        (dim,) = self.dims_of(frozenset([attributes.get(op, "axis")]))
+        axis, terms = self.frame(dims).index(dim), f"tl.broadcast_to({x}, {self.shape(dims)})"
+        x = self.define(kind, f"device.scan({terms}, {kind!r}, {axis})")
+        if not dim.looped:
+            return (
+                x
+                if kind != "sum" or not kernel.dtype_moved(op).is_float
+                else self.define(kind, f"{x} + 0.0")
+            )
+        self.line(
+            f"{(total := self.fresh(kind))} = " + spelling.FOLDS[kind].format(self.scanned[op], x)
+        )
+        dtype = kernel.dtype_moved(op)
+        least = spelling.constant(fx.identity("max", dtype), dtype)
+        last = f"tl.where({self.lanes(dim)} == {dim.block - 1}, {total}, {least})"
+        self.line(f"{self.scanned[op]} = device.reduce({last}, 'max', {axis})")
+        return total
+
+    def start_scan(self, op: ir.Operation, along: Dim) -> None:
+        dims = self.dims_of(self.nest.axes[op])
+        shape = [dim.block if dim in dims and dim is not along else 1 for dim in self.frame(dims)]
+        self.scanned[op] = self.fresh("scanned")
+        self.line(f"{self.scanned[op]} = {self.identity(op, str(shape))}")
+
     # Tasks
 
     def reduced(self, op: ir.Operation) -> list[Dim]:
@@ -212,13 +242,15 @@ class NestWriter:
         return spelling.constant(fx.identity(attributes.get(op, "kind"), dtype), dtype, shape)
 
     def perform(self, task: ir.Operation) -> None:
-        (source,) = self.nest.sources(task)
-        x = self.value(source)
+        x, *indices = map(self.value, self.nest.sources(task))
         if task.name == "kernel.store":
-            address, mask = self.access(task, {})
+            extra = dict(zip(kernel.index_operands(task), indices, strict=True))
+            address, mask = self.access(task, extra)
             if self.nest.is_in_place(task):  # another warp may hold a copy of these elements
                 self.line("tl.debug_barrier()")
             self.line(f"tl.store({address}, {x}{mask})")
+            if self.nest.is_sequential:  # and may load them again in the next step
+                self.line("tl.debug_barrier()")
         elif task.name == "kernel.check":
             dims = self.dims_of(self.nest.axes[task])
             mask_ = self.conjunction([test for dim in dims for test in self.in_range(dim)])
@@ -291,23 +323,34 @@ class NestWriter:
                 self.loop(loop)
             for op in looped:
                 self.finish(op, self.accumulated(op))
-            for task in stage.tasks:  # every load comes before a store that may overwrite it
-                self.value(self.nest.sources(task)[0])
-            for task in stage.tasks:
-                self.perform(task)
+            self.perform_all(stage.tasks)
+
+    def perform_all(self, tasks: Sequence[ir.Operation]) -> None:
+        if guard := next((task for task in tasks if task.name == "kernel.guard"), None):
+            self.line(f"if {self.value(*self.nest.sources(guard))}:")
+            with self.indented():
+                self.perform_all([task for task in tasks if task != guard])
+            return
+        for source in (source for task in tasks for source in self.nest.sources(task)):
+            self.value(source)  # every load comes before a store that may overwrite it
+        for task in tasks:
+            self.perform(task)
 
     def loop(self, loop: Loop) -> None:
-        (dim,) = self.dims_of(frozenset([loop.axis]))
+        dim = next(dim for dim in self.tile.inner if dim.name == loop.axis)
         if not dim.looped:
             self.run(loop.stages)
             return
         # A tile may hold chunks of different lengths, and a loop has one bound.
         varies = bool(self.dims_of(frozenset(expr.symbols(dim.extent))))
         stop = self.nest.sizes.upper(dim.extent) if varies else self.index(dim.extent)
-        start = self.fresh(f"{dim.name}_start")
+        start, tasks = self.fresh(f"{dim.name}_start"), list(stages.tasks_in(loop.stages))
+        for op in self.nest.scans_in(loop.axis, tasks):
+            self.start_scan(op, dim)
         self.line(f"for {start} in range(0, {stop}, {dim.block}):")
         with self.indented():
-            self.line(f"{dim.name} = {start} + {self.lanes(dim)}")
+            zero = spelling.constant(0, I64 if self.flags.wide else I32)
+            self.line(f"{dim.name} = {start} + {self.lanes(dim) if dim in self.dims else zero}")
             self.run(loop.stages)
 
     def write(self) -> list[str]:

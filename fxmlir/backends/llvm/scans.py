@@ -1,0 +1,63 @@
+"""Emits `kernel.scan`. Its running value is kept as a reduction's total is.
+
+Where lanes run along the scanned axis, each register is scanned in steps of 1, 2, 4, ... lanes, and
+then takes in the last lane of the register before it.
+"""
+
+import math
+
+from fxmlir import machine
+from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm.instructions import Instructions
+from fxmlir.backends.llvm.lanes import Lanes, apply, constant, joined, shuffle, where
+from fxmlir.backends.llvm.position import Position
+from fxmlir.backends.llvm.reductions import Reductions
+from fxmlir.dialects import attributes, fx, kernel
+from fxmlir.dialects.bindings import ir
+
+
+class Scans:
+    def __init__(self, reductions: Reductions, instructions: Instructions) -> None:
+        self.reductions, self.instructions, self.nest = reductions, instructions, reductions.nest
+
+    def _lanes_in_register(self, op: ir.Operation) -> int:
+        axis, most = (
+            attributes.get(op, "axis"),
+            machine.vector_bits() // kernel.dtype_moved(op).bits,
+        )
+        return min(self.nest.vectors.lanes[axis], most)
+
+    def start(self, op: ir.Operation, here: Position) -> None:
+        nest = self.nest
+        width = self._lanes_in_register(op) if nest.style == "rows" else 0
+        self.reductions.start(op, here, nest.vectors.lanes[nest.across] if nest.across else width)
+
+    def _combine(self, kind: str, a: Lanes, b: Lanes) -> Lanes:
+        if kind != "logsumexp":
+            return apply(fx.POINTWISE[fx.REDUCTIONS[kind]].name, a, b)
+        low, high, call = apply("min", a, b), apply("max", a, b), self.instructions.library
+        total = high + call("math.log1p", [call("math.exp", [low - high])])
+        return where(apply("eq", apply("abs", high), math.inf), high, total)
+
+    def advance(self, op: ir.Operation, here: Position, x: Lanes) -> Lanes:
+        kind, access = attributes.get(op, "kind"), self.reductions.locate(op, here)
+        running, identity = (
+            control.load(access.address, x.dtype, access.width),
+            fx.identity(kind, x.dtype),
+        )
+        x = x.spread(here.width) if here.mask is None else where(here.mask, x, identity)
+        if self.nest.style != "rows":
+            control.store(access.address, running := self._combine(kind, running, x))
+            return running
+        count, pieces = access.width, []
+        nothing = constant(identity, x.dtype, count)
+        for start in range(0, x.width, count):
+            piece = shuffle(x, x, range(start, start + count))
+            for gap in (1 << level for level in range(count.bit_length() - 1)):
+                earlier = shuffle(nothing, piece, range(count - gap, 2 * count - gap))
+                piece = self._combine(kind, earlier, piece)
+            pieces.append(self._combine(kind, running, piece))
+            # Not the last lane of that, whose shuffle the next register would have to wait for.
+            running = self._combine(kind, running, shuffle(piece, piece, [count - 1] * count))
+        control.store(access.address, running)
+        return joined(pieces)
