@@ -33,7 +33,15 @@ def after_no_grad(x, write):
     return x.view_as(x)
 
 
-NAMES = {"torch": torch, "F": F, "after_no_grad": after_no_grad}
+def places(y, most):
+    return (y.flatten()[:5] > 0) * most
+
+
+def apart(x, dim):
+    return torch.arange(x.shape[dim] - 1, -1, -2, device=x.device)
+
+
+NAMES = {"torch": torch, "F": F, "after_no_grad": after_no_grad, "places": places, "apart": apart}
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,13 @@ def sums_exactly(x, y):
     return exact or not x.is_floating_point()
 
 
+def multiplies_exactly(x, y):
+    """Sums of their products are exact in float32, and so are the same in any order."""
+    both = torch.cat([x.flatten().double(), y.flatten().double()])
+    is_whole = torch.equal(both, both.round()) and bool(both.isfinite().all())
+    return is_whole and both.square().sum() < (2**7 if x.element_size() < 4 else 2**21)
+
+
 def is_moderate(x, y):
     return x.is_floating_point() and bool((finite_part(x).abs() <= 16).all())
 
@@ -112,6 +127,10 @@ def is_writable(x, y):
         .unique()
         .numel()
     )
+
+
+def are_writable(x, y):
+    return is_writable(x, y) and is_writable(y, x) and torch.bool not in (x.dtype, y.dtype)
 
 
 def is_writable_from_y(x, y):
@@ -164,8 +183,74 @@ MOVES = [
     *steps("x.slice_scatter(x[{at}{i}:] * 2, {a}, {i})", "x.select_scatter(x[{at}0], {a}, {i})"),
     *steps("x.index_select({a}, (y.flatten()[:5] > 0) * {i})", "x.gather({a}, (x > 0) * {i})"),
     *steps("x[{at}(y.flatten()[:7] > 0) * {i} - 1]", "F.embedding((y > 1).long(), x)"),
-    *steps("x.cumsum({a})", holds=sums_exactly),  # stays native, between kernels
+    *steps("x.sort({a}).values + 0"),  # stays native, between kernels
 ]
+# `places` has duplicates, and `apart` has none.
+SCATTERS = [
+    *steps("x.index_copy({a}, apart(x, {a}), x.narrow({a}, 0, apart(x, {a}).shape[0]) * 2)"),
+    *steps("x.index_fill({a}, places(y, {i}) - 1, {n})", "x.scatter({a}, (x > 0) * {i}, {n})"),
+    *steps("x.index_put((apart(x, 0),), x[:1] * 3)", "x.index_put((x > 0,), x.new_ones(()))"),
+    *steps("x.scatter_reduce({a}, (x > 0) * {i}, x.flip({a}), 'amax', include_self={keep}) + 0"),
+    *steps(
+        "x.index_add({a}, places(y, {i}), x.index_select({a}, places(y, 0)))", holds=sums_exactly
+    ),
+    *steps("x.scatter_add({a}, (x > 0) * {i}, x) + 0", holds=sums_exactly),
+    *steps("x.index_put((places(y, 1),), x[-1:], accumulate=True)", holds=sums_exactly),
+    *steps(
+        "x.index_copy_({a}, apart(x, {a}), x.narrow({a}, 0, apart(x, {a}).shape[0]) * 2)",
+        holds=is_writable,
+    ),
+    *steps(
+        "x.scatter_({a}, (x > 0) * {i}, {n})",
+        "x.index_fill_({a}, places(y, {i}), 1)",
+        holds=is_writable,
+    ),
+]
+SCANS = [
+    *steps("x.cumsum({a})", "x.cumsum({a}) - x.cumsum({a})[{at}-1:]", holds=sums_exactly),
+    *steps(
+        "x.flip({a}).cumsum({a}).flip({a})", "x.cumsum({a}).cummax({b}).indices", holds=sums_exactly
+    ),
+    *steps(
+        "x.cummax({a}).values + 0",
+        "x.cummin({a}).indices",
+        "torch.where(x > 0, 1.0, -1.0).cumprod({a})",
+    ),
+    *steps(
+        "x.topk({n}, {a}, largest={keep}).values + 0", "x.gather({a}, x.topk({n}, {a}).indices) + 0"
+    ),
+]
+WINDOWS = [
+    *steps("F.max_pool2d(x, ({k}, {n}), {n}, ({k} // 2, 0), ceil_mode={keep}) + 0"),
+    *steps(
+        "F.max_pool2d(x, {k}, {n}, return_indices=True)[1]", "F.max_pool1d(x, {k}, 1, 0, {n}) + 0"
+    ),
+    *steps("F.adaptive_max_pool2d(x, ({k}, {n}), True)[1]", "F.interpolate(x, scale_factor={n})"),
+    *steps("F.interpolate(x, size={k} + {n})", "x.unfold({a}, {k}, {n}).amax(-1) + 0"),
+    *steps(
+        "F.avg_pool2d(x, {k}, {n}, {k} // 2, {keep}, divisor_override=4) + 0", holds=sums_exactly
+    ),
+    *steps(
+        "torch.view_as_real(torch.complex(x, y).conj().flip({a}) * torch.complex(y, x)) + 0",
+        holds=multiplies_exactly,
+    ),
+    *steps("x.to(torch.uint16).view(torch.int16)", "x.to(torch.uint32).to({f})", holds=fits_a_byte),
+    *steps("x.to(torch.float8_e8m0fnu).float()"),
+]
+LISTS = [
+    *steps("torch._foreach_add([x, y], [x, y], alpha=2)[{keep}]", "torch._foreach_neg([y, x])[1]"),
+    *steps(
+        "after_no_grad(x, lambda x=x, y=y: torch._foreach_mul_([x, y, x], 2))", holds=are_writable
+    ),
+]
+# Only with products="fused".
+PRODUCTS = steps(
+    "x @ y.mT + 0",
+    "x.mT @ y + 0",
+    "F.linear(x, y, y[:, 0]) + 0",
+    "(x * 2) @ x.mT - 1",
+    holds=multiplies_exactly,
+)
 REDUCTIONS = [
     *steps("x.sum({dims}, keepdim={keep})", "x.sum()", "x.sum({a})", holds=sums_exactly),
     *steps("x - x.sum({dims}, keepdim=True)", "y * x.sum({a}, keepdim=True)", holds=sums_exactly),
@@ -199,6 +284,7 @@ CLOSE = [
     *steps("torch.linalg.vector_norm(x, 2, {dims})", holds=is_tame, exact=False),
 ]
 _FAMILIES = [ARITHMETIC, VIEWS, REDUCTIONS, MOVES, WRITES, ARITHMETIC, VIEWS, REDUCTIONS, CLOSE]
+_FAMILIES += [SCATTERS, SCANS, WINDOWS + LISTS, PRODUCTS]
 
 
 @dataclass(frozen=True)
@@ -244,6 +330,10 @@ class Program:
         names = dict(NAMES)
         exec(self.source, names)
         return names["f"]
+
+    @property
+    def options(self):
+        return {"products": "fused"} if re.search(r" @ |F\.linear", self.source) else {}
 
     def arguments(self):
         return tuple(spec.make(self.seed + i) for i, spec in enumerate(self.inputs))
@@ -331,7 +421,9 @@ def _inputs(draw, large):
 @st.composite
 def programs(draw, large=False):
     """Large ones mostly reduce, along sizes at which schedules split, loop and leave a tail."""
-    families, most_steps = ([REDUCTIONS, CLOSE] * 3 + _FAMILIES, 6) if large else (_FAMILIES, 12)
+    families, most_steps = (
+        ([REDUCTIONS, CLOSE] * 3 + [SCANS] + _FAMILIES, 6) if large else (_FAMILIES, 12)
+    )
     inputs, seed = draw(_inputs(large)), draw(st.integers(0, 999))
     values = list(Program(inputs, seed, (), (), ()).arguments())
     lines, usable, close = [], list(range(len(values))), []

@@ -96,9 +96,18 @@ def agree(fast, program, target, calls=4, strides=True):
             other = other.resized({})
 
 
-EXCUSES = ("scan", "its result has gaps", "indexes an empty dimension", "writes to an expanded")
+EXCUSES = ("sort", "its result has gaps", "indexes an empty dimension", "writes to an expanded")
 EXCUSES += ("control flow", "no node of the graph gives the size")  # a block, and ops inside one
 EXCUSES += ("its index may be too large",)  # for a gather, where dynamic sizes cannot be compared
+
+
+EXCUSES += (
+    "matrix product",
+    "scatter: a GPU",
+    "scan: a few long",
+    "resampling",
+    "scatter: it has no",
+)
 
 
 def assert_fused(fast):
@@ -109,7 +118,8 @@ def assert_fused(fast):
 
 def check_static(program, target):
     inputs = duplicate(program.arguments(), device_of(target))
-    fast, _ = fxmlir.fuse(Recorder().trace(program.function, inputs), target=target, strict=True)
+    graph = Recorder().trace(program.function, inputs)
+    fast, _ = fxmlir.fuse(graph, target=target, strict=True, **program.options)
     with detours() as left:
         agree(assert_fused(lean(fast) if program.seed % 4 else fast), program, target)
     # A GPU's launch leaves a misaligned view to Python, which copies it.
@@ -176,9 +186,9 @@ def check_dynamic(program, target):
         hypothesis.reject()  # export itself fails on it, changes it, or records other strides
     way = zlib.crc32(repr(program).encode()) % 3
     if way == 0:
-        fast = fxmlir.fuse(graph, target=target, strict=True)[0]
+        fast = fxmlir.fuse(graph, target=target, strict=True, **program.options)[0]
     else:
-        options = {"dynamic_shapes": sizes, "target": target, "strict": True}
+        options = {"dynamic_shapes": sizes, "target": target, "strict": True, **program.options}
         fast = fxmlir.compile(program.function, inputs, **options)
     fast = assert_fused(saved_and_loaded(fast) if way == 2 else fast)
     agree(fast, program, target)

@@ -342,7 +342,9 @@ def _writes_memory(op: ir.Operation) -> bool:
 
 def _is_host_scalar(operand: ir.Value, user: ir.Operation) -> bool:
     type_, results = types.type_of(operand), types.tensors_in(types.type_of(user.result))
-    return isinstance(type_, Tensor) and type_.is_host_scalar_on(results[-1].device)
+    return isinstance(type_, Tensor) and any(
+        type_.is_host_scalar_on(x.device) for x in results[-1:]
+    )
 
 
 def _is_read_from_host(x: Value, user: ir.Operation) -> bool:

@@ -99,14 +99,12 @@ def _in_training(
         return site.per_device(lambda: statistic.round_to(held_in).widen(), lambda: statistic)
 
     x, dims = x.widen(), [0, *range(2, x.rank)]
-    exact, _, squares = moments(x, dims)
-    mean = kept(exact)
-    if held_in.is_narrow_float:  # then eager measures from the rounded mean
-        squares = kept(squares + (mean - exact) * (mean - exact) * count(x, dims))
-    inverse = kept(apply("rsqrt", squares / count(x, dims) + eps))
+    mean, _, squares = moments(x, dims)
+    mean, squares = kept(mean), kept(squares)
+    inverse = kept(apply("rsqrt", kept(squares / count(x, dims)) + eps))
     scale = _affine(inverse, weight and _per_channel(x, weight), None)
     found = [_affine(x - mean, scale, bias and _per_channel(x, bias)), mean, inverse]
-    for old, new in zip(running, (mean, squares / (count(x, dims) - 1)), strict=True):
+    for old, new in zip(running, (mean, kept(squares / (count(x, dims) - 1))), strict=True):
         if old is not None:
             blend = momentum * new.reshape(old.shape) + (1 - momentum) * old.to(x.dtype)
             found.append(blend.round_to(old.dtype))
