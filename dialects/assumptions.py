@@ -4,7 +4,7 @@ Tracing takes every dynamic size to be at least 2, and every input to have its e
 guards on neither. Most ops do not care, but `squeeze` of a size that turns out to be 1 does.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 from fxmlir.dialects import attributes
@@ -22,11 +22,10 @@ class Case:
     node: str
     sizes: Mapping[str, int] = field(default_factory=dict)  # each is 0, 1 or `MORE`
     other_strides: bool = False  # in place of sizes: any input has other strides than its example
-
-    overlap: bool = False  # likewise: an input or a buffer that is written overlaps another
+    written: Sequence[str] = ()  # likewise: one of these inputs or buffers overlaps any other
 
     def includes(self, other: "Case") -> bool:
-        same_kind = (self.other_strides, self.overlap) == (other.other_strides, other.overlap)
+        same_kind = (self.other_strides, self.written) == (other.other_strides, other.written)
         return same_kind and self.sizes.items() <= other.sizes.items()
 
 
@@ -50,6 +49,6 @@ def takes_inputs_apart(function: ir.Operation) -> bool:
 def write(function: ir.Operation, cases: list[Case]) -> None:
     if cases:
         entries = [
-            {k: v for k, v in asdict(c).items() if v or k != "overlap"} for c in merged(cases)
+            {k: v for k, v in asdict(c).items() if v or k != "written"} for c in merged(cases)
         ]
         attributes.put(function, BREAKS_WHEN, entries)

@@ -6,6 +6,9 @@
 is unregistered, as native ops are, because IRDL gives all of a variadic op's operands one type.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 from fxmlir.dialects import attributes, ops, program, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import Unsupported
@@ -13,6 +16,17 @@ from fxmlir.dialects.ops import require
 
 # A kernel with more takes its tensors in lists, since torch's ops have at most 64 arguments.
 MOST_TENSORS = 56
+
+
+def in_lists(args: Sequence[Any], tensors: int, written: int) -> list[list[Any]]:
+    """The tensors that such a kernel only reads, those that it writes, and its sizes."""
+    read = tensors - written
+    return [list(args[:read]), list(args[read:tensors]), list(args[tensors:])]
+
+
+def flat(args: Sequence[Any]) -> list[Any]:
+    """The arguments of a kernel's op, in the order of its function's."""
+    return [x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg])]
 
 
 def verify(op: ir.Operation) -> None:

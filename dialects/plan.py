@@ -134,6 +134,12 @@ def _verify_product(op: ir.Operation) -> None:
         types.tensor_of(value)
 
 
+def _verify_apart(op: ir.Operation) -> None:
+    """Checks that none of the tensors in `written` overlaps any other operand."""
+    for value in op.operands:
+        types.tensor_of(value)
+
+
 def _verify_host(op: ir.Operation) -> None:
     """Calls Python. `plan.reason` says why nothing else will do."""
     callee(op)
@@ -238,6 +244,7 @@ _OPS = {
     "plan.launch": _Definition(_verify_launch, results=None, is_native=None),
     "plan.library": _Definition(_verify_library, results=None),
     "plan.product": _Definition(_verify_product),
+    "plan.apart": _Definition(_verify_apart, results=0),
     "plan.view": _Definition(_verify_view),
     "plan.size": _Definition(_verify_size),
     "plan.host": _Definition(_verify_host, is_native=False),

@@ -21,6 +21,7 @@ RESULTS = "fx.results"  # on a call: for each tensor result, the node that it is
 BOUNDARY = "fx.boundary"  # on a call: why it is apart from the kernels that feed it
 CUTS = "fx.cuts"  # on a call: for each of those reasons, the node whose value crosses over
 WRITTEN = "fx.written"  # on a call: the nodes whose writes it does
+WRITTEN_TO = "fx.written_to"  # likewise: the position of the operand that each of them writes
 HOLDS = "fx.holds"  # like RESULTS, for a result that has a node's value in a layout of its own
 DEVICE = "fx.device"  # on a primitive or a call, unless it is the module's
 UNKNOWN_SIZE = 256  # what a size with no example is taken to be
@@ -54,6 +55,7 @@ class Settings:
     autocast: Mapping[str, str] = field(default_factory=dict)  # its dtype, by kind of device
     inputs_are_guarded: bool = False  # against other strides, and sizes 0 and 1, as by Dynamo
     inputs_may_be_apart: bool = False  # whether a graph may take it that none overlap
+    overlapping_inputs: tuple[str, ...] = ()  # those that did in the example
     symbols: Symbols = field(default_factory=dict)
 
     @classmethod

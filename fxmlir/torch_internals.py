@@ -339,6 +339,7 @@ def through_aot_autograd(
     compiled: Any,
     decompositions: dict[OpOverload, Any],
     *,
+    before_partition: Callable[[torch.fx.GraphModule], None],
     cache_tag: str,
     may_cache: bool,
 ) -> Callable[..., Any]:
@@ -361,12 +362,16 @@ def through_aot_autograd(
     def compiler(kind: str) -> Any:
         return SerializableAOTDispatchCompiler(compiled, functools.partial(compile_as, kind))
 
+    def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        before_partition(joint)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
     backend = aot_autograd(
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
         inference_compiler=compiler("inference"),
         decompositions=decompositions,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     is_ahead_of_time = config.bundled_autograd_cache and config.bypass_autograd_cache_key
@@ -381,6 +386,19 @@ def through_aot_autograd(
     with cast(Any, config).patch(changes), tagged:
         function = backend(graph, inputs)
     return BundledAOTAutogradSerializableCallable(function) if is_ahead_of_time else function
+
+
+def has_memory_budget(joint: torch.fx.GraphModule) -> bool:
+    """Whether a user has told the partitioner how much of the activations to keep."""
+    from torch._functorch import config
+
+    is_marked = any("memory_budget" in node.meta for node in joint.graph.nodes)
+    return is_marked or config.activation_memory_budget != 1
+
+
+def is_wrapped(x: torch.Tensor) -> bool:
+    """Whether it is one of `vmap` or `grad`, which has no storage."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(x))
 
 
 def graph_to_bytes(graph: torch.fx.GraphModule, meta_keys: Container[str]) -> bytes:

@@ -4,7 +4,6 @@
 - A write whose old storage is never looked at again is marked private, and is then as good as pure.
 - An op whose storage is written or returned is marked as needing storage of its own.
 - A `reshape` or the like is marked if it matters whether it gives a view or a copy.
-- A graph that writes several inputs takes it that they do not overlap.
 - Asserts and size queries that the types answer no longer hold on to their tensors.
 """
 
@@ -28,14 +27,14 @@ def run(module: ir.Operation) -> None:
                 op.erase()
             elif op.name in _SIZE_QUERIES:
                 _detach_size_query(op, settings)
-        _take_inputs_apart(function, settings)
         update(function)
 
 
-def _take_inputs_apart(function: ir.Operation, settings: program.Settings) -> None:
+def take_inputs_apart(function: ir.Operation, settings: program.Settings) -> None:
     """Where several are written, and each write would otherwise have to wait for the one before.
 
-    AOTAutograd has made one input of any that overlap. Elsewhere a call is checked for it.
+    AOTAutograd has made one input of any that overlap. Elsewhere a call is checked for it, by nodes
+    that only a fused graph has, so no rewrite may rely on this.
     """
     if not settings.inputs_may_be_apart or assumptions.takes_inputs_apart(function):
         return
@@ -47,12 +46,14 @@ def _take_inputs_apart(function: ir.Operation, settings: program.Settings) -> No
         op.name.startswith("py.") and native.aliased(op) and not native.is_pure(op) for op in body
     )
     is_opaque |= any(attributes.get(op, native.EFFECT) == native.UNKNOWN for op in body)
-    if len(writers) > 1 and not is_opaque:
+    overlaps = any(native.name_of(root) in settings.overlapping_inputs for root in writers)
+    if len(writers) > 1 and not is_opaque and not overlaps:
         function.attributes[assumptions.INPUTS_ARE_APART] = ir.UnitAttr.get()
-        case = assumptions.Case(native.node_of(next(iter(writers.values()))), overlap=True)
-        assumptions.write(
-            function, assumptions.read(function) + [case] * (not settings.inputs_are_guarded)
-        )
+        if not settings.inputs_are_guarded:
+            names = tuple(map(native.name_of, writers))
+            case = assumptions.Case(native.node_of(next(iter(writers.values()))), written=names)
+            assumptions.write(function, [*assumptions.read(function), case])
+        update(function)
 
 
 def update(function: ir.Operation) -> None:

@@ -36,6 +36,7 @@ PASSES = {
     "call-libraries": Pass(
         "hand large products and convolutions to a library", "rewrite.libraries"
     ),
+    "split-ops": Pass("write list ops and dropout as the ops they run", "rewrite.splitting"),
     "fold-constants": Pass("mark what depends only on weights", "rewrite.constants"),
     "decompose": Pass(
         "rewrite ATen ops into fx primitives",

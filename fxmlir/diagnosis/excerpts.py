@@ -48,7 +48,9 @@ class Original:
         self._module = module.clone(ip=False).operation
         manager.run(self._module, ["effects"], verify=False)
         function = program.graphs(self._module)[position]
-        self.settings, self._aliasing = program.Settings.read(module), Aliasing(function)
+        self.settings = program.Settings.read(module)
+        effects.take_inputs_apart(function, self.settings)
+        self._aliasing, self._done = Aliasing(function), set[ir.Value]()
         made = [op.results[0] for op in ops.children(function) if op.results]
         values = [*ops.body(function).arguments, *made]
         self._positions = {value: at for at, value in enumerate(values)}
@@ -62,12 +64,26 @@ class Original:
         `in_place` says that it ran over its first operand there, whatever it does here.
         """
         if name in self.values and (op := ops.producer(self.values[name])) is not None:
+            self._done.add(op.result)
             first = {self._aliasing.storage(op.operands[0])} if in_place else set()
             if storages := self._aliasing.writes(op) | first:
                 self._writes.append((name, storages))
 
+    def is_in_place(self, name: str) -> bool:
+        """Whether a node's value is the real tensor that it has written."""
+        op = ops.producer(self.values[name]) if name in self.values else None
+        return (
+            op is not None
+            and _returns_its_operand(op)
+            and types.tensor_of(op.result).dtype.bits > 0
+        )
+
     def _read(self, value: ir.Value, at: int) -> Read:
-        """What the op at a position sees as an operand."""
+        """What the op at a position sees as an operand. A write that is yet to be done stays."""
+        if (op := ops.producer(value)) is not None and _returns_its_operand(op):
+            write = op.operands[1] if op.name == "fx.after" else value
+            if write not in self._done:
+                return Read(value)
         while (op := ops.producer(value)) is not None and _returns_its_operand(op):
             value = op.operands[0]
         storage = self._aliasing.storage(value)
@@ -115,7 +131,9 @@ class Original:
             )
 
         module = ir.Module.create()
-        dataclasses.replace(self.settings, failed_nodes=()).write(module.operation)
+        dataclasses.replace(self.settings, failed_nodes=(), inputs_may_be_apart=False).write(
+            module.operation
+        )
         with ir.InsertionPoint(module.body):
             function = ops.create_function(
                 "graph", [read.value.type for read in inputs], list(map(location, inputs))

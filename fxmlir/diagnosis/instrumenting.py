@@ -80,7 +80,7 @@ class _Instrumenter:
         return copy
 
     def claim(
-        self, node: Node, subject: str, original: Original, wanted: list[tuple[str, int | None]]
+        self, node: Node, subject: str, original: Original, wanted: list[tuple[str, int]]
     ) -> Claim:
         """About nodes, each with its position among the results. `node` gets the inputs for it."""
         excerpt = original.excerpt(list(dict(wanted)), self.available)
@@ -103,9 +103,13 @@ class _Instrumenter:
         assert kernel is not None
         stored = attributes.get(call, program.RESULTS)
         names = stored if original is None else _nodes_given(call, original)
-        write = ops.node_name(call.location) if kernel.signature.written else None
-        positions: dict[str, int | None] = {name: i for i, name in enumerate(names) if name}
-        positions |= {write: None} if write else {}
+        writes, targets = (
+            attributes.get(call, k, ()) for k in (program.WRITTEN, program.WRITTEN_TO)
+        )
+        positions = {name: i for i, name in enumerate(names) if name}
+        for at, write in dict(zip(targets, writes, strict=True)).items():
+            if original is not None and original.is_in_place(write):
+                positions[write] = len(names) + at
         check = None
         if positions and original is not None:
             wanted = list(positions.items())
@@ -115,7 +119,7 @@ class _Instrumenter:
                 self.partial[self.exported.values[value]] = kernel.signature.name
             elif is_stored or name not in self.available:
                 self.available[name] = self.exported.values[value]
-        if write:
+        for write in dict.fromkeys(writes):
             self.ran(write, node)
         return check
 

@@ -19,7 +19,7 @@ from fxmlir import torch_internals
 from fxmlir.diagnosis import examples, reproducers, tolerance
 from fxmlir.diagnosis.cuda_eager import CudaArithmetic
 from fxmlir.diagnosis.tolerance import Difference
-from fxmlir.dialects import native, ops, program, types
+from fxmlir.dialects import calls, native, ops, program, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
 from fxmlir.dialects.errors import CompileError
@@ -89,7 +89,7 @@ class Result:
 
     node: str
     source: str | None
-    position: int | None  # among the results; None for the argument that a kernel writes
+    position: int  # among the results, which a kernel's arguments follow
 
 
 @dataclass(frozen=True)
@@ -157,12 +157,10 @@ class Check(torch.nn.Module):
 class KernelCheck(Check):
     def forward(self, args: Sequence[Any], inputs: Sequence[Any], **options: Any) -> Any:
         kernel = kernels.named(self.claim.subject)
-        written = [args[position] for position in kernel.signature.written]
-        inputs = examples.duplicate(inputs) if written else inputs
+        inputs = examples.duplicate(inputs) if kernel.signature.written else inputs
         returned = kernel.op(*args, **options)
-        made = returned if isinstance(returned, tuple) else (returned,)
-        positions = (result.position for result in self.claim.results)
-        self.compare([written[0] if at is None else made[at] for at in positions], inputs)
+        tensors = calls.flat([() if returned is None else returned, *args])
+        self.compare([tensors[result.position] for result in self.claim.results], inputs)
         return returned
 
 

@@ -23,7 +23,7 @@ from fxmlir.driver.fusion import Fusion
 from fxmlir.driver.open_graph import OpenGraph, Step
 from fxmlir.driver.untyped import with_untyped_nodes
 from fxmlir.dumps import Dumps
-from fxmlir.frontend import autocast, copies, effects, exporter, inference, strides
+from fxmlir.frontend import autocast, copies, effects, exporter, inference, overlap, strides
 from fxmlir.options import Options
 from fxmlir.report import Report
 from fxmlir.runtime import guarded
@@ -171,6 +171,7 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
                 "Make it with torch.export.export or make_fx, or run FakeTensorProp on it."
             )
         step, failures = self._step(root, path, options), list[str]()
+        step = Step(options, dataclasses.replace(step.settings, **overlap.settings_for(root)))
         with self._working():
             fused = self._fuse(root, path, step, failures)
         if FROM_DYNAMO not in root.meta:
@@ -215,9 +216,8 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
                 for inner, body in effects.bodies(node, root).items():
                     if inner not in children and _has_values(body):
                         state = autocast.inside(node, dict(step.settings.autocast))
-                        within = Step(
-                            step.options, dataclasses.replace(step.settings, autocast=state)
-                        )
+                        changes = {"autocast": state, "inputs_may_be_apart": False}
+                        within = Step(step.options, dataclasses.replace(step.settings, **changes))  # type: ignore[arg-type]
                         fused = self._fuse(body, f"{path}.{inner}", within, failures, symbols)
                         children[inner] = fused.module
                         report, cases = report + fused.report, cases + fused.cases

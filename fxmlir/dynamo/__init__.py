@@ -1,12 +1,13 @@
 """`torch.compile(backend="fxmlir")`: a pipeline on each graph that AOTAutograd makes."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
 from fxmlir import pipeline, torch_internals
-from fxmlir.dynamo import caching
+from fxmlir.dynamo import caching, saving
 from fxmlir.dynamo.compiler import Compiler
 from fxmlir.frontend import statistics, strides, upsampling
 from fxmlir.options import unknown
@@ -47,6 +48,7 @@ def backend(
             example_inputs,
             caching.TracedGraph,
             statistics.DECOMPOSITIONS,
+            before_partition=functools.partial(saving.choose, settings=compiler.options.settings),
             cache_tag=caching.tag(graph_module, compiler),
             may_cache=not pipeline.has_fx_transforms(compiler.steps),
         )

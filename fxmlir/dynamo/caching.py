@@ -24,6 +24,7 @@ from torch.fx import GraphModule
 from fxmlir import pipeline, torch_internals
 from fxmlir.dialects import errors
 from fxmlir.dialects.errors import CompileError
+from fxmlir.dynamo import saving
 from fxmlir.dynamo.compiler import Compiler
 from fxmlir.dynamo.freezing import Boxed
 from fxmlir.frontend import statistics, strides, upsampling
@@ -50,7 +51,7 @@ def _version() -> str:
         parts = [importlib.metadata.version("fxmlir")]
     except importlib.metadata.PackageNotFoundError:
         parts = []
-    modules = statistics, strides, upsampling, torch_internals, sys.modules[__name__]
+    modules = saving, statistics, strides, upsampling, torch_internals, sys.modules[__name__]
     with contextlib.suppress(OSError):
         parts += map(inspect.getsource, modules)
     return "\n".join(parts)

@@ -17,6 +17,7 @@ from fxmlir.dialects import expr, native, ops
 from fxmlir.dialects.assumptions import MORE, Case
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.solving import Bindings
+from fxmlir.frontend import overlap
 from fxmlir.frontend.sizes import SizeNodes
 
 
@@ -47,6 +48,14 @@ def check_strides(x: torch.Tensor, strides: Sequence[int], message: str) -> None
         raise BrokenAssumption(message)
 
 
+def check_apart(
+    written: Sequence[torch.Tensor], read: Sequence[torch.Tensor], message: str
+) -> None:
+    spans = [overlap.span(x, x.data_ptr()) for x in (*written, *read)]
+    if overlap.overlapping(spans, range(len(written))):
+        raise BrokenAssumption(message)
+
+
 _library = torch.library.Library("fxmlir_checks", "DEF")
 FUNCTIONS: dict[Any, Callable[..., None]] = {}  # what each op runs
 
@@ -62,6 +71,7 @@ def _define(schema: str, function: Callable[..., None]) -> Any:
 
 _SIZES = _define("sizes(SymInt[] sizes, str cases, bool of_inputs) -> ()", check_sizes)
 _STRIDES = _define("strides(Tensor x, SymInt[] strides, str message) -> ()", check_strides)
+_APART = _define("apart(Tensor[] written, Tensor[] read, str message) -> ()", check_apart)
 
 
 def describe(case: Case, bindings: Bindings[ir.Value]) -> str:
@@ -74,6 +84,8 @@ def describe(case: Case, bindings: Bindings[ir.Value]) -> str:
         dim = "" if binding.dim is None else f".shape[{binding.dim}]"
         return native.name_of(binding.holder) + dim
 
+    if case.written:
+        return "a tensor that the graph writes overlaps another of its inputs"
     parts = [f"{name(s)} is {'more than 1' if n == MORE else n}" for s, n in case.sizes.items()]
     return " and ".join(parts) or "an input has other strides than its example"
 
@@ -106,6 +118,17 @@ class _Inserter:
         wanted = [torch_types.size_to_torch(s, symbols, self.sizes.compute) for s in strides]
         self.add(_STRIDES, x, wanted, self.message(case))
 
+    def check_apart(self, case: Case) -> None:
+        inputs, held = (self.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
+        paths = {node.target for node in held if node.name in case.written}
+        tensors: tuple[list[Node], list[Node]] = [], []
+        for node in (*inputs, *{node.target: node for node in held}.values()):
+            is_input = node.op == "placeholder"
+            if isinstance(node.meta.get("val"), torch.Tensor):
+                is_written = node.name in case.written if is_input else node.target in paths
+                tensors[not is_written].append(node if is_input else self.graph.node_copy(node))
+        self.add(_APART, *tensors, self.message(case))
+
     def run(self, cases: Sequence[Case]) -> None:
         positions = {node: at for at, node in enumerate(self.graph.nodes)}
         inputs = self.graph.find_nodes(op="placeholder")
@@ -115,15 +138,17 @@ class _Inserter:
             for name, binding in self.sizes.bindings.items()
             if ops.producer(binding.holder) is None
         ]
-        start = [*inputs[-1:], *of_inputs, *guards]
+        start = [*inputs[-1:], *of_inputs, *guards] or list(self.graph.nodes)[:1]
         places: dict[Node, list[Case]] = {}
-        for case in cases if start else ():
+        for case in cases:
             ready = [*start, *(self.sizes.symbols[name] for name in case.sizes)]
             places.setdefault(max(ready, key=positions.__getitem__), []).append(case)
         for place, found in places.items():
             with self.graph.inserting_before(place.next):
                 if on_sizes := [case for case in found if case.sizes]:
                     self.check_sizes(on_sizes)
+                for case in (case for case in found if case.written):
+                    self.check_apart(case)
                 for case in (case for case in found if case.other_strides):
                     for x in inputs:
                         if torch_types.is_ordinary(x.meta.get("val")) and x.meta["val"].dim():

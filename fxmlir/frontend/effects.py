@@ -15,7 +15,10 @@ from fxmlir.torch_internals import HigherOrderOperator, OpOverload
 
 # Higher-order ops that call their bodies on the shapes that those were traced with.
 BODY_RUNNERS = frozenset(
-    {"cond", "while_loop", "wrap_with_set_grad_enabled", "wrap_with_autocast", "invoke_subgraph"}
+    {
+        *("cond", "while_loop", "scan", "map_impl", "invoke_subgraph"),
+        *("wrap_with_set_grad_enabled", "wrap_with_autocast"),
+    }
 )
 # These may give views of their arguments, although their schemas do not say so.
 _UNDECLARED_VIEWS = frozenset(
@@ -70,6 +73,16 @@ def _annotations(op: OpOverload) -> tuple[list[str], list[str], bool]:
     shares = any(r.alias_info is not None for r in schema.returns)
     aliases = [a.name for a in annotated if shares or not a.alias_info.is_write]
     return writes, aliases, bool(schema.returns)
+
+
+def count_writes(node: Node) -> int:
+    """How many tensors an op writes, as far as its name and its schema say."""
+    if not isinstance(node.target, OpOverload):
+        return 0
+    written, named = _annotations(node.target)[0], named_arguments(node)
+    if name_of(node.target) in _NORMS_WITH_STATE and named.get("training", True):
+        written = ["running_mean", "running_var"]
+    return len(_nodes([named.get(argument) for argument in written]))
 
 
 def _shares_storage(a: Any, b: Any) -> bool:

@@ -16,7 +16,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import attributes, native, ops, program, types
+from fxmlir.dialects import attributes, calls, native, ops, program, types
 from fxmlir.dialects.assumptions import Case
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
@@ -53,6 +53,15 @@ def inputs_of(function: ir.Operation) -> list[ir.Value]:
 def _identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
     return name if name[:1].isalpha() and name != "self" else f"v{name}"
+
+
+def _grouped(call: ir.Operation, args: list[Any]) -> list[Any]:
+    count = len(types.tensors_in(tuple(map(types.type_of, call.operands))))
+    if count <= calls.MOST_TENSORS:
+        return args
+    name, kernels = attributes.get(call, "callee"), program.kernels(call.parent.parent)
+    written = program.written_by(next(k for k in kernels if program.name_of(k) == name))
+    return calls.in_lists(args, count, len(written))
 
 
 class _Exporter:
@@ -170,7 +179,7 @@ class _Exporter:
         metas = [self.meta_for(*pair) for pair in zip(results, given, strict=True)]
         names = [name or f"{own_name}_out{i}" for i, name in enumerate(given)]
         args, is_single = [self.values[value] for value in op.operands], len(results) == 1
-        node = self.add(target, args, kwargs, names[0] if is_single else own_name)
+        node = self.add(target, _grouped(op, args), kwargs, names[0] if is_single else own_name)
         if self.original is not None:
             vals = tuple(meta["val"] for meta in metas)
             node.meta = self.provenance(op.location) | {"val": vals or None}

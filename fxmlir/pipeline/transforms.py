@@ -36,6 +36,8 @@ def fuse(compilation: Compilation, root: GraphModule, path: str, options: Option
     if options.fuses_products:
         may_match = functools.partial(_mentions, ("mm", "matmul", "linear", "conv"))
         compilation.rewrite(root, path, "call-libraries", options, may_match)
+    may_split = functools.partial(_mentions, ("_foreach_", "dropout"))
+    compilation.rewrite(root, path, "split-ops", options, may_split)
     fused, report = compilation.fuse(root, path, options)
     fused.meta[REPORT] = report = report + weights
     if options.cuda_graphs:

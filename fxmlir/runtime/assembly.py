@@ -18,7 +18,7 @@ from torch.fx import Node
 from fxmlir.backends.executor import arguments, symbols
 from fxmlir.backends.executor.arguments import Argument, Packed, Present
 from fxmlir.backends.executor.program import OPERANDS, THREAD, Cell, Program
-from fxmlir.dialects import attributes, expr, native, ops, plan, types, views
+from fxmlir.dialects import attributes, calls, expr, native, ops, plan, types, views
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import U8, DType
@@ -251,24 +251,33 @@ class _Assembler:
         blocks = (block for value in values for block in self.origins[value])
         return {block.operand for block in blocks if block.operand is not None}
 
-    def keep_apart(self, a: Place, b: Place, addresses: tuple[Cell, Cell]) -> None:
-        self.emit("apart", addresses[0], _reach(a.type), addresses[1], _reach(b.type))
+    def addresses_of(self, places: Sequence[Place]) -> Cell:
+        addresses = self.array(len(places))
+        for at, place in enumerate(places):
+            self.emit("add", (addresses + at).address, place.block.address, place.offset)
+        return addresses
+
+    def keep_apart(self, places: Sequence[Place], written: Container[int], addresses: Cell) -> None:
+        reaches = (_reach(p.type) * (-1 if at in written else 1) for at, p in enumerate(places))
+        listed = self.program.constants(tuple(reaches)).address
+        self.emit("apart", addresses.address, listed, len(places), Function("by_start"))
+
+    def apart(self, step: ir.Operation) -> None:
+        places = list(map(self.place, step.operands))
+        written = range(len(attributes.get(step, "written")))
+        self.keep_apart(places, written, self.addresses_of(places))
 
     def launch(self, step: ir.Operation) -> None:
         node, given = self.nodes[native.node_of(step)], iter(map(types.type_of, step.operands))
-        args: Sequence[Any] = node.args
+        args = calls.flat(node.args)
         declared: Any = [next(given) if isinstance(x, Node) else SymInt(x) for x in args]
         tensors = [v for v in step.operands if isinstance(types.type_of(v), Tensor)]
         results = self.give_memory(step)
         places = [*map(self.place, tensors), *results]
-        addresses = self.array(len(places))
-        for at, place in enumerate(places):
-            self.emit("add", (addresses + at).address, place.block.address, place.offset)
-        written = native.written(step)
+        addresses, written = self.addresses_of(places), native.written(step)
         self.out.written_by_kernels |= self.operands_behind(written)
-        for w in map(tensors.index, written):
-            for at in (at for at in range(len(tensors)) if at != w):
-                self.keep_apart(places[w], places[at], (addresses + w, addresses + at))
+        if written:
+            self.keep_apart(places[: len(tensors)], set(map(tensors.index, written)), addresses)
         call = KernelCall(
             plan.callee(step),
             tuple(node.kwargs.items()),
@@ -367,8 +376,8 @@ class _Assembler:
         for result, block in checked:
             self.check(result, block)
             if saw_arena:  # in case it gives a view, though neither its schema nor tracing said so
-                arena = Place(self.arena, ARENA)
-                self.keep_apart(self.place(result), arena, (block.address, self.arena.address))
+                pair = self.place(result), Place(self.arena, ARENA)
+                self.keep_apart(pair, {0}, self.addresses_of(pair))
 
     def view(self, step: ir.Operation) -> None:
         base, type_ = self.place(step.operands[0]), types.tensor_of(step.result)
@@ -440,6 +449,7 @@ _ASSEMBLE = {
     "plan.launch": _Assembler.launch,
     "plan.product": _Assembler.product,
     "plan.library": _Assembler.library,
+    "plan.apart": _Assembler.apart,
     "plan.view": _Assembler.view,
     "plan.size": _Assembler.size,
     "plan.free": _Assembler.free,

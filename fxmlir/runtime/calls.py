@@ -20,6 +20,7 @@ from fxmlir.backends.interface import Interface, Launch, NativeLaunch, Program, 
 from fxmlir.dialects import fx
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.target import Target, select
+from fxmlir.frontend import overlap
 from fxmlir.runtime import memory
 from fxmlir.runtime.signature import Signature, lies_as
 
@@ -240,12 +241,11 @@ class CallSite:
         starts = [tensor.data_ptr() for tensor in tensors]
         for at, start in enumerate(starts):
             signature.check_storage(at, tensors[at], spans[at])
-            if (start % checked.alignment and at not in signature.host_scalars) or any(
-                w != at and start < starts[w] + spans[w] and starts[w] < start + spans[at]
-                for w in signature.written
-            ):
+            if start % checked.alignment and at not in signature.host_scalars:
                 found.add(at)
-        return found
+        places = [(start, start + span) for start, span in zip(starts, spans, strict=True)]
+        shared = overlap.overlapping(places, signature.written)
+        return found | (shared - signature.written if len(signature.written) == 1 else shared)
 
     def _call(self, checked: _Checked, *args: Any) -> Any:
         """The general way to make a call that has been checked."""
@@ -269,7 +269,8 @@ class CallSite:
             if at in copied:
                 tensors[at].detach().copy_(held[at])
             torch.autograd.graph.increment_version(tensors[at])
-        if checked.run is None and bound.launch is not None and not copied:
+        is_small = not signature.takes_lists  # the specialised guard compares each pair
+        if checked.run is None and bound.launch is not None and not copied and is_small:
             checked.run = self.run = self._specialise(checked, bound, args)
         roles = bound.program.interface.roles
         return signature.pack([t for t, role in zip(held, roles, strict=True) if role == "out"])

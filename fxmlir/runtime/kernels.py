@@ -14,8 +14,8 @@ import torch
 
 from fxmlir import targets, torch_internals, torch_types
 from fxmlir.backends.interface import Program
+from fxmlir.dialects import calls, names, ops, sources
 from fxmlir.dialects import kernel as kernel_form
-from fxmlir.dialects import names, ops, sources
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.target import Target
 from fxmlir.passes.fuse.outline import kernel_name
@@ -32,7 +32,7 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, options: dict[str, Any], *args: Any) -> Any:
         with torch_internals.below_autograd():
-            results = torch_internals.tree_leaves(kernel.op(*args, **options))
+            results = torch_internals.tree_leaves(kernel.call(*args, **options))
         written = [args[position] for position in sorted(kernel.signature.written)]
         ctx.mark_dirty(*written)
         return (*(result for result in results if result is not None), *written)
@@ -107,9 +107,13 @@ class Kernel:
             self._overwrites[target] = interface.overwrites
         return self._overwrites[target]
 
+    def call(self, *args: Any, **options: Any) -> Any:
+        """Its op, on its function's arguments."""
+        return self.op(*self.signature.grouped(args), **options)
+
     def direct_site(self, **options: Any) -> CallSite:
         """A way to call it that skips the dispatcher wherever that changes nothing."""
-        return self._site(self.op, **options)
+        return self._site(self.call, **options)
 
     def _site(self, detour: Callable[..., Any] | None, **options: Any) -> CallSite:
         bound = detour and functools.partial(detour, **options)
@@ -125,6 +129,7 @@ class Kernel:
         return self._labelled(site.miss if torch_internals.has_tangents() else site.run, args)
 
     def _labelled(self, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+        args = calls.flat(args) if self.signature.takes_lists else args
         if not torch_internals._is_profiling() or torch_internals.is_intercepted():
             return run(*args)
         with torch.profiler.record_function(self.label):
@@ -136,11 +141,12 @@ class Kernel:
             results = _NoBackward.apply(self, options, *args)
             return self.signature.pack(results[: len(self.signature.outputs)])
         with torch_internals.below_autograd():
-            return self.op(*args, **options)
+            return self.call(*args, **options)
 
     def _fake(self, *args: Any, device: torch.device | None = None, **_: Any) -> Any:
-        sizes, source = self.signature.symbols(args), self.signature.device_source
-        device = device if source is None else args[source].device
+        given, source = calls.flat(args), self.signature.device_source
+        sizes = self.signature.symbols(given)
+        device = device if source is None else given[source].device
         return self.signature.pack(
             [torch_types.empty(t, sizes, device) for t in self.signature.outputs]
         )
@@ -156,6 +162,10 @@ def register(function: ir.Operation) -> Kernel:
             "calls a function in kernel form, and not the kernel that it was scheduled from",
         )
         names.check_kernel(function)
+        signature = Signature.read(function)
+        read = len(signature.inputs) - len(signature.written)
+        are_last = not signature.takes_lists or min(signature.written, default=read) == read
+        ops.require(are_last, "calls a kernel of many tensors that does not write its last ones")
         _kernels[name] = Kernel(function)
     _kernels[name].label = sources.kernel_labels([function])[name]
     if not hasattr(_kernels[name], "op"):

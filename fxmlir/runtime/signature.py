@@ -10,7 +10,7 @@ import torch
 
 from fxmlir import torch_types
 from fxmlir.backends.interface import Interface
-from fxmlir.dialects import expr, ops, program, types
+from fxmlir.dialects import calls, expr, ops, program, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.solving import Bindings
 from fxmlir.dialects.types import SymInt, Tensor
@@ -56,6 +56,15 @@ class Signature:
         return next((i for i in range(len(self.inputs)) if i not in self.host_scalars), None)
 
     @property
+    def takes_lists(self) -> bool:
+        return len(self.inputs) > calls.MOST_TENSORS
+
+    def grouped(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Its function's arguments, as its op takes them."""
+        counts = len(self.inputs), len(self.written)
+        return calls.in_lists(args, *counts) if self.takes_lists else args
+
+    @property
     def schema(self) -> str:
         tensors = [
             f"Tensor(w{i}!) arg{i}" if i in self.written else f"Tensor arg{i}"
@@ -63,7 +72,9 @@ class Signature:
         ]
         options = ["*", 'str target="auto"', "bool autotune=False", "str? arch=None"]
         options += ["Device? device=None"] * (self.device_source is None)
-        parameters = [*tensors, *(f"SymInt {name}" for name in self.sizes), *options]
+        lists = ["Tensor[] read", "Tensor(w!)[] written", "SymInt[] sizes"]
+        given = lists if self.takes_lists else [*tensors, *(f"SymInt {n}" for n in self.sizes)]
+        parameters = [*given, *options]
         results = (
             "Tensor" if len(self.outputs) == 1 else f"({', '.join(['Tensor'] * len(self.outputs))})"
         )

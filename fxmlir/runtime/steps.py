@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import machine, torch_internals, torch_types
-from fxmlir.dialects import attributes, expr, native, ops, plan, program, types
+from fxmlir.dialects import attributes, calls, expr, native, ops, plan, program, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.solving import Bindings
 from fxmlir.dialects.target import CPU
@@ -172,7 +172,7 @@ class Writer:
     def launch(self, op: ir.Operation) -> str:
         operands = self.operands(op, node := self.node(op))
         site = kernels.named(plan.callee(op)).direct_site(**node.kwargs)
-        args = ", ".join(self.argument(arg, operands) for arg in node.args)
+        args = ", ".join(self.argument(arg, operands) for arg in calls.flat(node.args))
         return f"{self.constant(site)}.run({args})"
 
     def step(self, op: ir.Operation, kept: Container[str] = ()) -> None:

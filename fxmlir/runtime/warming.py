@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from fxmlir import torch_internals, torch_types
 from fxmlir.backends.interface import Program
 from fxmlir.backends.llvm import jit
-from fxmlir.dialects import program
+from fxmlir.dialects import calls, program
 from fxmlir.runtime import kernels
 from fxmlir.runtime.runs import RunSite
 
@@ -41,7 +41,7 @@ def _examples(root: GraphModule) -> dict[str, int]:
 def _programs(node: Node, kernel: kernels.Kernel) -> Iterator[Program]:
     """For the example's sizes, for sizes of 1 and for large ones. Often one program suits all."""
     values: Any = torch.fx.map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
-    args, kwargs = values
+    args, kwargs = calls.flat(values[0]), values[1]
     source = kernel.signature.device_source
     named = kwargs["device"] if source is None else args[source].device
     device = torch.empty(0, device=named).device  # with its index
@@ -56,9 +56,9 @@ def _programs(node: Node, kernel: kernels.Kernel) -> Iterator[Program]:
 
 def warm(root: GraphModule, runs: Sequence[Run]) -> None:
     graphs = [module.graph for module in root.modules() if isinstance(module, GraphModule)]
-    calls = [(node, kernels.behind(node.target)) for graph in graphs for node in graph.nodes]
+    called = [(node, kernels.behind(node.target)) for graph in graphs for node in graph.nodes]
     with jit.on_other_cores():
-        started = [each for node, kernel in calls if kernel for each in _programs(node, kernel)]
+        started = [each for node, kernel in called if kernel for each in _programs(node, kernel)]
     for each in started:
         each.wait()
     examples = _examples(root)

@@ -19,6 +19,7 @@ from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.types import SymInt, Tensor
 from fxmlir.dialects.values import Value
+from fxmlir.passes import effects
 from fxmlir.passes.canonicalize import erase_dead
 from fxmlir.passes.decompose import (
     activations,  # noqa: F401
@@ -52,6 +53,7 @@ def run(module: ir.Operation) -> None:
     settings = program.Settings.read(module)
     for function in program.graphs(module):
         small_sizes.record(function, settings)
+        effects.take_inputs_apart(function, settings)
         decomposer = _Decomposer(settings)
         for op in ops.children(function):
             if native.is_native(op.name) and op.name not in (native.PARAMETER, native.ATTRIBUTE):

@@ -35,7 +35,10 @@ NATIVE_OPS = {
     ),
     "allocation": ("empty*", "new_empty*"),
     "collective": ("*c10d*.*",),
-    "control flow": ("py.cond", "py.while_loop", "py.wrap_*", "py.invoke_*", "py.call_module"),
+    "control flow": (
+        *("py.cond", "py.while_loop", "py.scan", "py.map_impl"),
+        *("py.wrap_*", "py.invoke_*", "py.call_module"),
+    ),
     "ordering": ("py.control_deps", "py.with_effects", "prims.*_token*"),
 }
 _PADS = {"reflect": "reflection_pad", "replicate": "replication_pad"}
@@ -100,7 +103,8 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
         effect is None or not types.symbols_in(types.type_of(op.result)),
         "the size of its result depends on data",
     )
-    require(effect is None, "has a side effect")
+    require(not name.startswith("aten._foreach_"), "a kernel cannot do it for each of its tensors")
+    require(effect is None, "it returns nothing, and runs only for its effect")
     is_known = not native.written(op) or is_in_place(op) or "batch_norm" in name
     require(is_known, "writes to something other than the elements of its first argument")
 

@@ -74,5 +74,10 @@ def _nest(space: Space, target: Target) -> float:
     return total
 
 
+def of_additions(count: int) -> float:
+    """What they add to a kernel that is bound by memory."""
+    return count * _BYTES_PER_ADDITION * _NOT_OVERLAPPED
+
+
 def kernel(spaces: Sequence[Space], target: Target) -> float:
     return target.launch_cost + sum(_nest(space, target) for space in spaces)

@@ -13,7 +13,7 @@ A kernel reads its arguments, computes, and ends in its stores:
 
 import functools
 import hashlib
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from fxmlir.dialects import attributes, calls, expr, fx, native, ops, program, traits, types
 from fxmlir.dialects.bindings import ir
@@ -131,6 +131,18 @@ class _Body:
             self.handed_on[tree.value] = program.stored_to(holder.owner.operation)
 
 
+def _describe_writes(
+    trees: Iterable[Tree], positions: Mapping[ir.Value, int], tensor: Callable[[ir.Value], ir.Value]
+) -> dict[str, object]:
+    writes = [
+        (ops.node_name(tree.op.location) or "", positions[target])
+        for tree in trees
+        if tree.writes and (target := tensor(tree.op.operands[0])) in positions
+    ]
+    keys = program.WRITTEN, program.WRITTEN_TO
+    return dict(zip(keys, zip(*writes, strict=True), strict=True)) if writes else {}
+
+
 class _Outliner:
     def __init__(self, function: ir.Operation, forest: Forest) -> None:
         self.module, self.forest = function.parent.operation, forest
@@ -188,6 +200,7 @@ class _Outliner:
             ops.finish_function(kernel, [body.stores[tree] for tree in returned])
             attrs: dict[str, object] = {"callee": ir.FlatSymbolRefAttr.get(self.name(kernel))}
             attrs |= self.describe(chain, returned, own)
+            attrs |= _describe_writes(returned, {x: at for at, x in enumerate(operands)}, tensor)
             if names:
                 attrs[program.SYMBOLS] = {own: theirs for theirs, own in names.items()}
             call = ops.create(program.CALL, results, operands, attrs)
@@ -232,11 +245,6 @@ class _Outliner:
         stored = [tree for tree, output in returned.items() if output.target is None]
         found: dict[str, object] = {program.REPLACES: list(filter(None, names))}
         found[program.RESULTS] = [_stored_node(tree, own) for tree in stored]
-        writes = (t.op for t in returned if t.writes and native.PRIVATE not in t.op.attributes)
-        if written := list(
-            filter(None, dict.fromkeys(ops.node_name(op.location) for op in writes))
-        ):
-            found[program.WRITTEN] = written
         held = ["" if tree.is_sink else _finished_node(tree.op) for tree in stored]
         if any(held):
             found[program.HOLDS] = held

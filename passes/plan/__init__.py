@@ -24,6 +24,7 @@ from fxmlir.passes.plan import forms, libraries
 from fxmlir.passes.plan.forms import Form
 
 KERNEL_OP = "custom.fxmlir."
+_APART = "custom.fxmlir_checks.apart.default"
 _NEEDS_PYTHON = {
     native.GETITEM: "it picks an item out of a Python object",
     "py.call_module": "it calls a module",
@@ -152,6 +153,8 @@ class _Planner:
 
     def form_of(self, op: ir.Operation) -> Form:
         name, operands = op.name, tuple(map(types.type_of, self.operands(op)))
+        if name == _APART:
+            return Form("plan.apart", ())
         is_size_op = name in forms.SIZE_OPS and native.is_pure(op) and _is_size(op.result)
         if is_size_op:
             require(self.open, "it computes a size, with no native step before it")

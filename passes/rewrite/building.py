@@ -47,6 +47,19 @@ def has_one_user(value: ir.Value) -> bool:
     return first is not None and all(other == first for other in others)
 
 
+def size_arguments(
+    shape: Sequence[Size], *first: ir.Value
+) -> tuple[list[ir.Value], list[int | OperandRef]]:
+    """An op's operands, of which the first are given, and its argument for a shape."""
+    operands, sizes = list(first), list[int | OperandRef]()
+    for size in shape:
+        sizes.append(OperandRef(len(operands)) if isinstance(size, Expr) else size)
+        if isinstance(size, Expr):
+            with ir.Location.unknown():
+                operands.append(ops.create("fx.size", [types.to_ir(SymInt(size))]).result)
+    return operands, sizes
+
+
 class Writes:
     """The writes of a graph, as it was before any rewrite."""
 
@@ -132,12 +145,7 @@ class Rewriter:
             x = self.copy(x, Tensor(type_.shape, type_.dtype, device=type_.device), role)
         if type_.shape == tuple(shape):
             return x
-        operands, sizes = [x], list[int | OperandRef]()
-        for size in shape:
-            sizes.append(OperandRef(len(operands)) if isinstance(size, Expr) else size)
-            if isinstance(size, Expr):
-                with ir.Location.unknown():
-                    operands.append(ops.create("fx.size", [types.to_ir(SymInt(size))]).result)
+        operands, sizes = size_arguments(shape, x)
         result = Tensor(tuple(shape), type_.dtype, device=type_.device)
         return self.make("reshape.default", role, result, operands, shape=sizes, **IS_VIEW)
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fxmlir.dialects import attributes, native, ops, program, sources, traits
+from fxmlir.dialects import attributes, fx, native, ops, program, sources, traits
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import CompileError
 from fxmlir.dialects.target import TARGETS
@@ -30,7 +30,7 @@ def _op_names(module: ir.Operation) -> set[str]:
 
 
 def _has_primitives(module: ir.Operation) -> bool:
-    return any(traits.is_primitive(name) or name == "fx.write" for name in _op_names(module))
+    return any(traits.is_primitive(name) or name in fx.WRITES for name in _op_names(module))
 
 
 def passes_for(module: ir.Operation, args: argparse.Namespace) -> list[str]:

@@ -80,7 +80,7 @@ def _function(op: ir.Operation) -> None:
         if kernel.SCHEDULED in op.attributes:
             kernel.verify_function(op)
         for child in () if kernel.SCHEDULED in op.attributes else ops.children(op)[:-1]:
-            known = child.name in fx.CHECKS or child.name == "fx.write"
+            known = child.name in fx.CHECKS or child.name in fx.WRITES
             require(known, f"is a kernel, so it cannot hold '{child.name}'")
     for case in assumptions.read(op):
         valid = isinstance(case.node, str) and set(case.sizes.values()) <= {0, 1, assumptions.MORE}
@@ -142,7 +142,7 @@ def check_compilable(module: ir.Operation) -> None:
 
 def _takes_a_value(op: ir.Operation, position: int) -> bool:
     computes = traits.is_primitive(op.name) and op.name != "fx.read"
-    return computes or (op.name, position) in (("fx.materialize", 0), ("fx.write", 1))
+    return computes or op.name == "fx.materialize" or (op.name in fx.WRITES and position > 0)
 
 
 def check_memory(module: ir.Operation) -> None:

@@ -195,8 +195,25 @@ def check(handle: Lanes, address: Words, tensor: Words, device: Lanes) -> Word:
 
 
 @routine
-def apart(a: Lanes, a_bytes: Lanes, b: Lanes, b_bytes: Lanes) -> Word:
-    return choose((a < b + b_bytes) & (b < a + a_bytes), STOP, 0)
+def by_start(a: Words, b: Words) -> Word:
+    return choose(a[0] < b[0], -1, choose(b[0] < a[0], 1, 0))
+
+
+@routine
+def apart(addresses: Words, reaches: Words, count: Lanes, compare: Lanes) -> Word:
+    """Whether no tensor that is written overlaps another. The reach of such a one is negated."""
+    spans, ends, wrong = Words.on_stack(count * 2), Words.zeros(2), Words.zeros(1)
+    with counting_to(count) as index:
+        spans[index * 2], spans[index * 2 + 1] = addresses[index], reaches[index]
+    call("qsort", spans.address, count, 16, compare)
+    with counting_to(count) as index:
+        start, reach = spans[index * 2], spans[index * 2 + 1]
+        of_any, of_written = ends.first(2)
+        wrong[0] |= choose(start < choose(reach < 0, of_any, of_written), STOP, 0)
+        end = choose(reach < 0, start - reach, start + reach)
+        ends[0] = choose(of_any < end, end, of_any)
+        ends[1] = choose((reach < 0) & (of_written < end), end, of_written)
+    return wrong[0]
 
 
 @routine

@@ -1,0 +1,164 @@
+"""Chooses which values a forward graph saves, and which its backward graph computes again.
+
+The joint graph is decomposed, to learn which nodes a kernel can compute and what they cost there.
+The choice is then a minimum cut, in the unit of `fuse`'s cost model: the time to move a byte.
+
+| a value that is | costs |
+|---|---|
+| saved | a read, its memory, and a write unless a native op needs it in memory anyway |
+| computed again | its arithmetic, and a write and a read if a native op needs it |
+
+AOTAutograd's partitioner is told the outcome as activation checkpointing would tell it.
+"""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+import networkx
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fxmlir import torch_internals
+from fxmlir.dialects import native, ops, program, traits, types
+from fxmlir.dialects.context import ir_context
+from fxmlir.dialects.program import Settings
+from fxmlir.frontend import effects, importer
+from fxmlir.passes import manager
+from fxmlir.passes.fuse import cost
+
+_MEMORY = 1.0  # what holding a byte until the backward pass counts as
+
+
+@dataclasses.dataclass
+class _Costs:
+    """By the names of nodes."""
+
+    in_memory: set[str]  # native ops, and those that reduce or scatter: none is computed again
+    additions: Counter[str]
+
+    @classmethod
+    def of(cls, joint: GraphModule, settings: Settings) -> "_Costs":
+        found = cls(set(), Counter())
+        with ir_context(), torch_internals.without_dispatch_modes():
+            imported = importer.import_graph(joint, settings)
+            manager.run(module := imported.operation, ["effects", "decompose"], verify=False)
+            typical = Settings.read(module).typical
+            for op in ops.children(program.graphs(module)[0]):
+                name = ops.node_name(op.location) or ""
+                if native.REASON in op.attributes or op.name == "fx.scatter":
+                    found.in_memory.add(name)
+                elif traits.is_primitive(op.name):
+                    row, count = traits.of(op.name), typical(types.tensor_of(op.result).numel)
+                    found.additions[name] += row.cost * count
+                    found.in_memory.update([name] * row.folds)
+        return found
+
+
+def _bytes(node: Node) -> float:
+    x = node.meta.get("val")
+    if not isinstance(x, torch.Tensor):
+        return 0 if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) else math.inf
+    sizes = (torch_internals.example_size(size) for size in x.shape)
+    return math.prod(program.UNKNOWN_SIZE if n is None else n for n in sizes) * x.element_size()
+
+
+def _is_view(node: Node) -> bool:
+    return (
+        getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+    )
+
+
+def _readers(node: Node) -> Iterable[Node]:
+    for user in node.users:
+        yield from _readers(user) if _is_view(user) else [user]
+
+
+def _repeats(node: Node) -> bool:
+    """Whether it is a copy of a broadcast, such as of repeated KV heads."""
+    x = (
+        node.all_input_nodes[0].meta.get("val")
+        if node.target is torch.ops.aten.clone.default
+        else None
+    )
+    return isinstance(x, torch.Tensor) and 0 in (s for s in x.stride() if isinstance(s, int))
+
+
+def _network(joint: GraphModule, costs: _Costs, backward: set[Node]) -> networkx.DiGraph:
+    """A node is computed in the backward graph if its `in` is on that side.
+
+    It is saved if only its `out` is.
+    """
+    network = networkx.DiGraph()
+    network.add_nodes_from(["forward", "backward"])
+    written = (
+        n.all_input_nodes[0]
+        for n in joint.graph.nodes
+        if n.op == "call_function" and effects.count_writes(n)
+    )
+    stale = {reader for node in written for reader in _readers(node)}
+
+    def add(a: object, b: object, capacity: float) -> None:
+        network.add_edge(a, b, **({} if capacity == math.inf else {"capacity": int(capacity)}))
+
+    for node in (
+        node for node in joint.graph.nodes if node not in backward and node.op != "output"
+    ):
+        natives = [
+            r for r in _readers(node) if r.name in costs.in_memory and not costs.additions[r.name]
+        ]
+        is_held = node.op != "call_function"
+        is_made = is_held or node.name in costs.in_memory or any(n not in backward for n in natives)
+        is_made |= any(
+            n.name in costs.in_memory and _bytes(n) == math.inf for n in node.all_input_nodes
+        )
+        saved = _bytes(node) * (1 + _MEMORY * (not is_held) + (not is_made))
+        again = cost.of_additions(costs.additions[node.name])
+        again += (
+            2 * _bytes(node) if not _is_view(node) and any(n in backward for n in natives) else 0
+        )
+        is_fixed = is_held or node.name in costs.in_memory or node in stale
+        add("forward", (node, "in"), math.inf if is_fixed else again)
+        add(
+            (node, "in"),
+            (node, "out"),
+            math.inf if not is_fixed and (_is_view(node) or _repeats(node)) else saved,
+        )
+        for user in (user for user in node.users if user.op != "output"):
+            add((node, "out"), "backward" if user in backward else (user, "in"), math.inf)
+    return network
+
+
+def choose(joint: GraphModule, settings: Settings) -> None:
+    """Marks the nodes of a joint graph, unless its user has made that choice for some."""
+    nodes = list(joint.graph.nodes)
+    if any("recompute" in node.meta for node in nodes) or torch_internals.has_memory_budget(joint):
+        return
+    backward = {n for n in nodes if n.op == "placeholder" and str(n.target).startswith("tangents")}
+    for node in nodes:
+        if not backward.isdisjoint(node.all_input_nodes):
+            backward.add(node)
+    costs = _Costs.of(
+        joint, dataclasses.replace(settings, implicit_fallbacks=True, products="native")
+    )
+    try:
+        _, (_, later) = networkx.minimum_cut(
+            _network(joint, costs, backward), "forward", "backward"
+        )
+    except networkx.NetworkXUnbounded:  # it needs an object that only the partitioner can save
+        return
+    needed = set(backward)
+    for node in reversed(nodes):
+        if node in backward or not any(
+            user in needed and user.op != "output" for user in node.users
+        ):
+            continue
+        is_again = (node, "in") in later
+        needed.update([node] * is_again)
+        if node.op == "call_function" and costs.additions[node.name] + _repeats(node):
+            node.meta["recompute"] = (
+                CheckpointPolicy.MUST_RECOMPUTE if is_again else CheckpointPolicy.MUST_SAVE
+            )
+            node.meta["ac_graph_id"] = 0
