@@ -117,6 +117,7 @@ def is_ordinary(value: Any) -> bool:
         (type(value) in PLAIN_TENSORS or isinstance(value, torch_internals.FakeTensor))
         and value.layout == torch.strided
         and not (value.is_nested or value.is_conj() or value.is_neg())
+        and not torch_internals.is_wrapped(value)
     )
 
 

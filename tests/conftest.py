@@ -16,6 +16,8 @@ COSTLY = re.compile(
       | test_a_rows_bits_depend_on_no_other_row\[torch.bfloat16-(5|64|4096)-simulate
       | test_a_columns_bits_depend_on_no_other_column\[shape1-simulate
       | test_one_compile_serves_every_size\[(everything,.twice|columns)-simulate
+      | test_more_patterns\[clipped_adam_step-(.*simulate|torch.bfloat16)
+      | test_verify_checks_each_of_the_more_patterns\[clipped
       | test_gradients\[(gpt2|vit)
       | test_generate_with_a_static_cache\[(?!llama_eager)
       | test_matches_eager\[gemma2-torch.float32-True-simulate
@@ -39,6 +41,14 @@ def pytest_cmdline_main(config):
 def pytest_itemcollected(item):
     if COSTLY.match(item.name):
         item.add_marker(pytest.mark.sweep)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """AOTAutograd's entries would otherwise outlive a run of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("torch")))
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,5 +1,7 @@
-"""Counts, in torch's profile of a call, the ops of the kinds that fusion should remove."""
+"""What fusion left: in torch's profile of a call, and in the reports of `torch.compile`."""
 
+import contextlib
+import logging
 from collections import Counter
 
 import torch
@@ -40,3 +42,18 @@ def fusible_ops(function, *inputs):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function(*inputs)
     return Counter(e.name for e in profile.events() if e.cpu_parent is None and _works(e))
+
+
+@contextlib.contextmanager
+def reports():
+    found, logger, handler = [], logging.getLogger("fxmlir"), logging.Handler()
+    handler.addFilter(lambda record: hasattr(record, "report"))
+    handler.emit = lambda record: found.append(record.report)
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    try:
+        yield found
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -110,9 +110,10 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--arch", help="the GPU to simulate")
     bench = commands.add_parser("bench", help="race eager and Inductor")
     bench.set_defaults(run=_bench)
-    bench.add_argument(
-        "suite", nargs="?", choices=("kernels", "models", "serving", "compile"), default="kernels"
-    )
+    suites = "kernels", "models", "serving", "training", "compile", "cliffs"
+    bench.add_argument("suite", nargs="?", choices=suites, default="kernels")
+    bench.add_argument("--seed", type=int, default=0, help="of the cases of cliffs")
+    bench.add_argument("--cases", type=_positive, default=300, metavar="N", help="how many")
     bench.add_argument(
         "--only", nargs="+", default=[], metavar="NAME", help="patterns or models to run"
     )

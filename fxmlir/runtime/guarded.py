@@ -12,7 +12,7 @@ Once the graph has been edited, the original ops no longer stand for it: all thr
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import GraphModule
@@ -139,6 +139,12 @@ class GuardedModule(GraphModule):
     def install(self, boundary: Boundary) -> None:
         cls: Any = type(self)  # FX gives each instance a class of its own
         cls.forward = boundary.around(cls.forward)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a module from fxmlir cannot be pickled; write it with fxmlir.save(module, file), "
+            "and read it with fxmlir.load(file)"
+        )
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import logging
 import types
 import warnings
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch.fx import GraphModule, Node
@@ -190,12 +190,6 @@ class CompiledModule(GuardedModule):
         for module in self.modules():
             module.training = mode
         return self
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a module from fxmlir cannot be pickled; write it with fxmlir.save(module, file), "
-            "and read it with fxmlir.load(file)"
-        )
 
 
 def _log_report(module: GraphModule) -> None:

@@ -85,10 +85,13 @@ class _Grouper:
         )
         self.open.append(group)
         self.group_of[tree] = group
+        folded = sum(self.forest.definitions[value].traits.folds for value in tree.inputs)
         for value in sorted(tree.inputs, key=lambda v: -self.forest.roots[v].position):
             producer = self.group_of[self.forest.roots[value]]
             if producer not in self.open:
                 group.boundaries.append(Boundary(value, producer.why_placed))
+            elif folded > limits.GATHERED_REDUCTIONS:
+                group.boundaries.append(Boundary(value, "it gathers many reductions"))
             elif producer is not group:
                 try:
                     group = self.merge(producer, group)
@@ -143,7 +146,7 @@ class _Grouper:
             {(len(o.type.shape), o.type.shape[-1:]) for o in g.outputs.values()} for g in (a, b)
         ]
         shared = {*a.tensors_read, *a.inputs} & {*b.tensors_read, *b.inputs}
-        return bool(shared or shapes[0] & shapes[1])
+        return bool(shared or shapes[0] & shapes[1] - {(0, ())})
 
     def place_with_siblings(self, groups: list[Group]) -> None:
         """Places groups, each in one launch with whatever siblings are ready."""

@@ -22,7 +22,7 @@ GROUP_OPS, GROUP_TENSORS = 256, 56
 CHAIN_PARTS = 8
 # Groups of one kind share their code. A GPU takes 32 kB of arguments, and scratch adds some.
 LAUNCH_KINDS, LAUNCH_TENSORS = 16, 2048
-OPEN_GROUPS = 24
+OPEN_GROUPS, GATHERED_REDUCTIONS = 24, 12
 # Code grows faster than the ops do: a value is computed again for each index that it is read at,
 # and for each reduction that comes after it.
 GROUP_POINTS, GROUP_CHAINED_REDUCTIONS = 768, 8

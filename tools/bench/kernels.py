@@ -10,11 +10,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxmlir
 from fxmlir import torch_internals
+from fxmlir.diagnosis import examples
 from fxmlir.runtime import memory
-from fxmlir.tools.bench import timing
-from fxmlir.tools.bench.patterns import PATTERNS
+from fxmlir.tools.bench import more_patterns, patterns, timing
 from fxmlir.tools.bench.results import Result
 
+PATTERNS = patterns.PATTERNS | more_patterns.PATTERNS
 _MAX_INPUT_SETS = 10
 
 
@@ -57,13 +58,15 @@ def measure(
         "fxmlir": fxmlir.compile(function, inputs, strict=True),
     }
     racers |= _rivals(function, inputs) if against_inductor else {}
-    expected = function(*inputs)
+    written = examples.duplicate(inputs)
+    expected = function(*written)
     for label, racer in racers.items():
         # Those that skip bfloat16's intermediate roundings are further from eager.
         limit = 1e-3 if dtype is torch.float32 or label in ("fxmlir", "fxmlir_no_pool") else 5e-2
-        timing.require_agreement(f"{label} on {name}", racer(*inputs), expected, limit)
+        actual = racer(*(own := examples.duplicate(inputs)))
+        timing.require_agreement(f"{label} on {name}", (actual, own), (expected, written), limit)
     moved = sum(tensor.nbytes for tensor in torch_internals.tree_leaves((inputs, expected)))
-    del expected
+    del expected, written, actual, own
 
     def copy() -> timing.Call:
         source = torch.randn(moved // 8, device=device)
@@ -80,5 +83,5 @@ def measure(
         seconds = timing.race_graphs({**cycles, "copy": [copy() for _ in sets]})
         if rows == 1:  # the GPU keeps up, so this is the cost of a call in Python
             seconds |= {f"{label}_call": t for label, t in timing.race(calls, rounds=5).items()}
-    group = f"{rows} row{'s' * (rows != 1)}"
+    group = f"{rows} row{'s' * (rows != 1)}" + ", more patterns" * (name in more_patterns.PATTERNS)
     return Result(name, group, str(dtype).removeprefix("torch."), seconds, moved)

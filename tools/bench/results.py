@@ -65,6 +65,21 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Cliff:
+    case: str
+    seconds: float
+    eager_seconds: float
+    kernels: int
+
+    @property
+    def speed(self) -> float:
+        return self.eager_seconds / self.seconds
+
+    def __str__(self) -> str:
+        return f"{self.seconds * 1e6:,.1f} µs, {self.speed:.2f} vs eager"
+
+
+@dataclass(frozen=True)
 class CompileTime:
     compiler: str
     layers: int
@@ -166,6 +181,17 @@ def _comparisons(found: Sequence[Comparison]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def _cliffs(found: Sequence[Cliff]) -> str:
+    if not found:
+        return ""
+    rows = ["| case | kernels | fxmlir µs | eager µs | vs eager |", "|---|--:|--:|--:|--:|"]
+    for c in sorted(found, key=lambda cliff: cliff.speed):
+        times = f"{c.seconds * 1e6:,.1f} | {c.eager_seconds * 1e6:,.1f}"
+        rows.append(f"| {c.case} | {c.kernels} | {times} | {c.speed:.2f} |")
+    mean = statistics.geometric_mean(c.speed for c in found)
+    return "\n".join([*rows, f"| geometric mean | | | | {mean:.2f} |"])
+
+
 def page(outcomes: Sequence[Outcome], title: str) -> str:
     """Markdown: the results so far, and why each other case has none."""
     rows = [
@@ -175,7 +201,7 @@ def page(outcomes: Sequence[Outcome], title: str) -> str:
     head = ["| compiler | layers | seconds | peak memory added, MiB |", "|---|--:|--:|--:|"]
     missing = [f"- {line(outcome)}" for outcome in outcomes if outcome.status != "ok"]
     parts = [title, table(_values(outcomes, Result)), "\n".join(rows and head + rows)]
-    parts.append(_comparisons(_values(outcomes, Comparison)))
+    parts += [_comparisons(_values(outcomes, Comparison)), _cliffs(_values(outcomes, Cliff))]
     return "\n\n".join(filter(None, [*parts, "\n".join(missing)]))
 
 

@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from fxmlir.tools import steps
-from fxmlir.tools.bench import kernels, patterns, results
+from fxmlir.tools.bench import cliffs, kernels, more_patterns, patterns, results
 from fxmlir.tools.bench.results import Result
 from fxmlir.tools.steps import Outcome, Step
 
@@ -24,7 +24,9 @@ def _require_known(kind: str, given: list[str], known: list[str]) -> None:
 
 
 def _kernel_cases(args: argparse.Namespace) -> list[Step]:
-    _require_known("pattern", args.only, list(patterns.PATTERNS))
+    groups = {"patterns": patterns.PATTERNS, "more_patterns": more_patterns.PATTERNS}
+    _require_known("pattern", args.only, [*kernels.PATTERNS, *groups])
+    names = [name for given in args.only or groups for name in groups.get(given, [given])]
     rows = args.rows or (*patterns.ROWS, *[patterns.BEYOND_GPU_CACHE] * (args.device == "cuda"))
     dtypes = [getattr(torch, name) for name in args.dtypes] or patterns.DTYPES
     return [
@@ -33,7 +35,7 @@ def _kernel_cases(args: argparse.Namespace) -> list[Step]:
             functools.partial(kernels.measure, name, count, dtype, args.device),
             _LIMIT,
         )
-        for count, name, dtype in itertools.product(rows, args.only or patterns.PATTERNS, dtypes)
+        for count, name, dtype in itertools.product(rows, names, dtypes)
     ]
 
 
@@ -74,17 +76,44 @@ def _serving_cases(args: argparse.Namespace) -> list[Step]:
     return [Step(name, function, _LIMIT) for name, function in cases.items()]
 
 
+def _training_cases(args: argparse.Namespace) -> list[Step]:
+    from fxmlir.tools.bench import training, zoo
+
+    _require_known("model", args.only, list(zoo.MODELS))
+    names = args.only or training.MODELS
+    cases: dict[str, Callable[[], object]] = {
+        name: functools.partial(training.step_time, name, args.device) for name in names
+    }
+    for name in names if args.device == "cpu" else ():  # last, since they slow their process down
+        cases[f"{name}, memory"] = functools.partial(training.step_memory, name)
+    return [Step(name, function, _LIMIT) for name, function in cases.items()]
+
+
+def _cliff_cases(args: argparse.Namespace) -> list[Step]:
+    _require_known("op", args.only, list(cliffs.OPS))
+    drawn = (cliffs.Case.draw(args.seed, number) for number in range(args.cases))
+    return [
+        Step(str(case), functools.partial(cliffs.measure, case, args.device), _LIMIT)
+        for case in drawn
+        if case.op in (args.only or cliffs.OPS)
+    ]
+
+
 _SUITES = {
     "kernels": _kernel_cases,
     "models": _model_cases,
     "serving": _serving_cases,
+    "training": _training_cases,
     "compile": _compile_cases,
+    "cliffs": _cliff_cases,
 }
 
 
 def run(args: argparse.Namespace) -> bool:
     """Returns whether no case failed."""
-    needed = ["matplotlib"] * bool(args.out) + ["transformers"] * (args.suite != "kernels")
+    needed = ["matplotlib"] * bool(args.out) + ["transformers"] * (
+        args.suite not in ("kernels", "cliffs")
+    )
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise ValueError(
             f"this needs {' and '.join(missing)}; install fxmlir with its [bench] extra"

@@ -19,7 +19,7 @@ from fxmlir.tools.bench.results import Comparison
 DEPTHS = (2, 12)
 _PROMPT = 2048  # tokens
 _TURN, _ROUNDS = 0.25, 15
-_M_MMAP_THRESHOLD = -3  # glibc's
+M_MMAP_THRESHOLD = -3  # glibc's
 
 
 def _racers(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> dict[str, timing.Call]:
@@ -69,7 +69,7 @@ def _resident_megabytes(field: str) -> float:
     return int(kilobytes) / 1024
 
 
-def _peak_megabytes(call: Callable[[], Any]) -> float:
+def peak_megabytes(call: Callable[[], Any]) -> float:
     """Over two calls, so that memory which the first keeps for the second counts."""
     fxmlir.release_memory()
     ctypes.CDLL(None).malloc_trim(0)
@@ -83,10 +83,10 @@ def _peak_megabytes(call: Callable[[], Any]) -> float:
 @torch.no_grad()
 def prefill_memory(layers: int) -> Comparison:
     """From here on, this process gives freed blocks back at once, which makes it slower."""
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
     config = {**zoo.GQA, "num_hidden_layers": layers, "max_position_embeddings": _PROMPT}
     model: Any = zoo.lm("llama", config)()[0]
     prefill = zoo.Positional(model.model, ("input_ids",), use_cache=False)
     racers = _racers(prefill, (torch.randint(3, zoo.VOCAB, (1, _PROMPT)),))
-    peaks = {label: _peak_megabytes(call) for label, call in racers.items()}
+    peaks = {label: peak_megabytes(call) for label, call in racers.items()}
     return Comparison(f"prefill of {layers} layers: peak MiB", peaks)

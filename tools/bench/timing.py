@@ -84,9 +84,15 @@ def without_tf32() -> Iterator[None]:
             backend.allow_tf32 = allowed
 
 
+def _as_numbers(x: torch.Tensor) -> torch.Tensor:
+    x = x.view(torch.uint8) if x.dtype is torch.float4_e2m1fn_x2 else x
+    return (torch.view_as_real(x) if x.is_complex() else x).float()
+
+
 def require_agreement(label: str, actual: Any, expected: Any, limit: float) -> None:
     """Stops a wrong result from being timed. The test suite is far stricter."""
     for got, want in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        error = (got.float() - want.float()).norm() / want.float().norm()
+        ours, theirs = _as_numbers(got), _as_numbers(want)
+        error = (ours - theirs).norm() / theirs.norm().clamp(min=1e-30)
         if got.dtype != want.dtype or not error <= limit:
             raise RuntimeError(f"{label} differs from eager by {error:.2g} of its norm")

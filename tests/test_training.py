@@ -1,0 +1,139 @@
+"""What a training step needs besides norms and activations, alone and on two ranks."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from harness import assert_same, build, native_ops
+from profiling import reports
+from torch._higher_order_ops import map as map_
+from torch._higher_order_ops import scan
+
+from fxmlir.tools.bench import zoo
+
+STRICT = {"backend": "fxmlir", "options": {"strict": True}}
+
+
+def gradients(function, inputs):
+    torch.manual_seed(1)
+    inputs = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
+    result = function(*inputs)
+    result.backward(torch.ones_like(result) * 0.5)
+    return result, [x.grad for x in inputs], torch.rand(2)
+
+
+def left_native(function, *inputs):
+    """After holding its result, its gradients and the next random draw against eager's."""
+    torch.compiler.reset()
+    with reports() as found:
+        actual = gradients(torch.compile(function, **STRICT), inputs)
+    torch.testing.assert_close(actual, gradients(function, inputs))
+    assert len(found) == 2 and all(report.calls for report in found)
+    return {entry.op.split(".")[1] for report in found for entry in report.native}
+
+
+LOSSES = {
+    "cross_entropy": lambda x, y, label: F.cross_entropy(x, label, ignore_index=2),
+    "weighted": lambda x, y, label: F.cross_entropy(x, label, y[0].detach(), reduction="none"),
+    "smoothed": lambda x, y, label: F.cross_entropy(x, label, label_smoothing=0.1),
+    "of_pixels": lambda x, y, label: F.cross_entropy(x.T[None, ..., None], label[None, :, None]),
+    "mse": lambda x, y, label: F.mse_loss(x, y),
+    "l1": lambda x, y, label: F.l1_loss(x, y),
+    "huber": lambda x, y, label: F.huber_loss(x, y),
+    "smooth_l1": lambda x, y, label: F.smooth_l1_loss(x, y),
+    "bce": lambda x, y, label: F.binary_cross_entropy(x.sigmoid(), y.detach()),
+    "bce_logits": lambda x, y, label: F.binary_cross_entropy_with_logits(x, y),
+    "kl": lambda x, y, label: F.kl_div(x.log_softmax(-1), y, reduction="batchmean"),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_and_its_backward_pass(name):
+    torch.manual_seed(0)
+    assert not left_native(LOSSES[name], torch.randn(9, 7), torch.rand(9, 7), torch.arange(9) % 7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_dropout_is_fused_around_eagers_own_draw(dtype):
+    def f(x, y):
+        return F.dropout(x * y, 0.5) + y
+
+    inputs = [torch.randn(8, 33).to(dtype) for _ in range(2)]
+    assert left_native(f, *inputs) <= {"empty", "bernoulli_"}
+    fast = build(f, inputs, native=("empty", "bernoulli_"))
+    results = [(torch.manual_seed(3), function(*inputs))[1] for function in (fast, f)]
+    assert_same(*results, exact=True)
+
+
+def test_batch_norm_and_its_statistics():
+    torch.compiler.reset()
+    theirs = torch.nn.Sequential(torch.nn.BatchNorm2d(5), torch.nn.ReLU(), torch.nn.MaxPool2d(2))
+    ours, x = copy.deepcopy(theirs), torch.randn(3, 5, 6, 4)
+    with reports() as found:
+        actual = gradients(torch.compile(ours, **STRICT), [x])
+    torch.testing.assert_close(actual, gradients(theirs, [x]))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert [report.native for report in found] == [(), ()]
+
+
+def test_cheap_values_are_computed_again_and_not_saved():
+    torch.compiler.reset()
+    x, w, saved = torch.randn(64, 32, requires_grad=True), torch.randn(32, requires_grad=True), []
+    fast = torch.compile(lambda x, w: F.silu(F.rms_norm(x, (32,), w) * 2).tanh() * x, **STRICT)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        fast(x, w)
+    assert [t.data_ptr() for t in saved if t.numel() == x.numel()] == [x.data_ptr()]
+
+
+def test_repeated_kv_heads_are_folded_in_training():
+    torch.compiler.reset()
+    module, inputs = zoo.MODELS["llama_eager"]()
+    with reports() as found:
+        torch.compile(module.train().requires_grad_(), **STRICT)(*inputs).sum().backward()
+    assert "fold_repeated_kv" in str(found[0]) or "fold-repeated-kv" in str(found[0])
+
+
+@pytest.mark.parametrize("name", ["scan", "map"])
+def test_bodies_get_kernels(name):
+    def step(state, x):
+        state = (state * 0.5 + x).tanh()
+        return state, state * 2
+
+    def f(xs):
+        if name == "map":
+            return map_(lambda x: (x * 2).sigmoid() + 1, xs)
+        return scan(step, torch.zeros_like(xs[0]), xs)
+
+    xs = torch.randn(5, 3, 8)
+    fast = build(f, (xs,), native=None)
+    assert not {"tanh", "sigmoid", "mul"} & {op.split(".")[1] for op in native_ops(fast)}
+    bodies = [module for module in fast.children() if isinstance(module, torch.fx.GraphModule)]
+    assert any("torch.ops.fxmlir." in body.code for body in bodies)
+    torch.testing.assert_close(fast(xs), f(xs))
+
+
+def on_one_rank(rank, store):
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(16, 32), torch.nn.RMSNorm(32), torch.nn.SiLU(), torch.nn.Linear(32, 4)
+    model, batches = torch.nn.Sequential(*layers), torch.randn(2, 6, 16)
+    whole, sharded = copy.deepcopy(model), copy.deepcopy(model)
+    model(batches).square().mean().backward()
+    fully_shard(sharded, mesh=dist.init_device_mesh("cpu", (2,)))
+    for parallel in (torch.nn.parallel.DistributedDataParallel(whole), sharded):
+        torch.compiler.reset()
+        with reports() as found:
+            torch.compile(parallel, **STRICT)(batches[rank]).square().mean().backward()
+        assert any(report.calls for report in found)
+        for ours, theirs in zip(parallel.parameters(), model.parameters(), strict=True):
+            grad = ours.grad.full_tensor() if parallel is sharded else ours.grad
+            torch.testing.assert_close(grad, theirs.grad)
+    dist.destroy_process_group()
+
+
+def test_gradients_on_two_ranks(tmp_path):
+    torch.multiprocessing.spawn(on_one_rank, (tmp_path / "store",), nprocs=2)
