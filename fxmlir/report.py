@@ -125,6 +125,7 @@ class Report:
     fallbacks: tuple[Fallback, ...] = ()
     host_steps: tuple[NativeOp, ...] = ()  # of a compiled module: what needs Python, and why
     hints: tuple[str, ...] = ()  # options that would make it faster
+    training_nodes: tuple[str, ...] = ()  # that `eval()` on the model would have changed
     # Under `freeze`: the weights that it made, those that they replace, and a plan's packed copies.
     folded_bytes: int = 0
     dropped_bytes: int = 0

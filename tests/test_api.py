@@ -78,7 +78,7 @@ def test_bypass_ops(op):
 
 def test_kernel_that_fails_to_compile(monkeypatch):
     def f(x):
-        return ((x * 1.75).tan() + 2).cumsum(0) * 2.75
+        return ((x * 1.75).tan() + 2).msort() * 2.75
 
     def refuse_tan(text, *rest, build=targets.build):
         if "fx.tan" in text:
@@ -92,7 +92,7 @@ def test_kernel_that_fails_to_compile(monkeypatch):
     with pytest.warns(UserWarning, match="no tan today") as caught:
         fast = fxmlir.compile(f, (x,))
     assert len(caught) == 1
-    assert [op.split(".")[1] for op in native_ops(fast)] == ["mul", "tan", "add", "cumsum"]
+    assert [op.split(".")[1] for op in native_ops(fast)] == ["mul", "tan", "add", "msort"]
     assert_same(fast(x), f(x))
 
 

@@ -236,6 +236,7 @@ def test_an_edited_graph_refuses_what_it_cannot_answer(tmp_path):
         lambda x: (x * 2).squeeze(0).cumsum(0),
         (randn(4, 3),),
         native=["cumsum"],
+        bypass_ops=["cumsum"],
         dynamic_shapes=ROWS,
     )
     (node,) = fast.graph.find_nodes(op="call_function", target=torch.ops.aten.cumsum.default)

@@ -102,7 +102,7 @@ def test_bench_skips_a_model_that_it_cannot_download(tmp_path, monkeypatch, caps
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     cli.main(["bench", "models", "--only", "smollm2"])
-    assert capsys.readouterr().out.count("SmolLM2-135M-Instruct cannot be had") == 2
+    assert capsys.readouterr().out.count("its model cannot be had") == 2
 
 
 def test_asking_for_gpu_tests_leaves_out_the_sweeps():

@@ -156,7 +156,7 @@ def test_ordering_and_assertion_ops_survive_in_order():
     nodes = {node.name: node for node in graph.graph.nodes}
     preserve_node_ordering(graph.graph, {nodes["sort"]: [nodes["cumsum"]]})
     graph.recompile()
-    fused, info = fxmlir.fuse(graph, strict=True, implicit_fallbacks=False)
+    fused, info = fxmlir.fuse(graph, strict=True, implicit_fallbacks=False, bypass_ops=["cumsum"])
     kept = [
         "with_effects",
         "_assert_async.default",

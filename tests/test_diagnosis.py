@@ -250,11 +250,11 @@ def test_a_value_that_only_kernels_read_is_checked_where_it_is_made(plant):
 
     def f(x):
         shared = x.tanh()
-        return shared.cos().cumsum(0) * shared.sin()
+        return shared.cos().msort() * shared.sin()
 
     x = torch.randn(8)
     with pytest.raises(fxmlir.CompileError, match=r"ULPs in '(tanh|cos)'"):
-        build(f, (x,), native=["cumsum"], verify=True)(x)
+        build(f, (x,), native=["msort"], verify=True)(x)
 
 
 def test_verify_covers_the_backward_graph_of_torch_compile(plant):

@@ -86,9 +86,9 @@ def assert_runs_natively(fast, module, *inputs):
 def test_a_network_is_converted_only_at_its_edges(layout):
     network, x = Network(), torch.randn(2, 3, 20, 18).contiguous(memory_format=layout)
     fast = frozen(network, x)
-    assert sorted(native_ops(fast)) == ["aten.max_pool2d.default", *[CONV2D] * 5]
-    # ReLU6 is no post-op. The other two kernels are the copies at the edges.
-    assert len(report_of(fast).calls) == (3 if layout == torch.contiguous_format else 1)
+    assert native_ops(fast) == [CONV2D] * 5
+    # The pool, and ReLU6, which is no post-op. The other two kernels are the copies at the edges.
+    assert len(report_of(fast).calls) == (4 if layout == torch.contiguous_format else 2)
     assert_runs_natively(fast, network, x)
     assert_same(torch.fx.Interpreter(fast).run(x), network(x), **CLOSE)
     assert not any("running" in name for name in fast.state_dict())

@@ -353,7 +353,7 @@ def test_nested_graphs_are_fused(target):
 
 def test_unknown_dtype_or_op_makes_only_that_node_native():
     def f(x):
-        return (torch.complex(x + 1, x) * 2).abs().cumprod(0) * 3
+        return torch.complex(x + 1, x).sinh().abs().msort() * 3
 
-    fast = check(f, randn(9), native=None, kernels=2)
-    assert [op.split(".")[1] for op in native_ops(fast)] == ["complex", "mul", "abs", "cumprod"]
+    fast = check(f, randn(9), native=None, kernels=3)
+    assert [op.split(".")[1] for op in native_ops(fast)] == ["sinh", "msort"]

@@ -34,10 +34,10 @@ def test_the_names_of_inputs_and_their_example_sizes_do_not_count():
 @on_every_target
 def test_one_kernel_serves_two_sets_of_symbols_in_a_graph(target):
     def f(x, y):
-        return x.sin().t().contiguous(), y.sin().t().contiguous()
+        return x.sin().t().contiguous().msort(), y.msort().sin().t().contiguous()
 
     inputs = torch.randn(5, 7), torch.randn(12, 3)
-    fast = build(f, inputs, target, kernels=2, dynamic_shapes=(BOTH, BOTH))
+    fast = build(f, inputs, target, kernels=2, native=["msort"], dynamic_shapes=(BOTH, BOTH))
     a, b = report_of(fast).calls
     assert a.kernel == b.kernel
     assert (a.after.bytes, b.after.bytes) == (2 * 4 * 5 * 7, 2 * 4 * 12 * 3)

@@ -48,7 +48,7 @@ def through_lists(xs, ys):
 @on_every_target
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_list_ops(dtype, target):
-    xs = tensors(4, dtype)
+    xs = tensors(5, dtype)[1:]
     check(through_lists, xs, [x.flip(0) for x in xs], target=target, kernels=1)
 
 
@@ -58,7 +58,7 @@ def test_inputs_that_turn_out_to_overlap_get_eagers_answer(count, compile_):
     xs = tensors(count)
     fast = build(add_to_each, xs, kernels=1)
     if compile_ == "fuse":
-        fast = fxmlir.fuse(
+        fast, _ = fxmlir.fuse(
             torch.fx.experimental.proxy_tensor.make_fx(add_to_each)(*xs), strict=True
         )
     compare(fast, add_to_each, xs)

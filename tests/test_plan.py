@@ -174,7 +174,7 @@ def test_an_edit_is_planned_from_its_arguments_and_not_from_stale_types():
     def f(x, start=1):
         return x.sin()[1:3].t().cumsum(0)[start:].cummax(0)[0]
 
-    edited = build(f, (x := randn(6, 4),), native=["cumsum", "cummax"])
+    edited = build(f, (x := randn(6, 4),), native=None, bypass_ops=["cumsum", "cummax"])
     slices = edited.graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor)
     with natively():
         assert_same(edited(x), f(x))
@@ -211,7 +211,7 @@ def test_python_takes_over_in_the_middle_and_no_effect_is_repeated():
         early = (x @ x).sin()
         return torch.rand(3), ((early @ x).t() @ early).cos()
 
-    fast = build(f, (x := randn(4, 4), torch.zeros(2)), native=None)
+    fast = build(f, (x := randn(4, 4), torch.zeros(2)), native=None, bypass_ops=["cumsum"])
     (node,) = fast.graph.find_nodes(op="call_function", target=torch.ops.aten.cumsum.default)
     node.target, node.args = torch.ops.aten.adjoint.default, node.args[:1]
     fast.recompile()
@@ -229,7 +229,7 @@ def test_python_takes_over_in_the_middle_and_no_effect_is_repeated():
     [
         (torch.linalg.cholesky, -torch.eye(3)),
         (lambda x: torch.multinomial(x, 1), -torch.eye(3)),
-        (lambda x: x.scatter_add(0, x.long(), x), 99 * torch.eye(3)),
+        (torch.linalg.inv, torch.zeros(3, 3)),
     ],
 )
 def test_a_native_ops_error_is_eagers(op, bad):

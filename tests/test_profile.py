@@ -47,7 +47,7 @@ class Model(torch.nn.Module):
 
     def forward(self, x):
         y = self.norm(x + self.linear(x))
-        return y.cumsum(0).relu()
+        return y.msort().relu()
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +59,9 @@ def exported(tmp_path_factory):
 
 
 def planted(x, wide):
-    x = x.neg().cumsum(0)
+    x = x.neg().msort()
     x = (x[:, None] * wide).sin().sum(-1)  # millions of sines, beside steps of four elements
-    return x.cumsum(0).abs()
+    return x.msort().abs()
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -106,11 +106,11 @@ def test_the_command_takes_programs_archives_and_inputs(exported, capsys):
         return [(s["name"][:12], s["nodes"], s["bytes"], s["sources"]) for s in found["steps"]]
 
     def expected(rows):
-        tensor, first, last = rows * 16 * 4, line_of("y = self.norm("), line_of("y.cumsum(0).relu")
+        tensor, first, last = rows * 16 * 4, line_of("y = self.norm("), line_of("y.msort().relu")
         return [
             ("aten.linear.", ["linear"], 2 * tensor + 16 * 16 * 4, [first]),
             ("add_layer_no", ["add", "layer_norm"], 3 * tensor + 2 * 16 * 4, [first]),
-            ("aten.cumsum.", ["cumsum"], 2 * tensor, [last]),
+            ("aten.msort.d", ["msort"], 2 * tensor, [last]),
         ]
 
     fxmlir.save(fxmlir.fuse(torch.export.load(exported))[0], "fused.pt2")

@@ -53,7 +53,7 @@ ADDMM = {
     "batched input": (lambda a, b, c: a @ b + c, (2, 3, 8), (1, 6), 1),
     "linear": (lambda a, b, c: F.linear(a, b.T) + c, (2, 3, 8), (6,), 1),
     "in place": (lambda a, b, c: (a @ b).add_(c), (4, 8), (6,), 1),
-    "into a native op": (lambda a, b, c: (a @ b + c).T.cumsum(0), (4, 8), (6,), 1),
+    "into a native op": (lambda a, b, c: (a @ b + c).T.msort(), (4, 8), (6,), 1),
     "two users": (lambda a, b, c: ((p := a @ b) + c, p), (4, 8), (6,), 0),
     "added to itself": (lambda a, b, c: (p := a @ b) + p, (4, 8), (6,), 0),
     "addend of rank 3": (lambda a, b, c: a @ b + c, (4, 8), (1, 1, 6), 0),
@@ -276,7 +276,8 @@ def test_reinplace(read, count):
     fused, infos = pipeline.for_options({}, {"reinplace_scatters": {"enabled": True}}).run(graph)
     compare(fused, scatter_then(read), inputs)
     assert infos["reinplace_scatters"].num_matches == count
-    assert ("index_copy_(" in fused.code.replace(".default", "")) == bool(count)
+    report = infos["mlir_elementwise_fusion"].report
+    assert any("aten.index_copy_.default" in call.ops for call in report.calls) == bool(count)
 
 
 class Weighty(torch.nn.Module):

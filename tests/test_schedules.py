@@ -204,8 +204,8 @@ def test_a_call_that_outgrows_a_short_example_gets_another_schedule(target, monk
 
 
 def test_kernel_form_is_verified_before_a_back_end_sees_it(monkeypatch):
-    def store_astray(buffer, value, at, store=scalars.store):
-        store(buffer, value, at + expr.symbol("nosuch"))
+    def store_astray(buffer, value, at, *rest, store=scalars.store):
+        store(buffer, value, at + expr.symbol("nosuch"), *rest)
 
     monkeypatch.setattr(scalars, "store", store_astray)
     with pytest.raises(CompileError, match=r"left invalid IR: 'kernel\.store' op names 'nosuch'"):

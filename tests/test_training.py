@@ -11,8 +11,6 @@ from profiling import reports
 from torch._higher_order_ops import map as map_
 from torch._higher_order_ops import scan
 
-from fxmlir.tools.bench import zoo
-
 STRICT = {"backend": "fxmlir", "options": {"strict": True}}
 
 
@@ -87,12 +85,15 @@ def test_cheap_values_are_computed_again_and_not_saved():
     assert [t.data_ptr() for t in saved if t.numel() == x.numel()] == [x.data_ptr()]
 
 
-def test_repeated_kv_heads_are_folded_in_training():
-    torch.compiler.reset()
-    module, inputs = zoo.MODELS["llama_eager"]()
-    with reports() as found:
-        torch.compile(module.train().requires_grad_(), **STRICT)(*inputs).sum().backward()
-    assert "fold_repeated_kv" in str(found[0]) or "fold-repeated-kv" in str(found[0])
+def test_repeated_kv_heads_are_folded_in_training(caplog):
+    def repeated(x):
+        return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+
+    def f(q, k, v):
+        return (q @ repeated(k * 2).mT).softmax(-1) @ repeated(v)
+
+    left_native(f, *(torch.randn(2, heads, 6, 8) for heads in (4, 2, 2)))
+    assert caplog.text.count("fold_repeated_kv: 2 matches") == 2
 
 
 @pytest.mark.parametrize("name", ["scan", "map"])
@@ -114,13 +115,22 @@ def test_bodies_get_kernels(name):
     torch.testing.assert_close(fast(xs), f(xs))
 
 
+class Mlp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(16, 32), torch.nn.Linear(32, 4)
+        self.norm = torch.nn.RMSNorm(32)
+
+    def forward(self, x):
+        return self.down(F.silu(self.norm(self.up(x))))
+
+
 def on_one_rank(rank, store):
     from torch.distributed.fsdp import fully_shard
 
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    layers = torch.nn.Linear(16, 32), torch.nn.RMSNorm(32), torch.nn.SiLU(), torch.nn.Linear(32, 4)
-    model, batches = torch.nn.Sequential(*layers), torch.randn(2, 6, 16)
+    model, batches = Mlp(), torch.randn(2, 6, 16)
     whole, sharded = copy.deepcopy(model), copy.deepcopy(model)
     model(batches).square().mean().backward()
     fully_shard(sharded, mesh=dist.init_device_mesh("cpu", (2,)))

@@ -55,16 +55,16 @@ class Net(torch.nn.Module):
     def forward(self, x, cache, small, large):
         for layer in self.layers:
             x = F.silu(layer(x)) * x + x
-        first = self.wrapper(torch.tanh, x.cumsum(0)).erf().softmax(-1)
+        first = self.wrapper(torch.tanh, x.msort()).erf().softmax(-1)
         row = cache[0]
-        cache.cumsum_(0)
+        cache.uniform_()
         twice = (x.cos() - x.cos()) * row
         return first, twice.repeat(999, 1).t().sort()[0], small.sinh(), large.sinh()
 
 
 def net_inputs():
-    complex_ones = (torch.ones(2, dtype=dtype) for dtype in (torch.complex64, torch.complex128))
-    return torch.randn(8, 64), torch.randn(8, 64), *complex_ones
+    others = (torch.ones(2, dtype=dtype) for dtype in (torch.complex64, torch.uint32))
+    return torch.randn(8, 64), torch.randn(8, 64), *others
 
 
 def line_of(text):
@@ -86,7 +86,7 @@ def net(tmp_path_factory):
 @pytest.fixture(scope="module")
 def profiled(tmp_path_factory):
     def model(x, y):
-        return (x.sin() @ y).sum(0).cumsum(0).neg()
+        return (x.sin() @ y).sum(0).msort().neg()
 
     parent = tmp_path_factory.mktemp("dumps")
     profiling.profile(model, (torch.randn(64, 32), torch.randn(32, 32)), dump_dir=parent)
@@ -198,9 +198,9 @@ def test_back_restores_the_view_before(page, net):
 
 def test_the_address_follows_a_box_and_a_tab(page, net):
     page.show(net, "#graph?q=silu_3")
-    page.click(".box.native[aria-label$='cumsum.default']")
+    page.click(".box.native[aria-label$='msort.default']")
     page.show(net, page.run("location.hash"))
-    assert chosen_nodes(page) == ["cumsum"]
+    assert chosen_nodes(page) == ["msort"]
 
     page.go(f"#kernel/{label_of(net, 'tanh')}")
     page.press_button("TTGIR")
@@ -283,8 +283,8 @@ def test_search_takes_the_exact_name_first(page, net):
     for text, node in (("add_1", "add_1"), ("%silu_17", "silu_17"), ("%erf_17", "erf")):
         page.search(text)
         assert node in chosen_nodes(page), text
-    page.search("cumsum_")
-    assert chosen_nodes(page) == ["cumsum_"]
+    page.search("uniform_")
+    assert chosen_nodes(page) == ["uniform_"]
     page.search("sinh")
     assert (chosen_nodes(page), page.texts("#found")) == (["sinh"], ["1 of 3"])
     page.press("Enter")
@@ -316,7 +316,7 @@ def test_search_explains_a_node_that_has_no_box(page, net):
 def test_each_link_to_a_native_op_opens_one_with_its_reason(page, net):
     page.show(net)
     reasons = page.texts("aside a small")
-    assert len({reason for reason in reasons if "complex" in reason}) == 2
+    assert len(set(reasons[-2:])) == 2
     for position in (len(reasons), len(reasons) - 1, len(reasons) - 1):
         page.click(f"aside a:nth-of-type({position})")
         assert page.texts("aside p")[0] == reasons[position - 1]

@@ -79,13 +79,14 @@ def _listing(case: Case, extension: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         options: dict[str, Any] = {"strict": True, "dump_dir": folder, **_TARGETS[extension]}
         fast = fxmlir.compile(module, inputs, dynamic_shapes=shapes, **options)
-        files = {path.name: path for path in Path(folder).glob(f"*/kernel_*.{extension}")}
+        files = {path.name: path for path in Path(folder).glob(f"*/*.{extension}")}
+        labels = {call.kernel: call.label for call in fast.meta["fxmlir_report"].calls}
         calls = [str(node.target) for node in fast.graph.nodes if node.op == "call_function"]
         graph = "\n".join(call for call in calls if call.startswith(("aten.", "fxmlir.")))
         number = _numbering("kernel")
         anonymous = anonymous_llvm if extension == "ll" else anonymous_python
         kernels = [
-            f"\n{number(name)}:\n{anonymous(files[f'{name}.{extension}'].read_text())}"
+            f"\n{number(name)}:\n{anonymous(files[f'{labels[name]}.{extension}'].read_text())}"
             for name in dict.fromkeys(_KERNEL.findall(graph))
         ]
     return "\n".join([_KERNEL.sub(lambda name: number(name[0]), graph), *kernels, ""])

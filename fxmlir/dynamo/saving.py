@@ -11,10 +11,11 @@ The choice is then a minimum cut, in the unit of `fuse`'s cost model: the time t
 AOTAutograd's partitioner is told the outcome as activation checkpointing would tell it.
 """
 
+import contextlib
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import networkx
 import torch
@@ -30,6 +31,7 @@ from fxmlir.passes import manager
 from fxmlir.passes.fuse import cost
 
 _MEMORY = 1.0  # what holding a byte until the backward pass counts as
+_AGAIN, _ATEN = CheckpointPolicy.MUST_RECOMPUTE, torch.ops.aten
 
 
 @dataclasses.dataclass
@@ -56,6 +58,9 @@ class _Costs:
                     found.in_memory.update([name] * row.folds)
         return found
 
+    def is_native(self, node: Node) -> bool:
+        return node.name in self.in_memory and not self.additions[node.name]
+
 
 def _bytes(node: Node) -> float:
     x = node.meta.get("val")
@@ -66,9 +71,7 @@ def _bytes(node: Node) -> float:
 
 
 def _is_view(node: Node) -> bool:
-    return (
-        getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
-    )
+    return getattr(node.target, "is_view", False) or node.target is _ATEN._unsafe_view.default
 
 
 def _readers(node: Node) -> Iterable[Node]:
@@ -78,57 +81,57 @@ def _readers(node: Node) -> Iterable[Node]:
 
 def _repeats(node: Node) -> bool:
     """Whether it is a copy of a broadcast, such as of repeated KV heads."""
-    x = (
-        node.all_input_nodes[0].meta.get("val")
-        if node.target is torch.ops.aten.clone.default
-        else None
-    )
+    x = node.all_input_nodes[0].meta.get("val") if node.target is _ATEN.clone.default else None
     return isinstance(x, torch.Tensor) and 0 in (s for s in x.stride() if isinstance(s, int))
 
 
+def _choices(node: Node, costs: _Costs, backward: set[Node]) -> tuple[float, float]:
+    """What it costs to compute a node again, and to save it."""
+    size, is_held = _bytes(node), node.op != "call_function"
+    natives = [reader for reader in _readers(node) if costs.is_native(reader)]
+    is_item = any(_bytes(n) == math.inf and n.name in costs.in_memory for n in node.all_input_nodes)
+    if is_held or node.name in costs.in_memory:
+        return math.inf, size * (1 + _MEMORY * (not is_held))
+    is_made = is_item or not backward.issuperset(natives)
+    is_needed = not _is_view(node) and not backward.isdisjoint(natives)
+    again = cost.of_additions(costs.additions[node.name]) + (2 * size if is_needed else 0)
+    return again, math.inf if _is_view(node) or _repeats(node) else size * (2 + _MEMORY - is_made)
+
+
 def _network(joint: GraphModule, costs: _Costs, backward: set[Node]) -> networkx.DiGraph:
-    """A node is computed in the backward graph if its `in` is on that side.
+    """A node is computed in the backward graph if its `in` is on that side of the cut.
 
     It is saved if only its `out` is.
     """
-    network = networkx.DiGraph()
+    network, nodes = networkx.DiGraph(), [n for n in joint.graph.nodes if n.op != "output"]
     network.add_nodes_from(["forward", "backward"])
-    written = (
-        n.all_input_nodes[0]
-        for n in joint.graph.nodes
-        if n.op == "call_function" and effects.count_writes(n)
-    )
+    written = (node.all_input_nodes[0] for node in nodes if effects.count_writes(node))
     stale = {reader for node in written for reader in _readers(node)}
 
     def add(a: object, b: object, capacity: float) -> None:
         network.add_edge(a, b, **({} if capacity == math.inf else {"capacity": int(capacity)}))
 
-    for node in (
-        node for node in joint.graph.nodes if node not in backward and node.op != "output"
-    ):
-        natives = [
-            r for r in _readers(node) if r.name in costs.in_memory and not costs.additions[r.name]
-        ]
-        is_held = node.op != "call_function"
-        is_made = is_held or node.name in costs.in_memory or any(n not in backward for n in natives)
-        is_made |= any(
-            n.name in costs.in_memory and _bytes(n) == math.inf for n in node.all_input_nodes
-        )
-        saved = _bytes(node) * (1 + _MEMORY * (not is_held) + (not is_made))
-        again = cost.of_additions(costs.additions[node.name])
-        again += (
-            2 * _bytes(node) if not _is_view(node) and any(n in backward for n in natives) else 0
-        )
-        is_fixed = is_held or node.name in costs.in_memory or node in stale
-        add("forward", (node, "in"), math.inf if is_fixed else again)
-        add(
-            (node, "in"),
-            (node, "out"),
-            math.inf if not is_fixed and (_is_view(node) or _repeats(node)) else saved,
-        )
+    for node in (node for node in nodes if node not in backward):
+        again, saved = _choices(node, costs, backward)
+        add("forward", (node, "in"), math.inf if node in stale else again)
+        add((node, "in"), (node, "out"), saved)
         for user in (user for user in node.users if user.op != "output"):
             add((node, "out"), "backward" if user in backward else (user, "in"), math.inf)
     return network
+
+
+def _mark(nodes: list[Node], costs: _Costs, backward: set[Node], later: Container[object]) -> None:
+    """The partitioner keeps its own choice for each native op, and for views of those."""
+    needed, again = set[Node](), set(backward)
+    for node in reversed(nodes):
+        if node not in backward and any(u in again and u.op != "output" for u in node.users):
+            needed.add(node)
+            again.update([node] * ((node, "in") in later))
+    for node in (node for node in nodes if node in needed and node.op == "call_function"):
+        follows = any(n.meta.get("recompute") is _AGAIN for n in node.all_input_nodes)
+        if costs.additions[node.name] or _repeats(node) or (follows and node in again):
+            node.meta["recompute"] = _AGAIN if node in again else CheckpointPolicy.MUST_SAVE
+            node.meta["ac_graph_id"] = 0
 
 
 def choose(joint: GraphModule, settings: Settings) -> None:
@@ -140,25 +143,8 @@ def choose(joint: GraphModule, settings: Settings) -> None:
     for node in nodes:
         if not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
-    costs = _Costs.of(
-        joint, dataclasses.replace(settings, implicit_fallbacks=True, products="native")
-    )
-    try:
-        _, (_, later) = networkx.minimum_cut(
-            _network(joint, costs, backward), "forward", "backward"
-        )
-    except networkx.NetworkXUnbounded:  # it needs an object that only the partitioner can save
-        return
-    needed = set(backward)
-    for node in reversed(nodes):
-        if node in backward or not any(
-            user in needed and user.op != "output" for user in node.users
-        ):
-            continue
-        is_again = (node, "in") in later
-        needed.update([node] * is_again)
-        if node.op == "call_function" and costs.additions[node.name] + _repeats(node):
-            node.meta["recompute"] = (
-                CheckpointPolicy.MUST_RECOMPUTE if is_again else CheckpointPolicy.MUST_SAVE
-            )
-            node.meta["ac_graph_id"] = 0
+    plain = dataclasses.replace(settings, implicit_fallbacks=True, products="native")
+    costs = _Costs.of(joint, plain)
+    network = _network(joint, costs, backward)
+    with contextlib.suppress(networkx.NetworkXUnbounded):  # only the partitioner can save an object
+        _mark(nodes, costs, backward, networkx.minimum_cut(network, "forward", "backward")[1][1])

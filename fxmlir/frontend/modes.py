@@ -16,7 +16,7 @@ def _trains(node: Node) -> bool:
     return bool(named.get("dropout_p") or (is_on and named.get("p", named.get("dropout", True))))
 
 
-def training_node(root: GraphModule) -> Node | None:
-    """One that `eval()` would have changed: dropout, or a norm that updates its statistics."""
+def training_nodes(root: GraphModule) -> tuple[str, ...]:
+    """Those that `eval()` would have changed: dropout, and norms that update their statistics."""
     graphs = (module.graph for module in root.modules() if isinstance(module, GraphModule))
-    return next((node for graph in graphs for node in graph.nodes if _trains(node)), None)
+    return tuple(node.name for graph in graphs for node in graph.nodes if _trains(node))

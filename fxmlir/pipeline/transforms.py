@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch.fx import GraphModule
 
 from fxmlir.driver import Compilation
-from fxmlir.frontend import effects
+from fxmlir.frontend import effects, modes
 from fxmlir.options import Options
 from fxmlir.pipeline import folding, freezing
 from fxmlir.pipeline.config import Stage, TransformConfig
@@ -30,7 +30,7 @@ class UsersConfig(Config, frozen=True):
 
 
 def fuse(compilation: Compilation, root: GraphModule, path: str, options: Options) -> Result:
-    weights = Report()
+    weights, training = Report(), Report(training_nodes=modes.training_nodes(root))
     if options.freeze:
         root, weights = freezing.freeze(compilation, root, path, options)
     if options.fuses_products:
@@ -39,7 +39,7 @@ def fuse(compilation: Compilation, root: GraphModule, path: str, options: Option
     may_split = functools.partial(_mentions, ("_foreach_", "dropout"))
     compilation.rewrite(root, path, "split-ops", options, may_split)
     fused, report = compilation.fuse(root, path, options)
-    fused.meta[REPORT] = report = report + weights
+    fused.meta[REPORT] = report = report + weights + training
     if options.cuda_graphs:
         fused.meta[replay.ENABLED] = True
     return fused, TransformInfo(num_matches=len(report.calls), report=report)

@@ -182,10 +182,11 @@ class CompiledModule(GuardedModule):
 
     def train(self, mode: bool = True) -> Self:
         """Sets only the flag: the graph computes what its model did when it was compiled."""
-        if not mode and (node := modes.training_node(self)) is not None:
+        fused = self.meta.get(REPORT, Report()).training_nodes
+        if not mode and (nodes := fused or modes.training_nodes(self)):
             raise RuntimeError(
                 f"this module was compiled in training mode, and eval() cannot change its node "
-                f"'{node.name}'; call eval() on the model, and then compile it"
+                f"'{nodes[0]}'; call eval() on the model, and then compile it"
             )
         for module in self.modules():
             module.training = mode

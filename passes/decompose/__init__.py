@@ -265,7 +265,7 @@ class _Decomposer:
 
     def autocast(self, op: ir.Operation, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The arguments as autocast hands them to the op."""
-        device = types.tensors_in(types.type_of(op.result))[-1].device or self.settings.device
+        device = types.tensors_in(self.type_of(op.result))[-1].device or self.settings.device
         kind = device.partition(":")[0]
         if kind not in self.settings.autocast or native.is_view(op):
             return args, kwargs

@@ -105,13 +105,25 @@ class Rewriter:
             yield
 
     def make(
-        self, name: str, role: str, result: types.Type, operands: Sequence[ir.Value], **attrs: Any
+        self,
+        name: str,
+        role: str,
+        result: types.Type,
+        operands: Sequence[ir.Value],
+        /,
+        **attrs: Any,
     ) -> ir.Value:
         """An ATen op, named after its origin and its role, as in `add_rows`."""
         return self.call(f"aten.{name}", role, result, operands, **attrs)
 
     def call(
-        self, name: str, role: str, result: types.Type, operands: Sequence[ir.Value], **attrs: Any
+        self,
+        name: str,
+        role: str,
+        result: types.Type,
+        operands: Sequence[ir.Value],
+        /,
+        **attrs: Any,
     ) -> ir.Value:
         """Likewise, any native op. Values among `attrs` are operands too, in their order."""
         operands = list(operands)

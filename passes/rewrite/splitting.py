@@ -105,7 +105,10 @@ def _split_list(rewriter: Rewriter, op: ir.Operation, settings: program.Settings
             each.erase()
         return
     for (origin, _, _), each in zip(wanted, found, strict=True):
-        rewriter.record(each) if origin == op else rewriter.replace(origin, each.result)
+        if origin == op:
+            rewriter.record(each)
+        else:
+            rewriter.replace(origin, each.result)
     for after in users if native.written(op) else ():
         after.result.replace_all_uses_with(after.operands[0])
         after.erase()

@@ -41,11 +41,17 @@ def short_axes(space: Space, target: Target) -> list[str]:
         # An axis that every access walks on from is merged with its neighbour instead.
         merges = any(_walks_on(space, axis, other) for other in space.extents if other != axis)
         found += [axis] * (is_short and not merges)
+    if any(axis not in found for axis in space.inner):  # a column adds up as it does among many
+        found = [axis for axis in found if axis not in space.parallel or not _rounds(space)]
     copies = math.prod(expr.evaluate(space.extents[axis], {}) for axis in found)
     is_worth = (
         len(found) < len(space.extents) and copies * len(space.unique_points()) <= _MOST_POINTS
     )
     return found if is_worth else []
+
+
+def _rounds(space: Space) -> bool:
+    return any(point.definition.type.dtype.is_float for point in space.reductions)
 
 
 def _walks_on(space: Space, axis: str, outer: str) -> bool:

@@ -23,12 +23,12 @@ func.func @no_cycle_through_a_native_op(%x: !t) -> !t {
 
 // CHECK-LABEL: @read_stays_before_the_write
 // CHECK-NEXT: "graph.call"
-// CHECK-NEXT: "aten.cumsum_.default"
+// CHECK-NEXT: "aten.uniform_.default"
 // CHECK-NEXT: "fx.after"
 // CHECK-NEXT: "graph.call"
 func.func @read_stays_before_the_write(%x: !t) -> !t {
   %old = "aten.neg.default"(%x) : (!t) -> !t
-  %w = "aten.cumsum_.default"(%x) {dim = 0, fx.writes = [0], fx.aliases = [0]} : (!t) -> !t
+  %w = "aten.uniform_.default"(%x) {fx.effect = "random", fx.writes = [0], fx.aliases = [0]} : (!t) -> !t
   %y = "aten.mul.Tensor"(%old, %x) : (!t, !t) -> !t
   return %y : !t
 }
@@ -66,9 +66,11 @@ func.func @other_symbols_share_a_function(%x: !x, %y: !y, %z: !square) -> (!x, !
   %vx = "fx.read"(%x) : (!x) -> !x
   %ex = "fx.exp"(%vx) : (!x) -> !x
   %a = "fx.materialize"(%ex) : (!x) -> !x
+  %0 = "aten.msort.default"(%a) {fx.effect = "ordered"} : (!x) -> !x
   %vy = "fx.read"(%y) : (!y) -> !y
   %ey = "fx.exp"(%vy) : (!y) -> !y
   %b = "fx.materialize"(%ey) : (!y) -> !y
+  %1 = "aten.msort.default"(%b) {fx.effect = "ordered"} : (!y) -> !y
   %vz = "fx.read"(%z) : (!square) -> !square
   %ez = "fx.exp"(%vz) : (!square) -> !square
   %c = "fx.materialize"(%ez) : (!square) -> !square
