@@ -157,7 +157,7 @@ def _verify_nest(op: ir.Operation) -> None:
     if "vectors" in attrs:
         vectors = Vectors.read(attrs["vectors"])
         vectors.verify(
-            extents, in_strips=bool(parallel) and attrs["style"] not in ("rows", "scalar")
+            extents, in_strips=bool(parallel) and attrs["style"] not in ("rows", "scalar", only_stores=not nest.inner and not nest.named("kernel.check"))
         )
         _require_in_scope(vectors.bounds, symbols, parallel)
     if "tile" in attrs:

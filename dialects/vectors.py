@@ -63,7 +63,7 @@ class Vectors:
     def bounds(self) -> list[Size]:
         return [end for loop in self.loops for p in loop.pieces for end in (p.start, p.stop)]
 
-    def verify(self, extents: Mapping[str, Size], *, in_strips: bool) -> None:
+    def verify(self, extents: Mapping[str, Size], *, in_strips: bool, only_stores: bool) -> None:
         require(self.strip > 0 or not in_strips, "needs a strip along its last parallel axis")
         for axis, lanes in self.lanes.items():
             require(axis in extents, f"has lanes along {axis!r:.80}, which is not one of its axes")
@@ -76,4 +76,5 @@ class Vectors:
             require(covers, f"needs pieces that cover {loop.axis} once, in order")
             require(all(p.tail in TAILS for p in loop.pieces), f"needs tails among {TAILS}")
             is_masked = any(piece.tail == "masked" for piece in loop.pieces)
-            require(not (self.paired and is_masked), "cannot pair the lanes of a masked tail")
+            is_fine = only_stores or not (self.paired and is_masked)
+            require(is_fine, "cannot pair the lanes of a masked tail, unless it only stores")

@@ -304,6 +304,16 @@ def test_glu_rounds_once_as_in_eager(dim, target):
     assert (got != want).sum() <= 4  # only where the last bit of an exponential tips it
 
 
+def test_powers_are_rounded_almost_once():
+    torch.manual_seed(0)
+    edges = torch.tensor([0.0, -0.0, 1, -1, 2, -2, 0.5, 3, 1e-40, 3e38, 1e-9, torch.inf, torch.nan])
+    x = torch.cat([(torch.randn(1 << 16) * torch.rand(1 << 16) * 20).exp(), edges.repeat(13)])
+    y = torch.cat([torch.randn(1 << 16) * 8, edges.repeat_interleave(13)])
+    got, exact = build(lambda x, y: x**y, (x, y))(x, y), x.double() ** y.double()
+    torch.testing.assert_close(got, exact.float(), rtol=2**-23, atol=2**-149, equal_nan=True)
+    assert (got == exact.float()).float().mean() > 0.98
+
+
 def test_values_that_programs_count_on_are_exact():
     def f(twos, tens, zeros, ones):
         odd = [getattr(zeros, name)() for name in ("sin", "tan", "asin", "atan", "erfinv")]

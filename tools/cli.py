@@ -112,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.set_defaults(run=_bench)
     suites = "kernels", "models", "serving", "training", "compile", "cliffs"
     bench.add_argument("suite", nargs="?", choices=suites, default="kernels")
+    bench.add_argument("--count", action="store_true", help="estimate GPU costs, and time nothing")
     bench.add_argument("--seed", type=int, default=0, help="of the cases of cliffs")
     bench.add_argument("--cases", type=_positive, default=300, metavar="N", help="how many")
     bench.add_argument(

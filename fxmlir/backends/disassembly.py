@@ -27,6 +27,14 @@ def of_object(binary: bytes) -> str | None:
     return "\n".join(function for function in functions if not _GLUE.search(function))
 
 
+def resources(cubin: bytes) -> dict[str, int]:
+    """Those of a thread, by the names that `cuobjdump` has for them: `REG`, `STACK` and so on."""
+    import triton
+
+    text = _run([triton.knobs.nvidia.cuobjdump.path, "-res-usage"], cubin) or ""
+    return {name: int(count) for name, count in re.findall(r"([A-Z]+):(\d+)", text)}
+
+
 def of_cubin(binary: bytes) -> str | None:
     """SASS, by the `nvdisasm` that comes with Triton."""
     import triton

@@ -106,7 +106,11 @@ def _in_training(
     found = [_affine(x - mean, scale, bias and _per_channel(x, bias)), mean, inverse]
     for old, new in zip(running, (mean, kept(squares / (count(x, dims) - 1))), strict=True):
         if old is not None:
-            blend = momentum * new.reshape(old.shape) + (1 - momentum) * old.to(x.dtype)
+            share = kept(full(old.shape, momentum, x.dtype))
+            fresh = share * new.reshape(old.shape)
+            blend = (kept(fresh) if new is mean else fresh) + kept(
+                kept(1 - share) * old.to(x.dtype)
+            )
             found.append(blend.round_to(old.dtype))
     return found
 

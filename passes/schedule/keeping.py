@@ -5,7 +5,7 @@ In a softmax, the loop that sums `exp(x - max)` also stores it, and the loop tha
 
 from collections.abc import Sequence
 
-from fxmlir.dialects import attributes, stages, traits
+from fxmlir.dialects import attributes, expr, kernel, stages, traits
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BOOL
 from fxmlir.dialects.kernel import Nest
@@ -30,7 +30,9 @@ def _is_worth_keeping(nest: Nest, op: ir.Operation, first: Loop) -> bool:
         return False
     steps = [op, *(o for o in nest.cone([op], stop="kernel.reduce") if _varying(nest, o))]
     cost = sum(_CONVERSION_COSTS.get(o.name, traits.of(o.name).cost) for o in steps)
-    return cost >= _WORTH_KEEPING
+    loads = (o for o in steps if o.name == "kernel.load")
+    is_gathered = any(expr.stride_of(kernel.offset(o), nest.inner[-1]) not in (0, 1) for o in loads)
+    return cost >= _WORTH_KEEPING or is_gathered
 
 
 def kept_values(nest: Nest, outermost: Sequence[Stage]) -> dict[ir.Operation, int]:

@@ -48,7 +48,9 @@ class Scheduler:
         self.subgraph = replace(subgraph, layout=self.layout)
         self.context = lowering.LoweringContext(buffers, self.target, fast)
         self.lengths = styles.Lengths({} if fast else examples)
-        self.rows = styles.Lengths(examples, self.lengths.suits)  # they change no bit of a product
+        self.rows = styles.Lengths(
+            examples, self.lengths.suits
+        )  # for choices by a call's own sizes
         self.by_value = by_value
         self.phase = 0  # the first that is free
 
@@ -76,7 +78,10 @@ class Scheduler:
 
     def split(self, nest: Nest) -> list[Nest]:
         arguments = ops.body(self.function).arguments
-        before, phases = len(arguments), splitting.split(nest, self.function, self.target)
+        before, phases = (
+            len(arguments),
+            splitting.split(nest, self.function, self.target, self.rows),
+        )
         if nest.table is None:
             return phases
         return tabling.hand_on(nest.table, phases, list(ops.body(self.function).arguments)[before:])

@@ -24,6 +24,7 @@ from fxmlir.dialects.types import Tensor
 from fxmlir.passes.schedule import scalars
 from fxmlir.passes.schedule.reshaping import Copier
 from fxmlir.passes.schedule.scalars import apply
+from fxmlir.passes.schedule.styles import Lengths
 
 # In elements of the reduced axes: the most that stay whole, and the least in a chunk.
 _LIMITS = {
@@ -35,7 +36,7 @@ _LIMITS = {
 _PRODUCT_LIMITS = {**_LIMITS, ("cpu", "columns"): (128, 128)}  # each chunk stores all its rows
 
 
-def _chunking(nest: Nest, target: Target) -> tuple[str, int] | None:
+def _chunking(nest: Nest, target: Target, lengths: Lengths) -> tuple[str, int] | None:
     """The inner axis to cut and the length of its chunks, or None if the nest stays whole."""
     reductions = nest.reductions
     if not reductions or any(attributes.get(op, "axes") != nest.inner for op in reductions):
@@ -50,7 +51,10 @@ def _chunking(nest: Nest, target: Target) -> tuple[str, int] | None:
     if isinstance(volume, int):  # no more chunks than a chunk has elements
         chunk = max(chunk, 1 << (math.isqrt(volume) - 1).bit_length())
     elif nest.style == "rows" and nest.parallel:
-        return None  # rows of unknown length are usually short, and are looped over
+        # A row of unknown length is looped over, but a GPU has too many cores for few long ones.
+        may_split = target.processor == "gpu" and nest.table is None
+        if not may_split or lengths.is_at_most(volume, whole):
+            return None
     for axis in reversed(nest.inner):
         extent = nest.extents[axis]
         if not isinstance(extent, int) or extent > chunk or axis == nest.inner[0]:
@@ -240,7 +244,7 @@ def _position(extents: dict[str, Size]) -> Size:
     return expr.dot([expr.symbol(name) for name in extents], strides)
 
 
-def split(nest: Nest, function: ir.Operation, target: Target) -> list[Nest]:
+def split(nest: Nest, function: ir.Operation, target: Target, lengths: Lengths) -> list[Nest]:
     """Replaces a nest with its phases, if its reductions are long. Adds scratch to `function`."""
-    found = _chunking(nest, target)
+    found = _chunking(nest, target, lengths)
     return _Splitter(nest, function, *found).run() if found else [nest]

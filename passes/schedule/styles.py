@@ -8,7 +8,7 @@ A choice for a long axis is fair at any length. One for a short axis is slow on 
 `Lengths` notes each such finding, and the runtime schedules again for a call that outgrows it.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fxmlir.dialects import expr
@@ -44,13 +44,46 @@ class Lengths:
         return is_short
 
 
+def _turns_columns_into_rows(space: Space) -> bool:
+    """Whether it stores whole rows. Lanes across those would write to a cache line each."""
+    rows = (store for store in space.stores if store.axes.issuperset(space.extents))
+    return any(expr.stride_of(store.offset, space.inner[-1]) == 1 for store in rows)
+
+
 def _for_reductions(space: Space, target: Target, parallel: list[str], inner: list[str]) -> str:
     length = space.volume(inner)
     if not parallel and not isinstance(length, int):
         return "rows"  # it may be long and be split, and vectors cannot run across uneven chunks
-    across = parallel and space.stride(parallel[-1]) < space.stride(inner[-1])
-    short = target.processor == "cpu" and typical(length, {}) < _SHORT_FOR_VECTORS
-    return "columns" if across or short else "rows"
+    across = parallel and space.stride(space.parallel[-1]) < space.stride(inner[-1])
+    if target.processor != "cpu":
+        return "columns" if across else "rows"
+    is_short = typical(length, {}) < _SHORT_FOR_VECTORS
+    return "columns" if is_short or (across and not _turns_columns_into_rows(space)) else "rows"
+
+
+def _with_long_axis_last(space: Space, parallel: list[str], lengths: Lengths) -> list[str] | None:
+    """If the last is too short for vectors, even with those that it will be merged with."""
+
+    def long(axes: Sequence[str], least: int) -> bool:
+        return lengths.is_long(space.volume(space.run_of(axes)), least)
+
+    if len(parallel) < 2 or long(parallel, _SHORT_FOR_VECTORS // 2):
+        return None
+    starts = (parallel[:end] for end in range(len(parallel) - 1, 0, -1))
+    best = next((space.run_of(axes) for axes in starts if long(axes, _SHORT_FOR_VECTORS)), ())
+    return sorted(parallel, key=best.__contains__)
+
+
+def _for_columns(space: Space, parallel: list[str], lengths: Lengths) -> list[str]:
+    """A column adds up alike, whichever axis the lanes cross."""
+    order = _with_long_axis_last(space, parallel, lengths) or parallel
+    is_near = order and space.stride(order[-1]) <= max(space.stride(space.inner[-1]), 1)
+    order = order if is_near else parallel
+    whole = [store.offset for store in space.stores if store.axes.issuperset(space.extents)]
+    stored = next((a for a in order if any(expr.stride_of(at, a) == 1 for at in whole)), None)
+    if stored not in (None, *order[-1:]) and lengths.is_long(space.extents[stored], _WORTH_TILING):
+        return sorted(order, key=lambda axis: axis == stored)
+    return order
 
 
 def choose(
@@ -58,19 +91,22 @@ def choose(
 ) -> tuple[str, list[str]]:
     """The style, and the parallel axes that are not unrolled, in the order that it needs."""
     parallel, inner = ([a for a in x if a not in unrolled] for x in (space.parallel, space.inner))
+    is_cpu = target.processor == "cpu"
 
     def long(axis: str, least: int) -> bool:
-        return lengths.is_long(space.extents[axis], least)
+        run = space.run_of(parallel[: parallel.index(axis) + 1]) if is_cpu else [axis]
+        return lengths.is_long(space.volume(run), least)
 
     if inner and space.accumulates:
         return scattering.style(space), parallel
     if inner:
-        return _for_reductions(space, target, parallel, inner), parallel
+        style = _for_reductions(space, target, parallel, inner)
+        has_choice = is_cpu and style == "columns"
+        return style, _for_columns(space, parallel, lengths) if has_choice else parallel
     if len(parallel) < 2:
         return "flat", parallel
-    if target.processor == "cpu" and not long(parallel[-1], _SHORT_FOR_VECTORS // 2):
-        best = next((a for a in reversed(parallel[:-1]) if long(a, _SHORT_FOR_VECTORS)), None)
-        return "flat", sorted(parallel, key=lambda axis: axis == best)
+    if is_cpu and (order := _with_long_axis_last(space, parallel, lengths)):
+        return "flat", order
     for access in (access for access in space.accesses() if parallel[-1] in access.axes):
         unit = (axis for axis in parallel[:-1] if expr.stride_of(access.offset, axis) == 1)
         first = next((axis for axis in unit if long(axis, _WORTH_TILING)), None)

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 
 from fxmlir.dialects import attributes, kernel
 from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import F32
 from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.target import Target
 from fxmlir.dialects.tiles import Dim, Tile
 from fxmlir.passes.schedule import carrying
 
-_IN_REGISTERS = 1 << 14  # elements of a row
+_IN_REGISTERS = 64 << 10  # bytes of a row
 _LOOPED_BLOCK = 1 << 10
 _ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
 
@@ -75,9 +76,9 @@ def _rows(nest: Nest, vector: int) -> Tile:
     static = all(
         isinstance(nest.extents[a], int) or nest.is_chunked(nest.extents[a]) for a in nest.inner
     )
-    inner = _inner_dims(
-        nest, _IN_REGISTERS if static else _LOOPED_BLOCK, _LOOPED_BLOCK * (4 if static else 1)
-    )
+    held = (kernel.dtype_moved(op).bytes for op in (*nest.reductions, *nest.scans))
+    whole = _IN_REGISTERS // max([F32.bytes, *held]) if static else _LOOPED_BLOCK
+    inner = _inner_dims(nest, whole, _LOOPED_BLOCK * (4 if static else 1))
     row = _volume(nest, inner)
     rows = _flattened(nest, "x", nest.parallel, max(1024 // row, 1))
     return Tile((rows,), inner, _clamp(row // 512, 4, 16), vector)

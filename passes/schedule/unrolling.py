@@ -39,28 +39,18 @@ def short_axes(space: Space, target: Target) -> list[str]:
             for x, others in zip(whole, steps, strict=True)
         )
         # An axis that every access walks on from is merged with its neighbour instead.
-        merges = any(_walks_on(space, axis, other) for other in space.extents if other != axis)
+        merges = any(space.walks_on(axis, other) for other in space.extents if other != axis)
         found += [axis] * (is_short and not merges)
-    if any(axis not in found for axis in space.inner):  # a column adds up as it does among many
-        found = [axis for axis in found if axis not in space.parallel or not _rounds(space)]
+    if inner := [axis for axis in space.inner if axis not in found]:
+        # Lanes must still cross the columns, so that each adds up as it does among many.
+        others = (space.stride(axis) for axis in space.parallel if axis not in found)
+        if min(others, default=math.inf) >= space.stride(inner[-1]):
+            found = [axis for axis in found if axis in space.inner]
     copies = math.prod(expr.evaluate(space.extents[axis], {}) for axis in found)
     is_worth = (
         len(found) < len(space.extents) and copies * len(space.unique_points()) <= _MOST_POINTS
     )
     return found if is_worth else []
-
-
-def _rounds(space: Space) -> bool:
-    return any(point.definition.type.dtype.is_float for point in space.reductions)
-
-
-def _walks_on(space: Space, axis: str, outer: str) -> bool:
-    extent, points = space.extents[axis], space.unique_points()
-    offsets = [point.offset for point in points] + [store.offset for store in space.stores]
-    steps = ((expr.stride_of(at, axis), expr.stride_of(at, outer)) for at in offsets)
-    are_alike = (axis in space.parallel) == (outer in space.parallel)
-    are_alike &= all((axis in p.reduces) == (outer in p.reduces) for p in points)
-    return are_alike and all(step is not None and step * extent == on for step, on in steps)
 
 
 class _Copier(reshaping.Copier):

@@ -59,11 +59,13 @@ def _lanes(nest: Nest, axis: str, target: Target) -> int:
     return lanes if most is None else min(lanes, 1 << max(most - 1, 1).bit_length())
 
 
-def _can_pair(nest: Nest, axis: str, lanes: int, tasks: Iterable[ir.Operation]) -> bool:
+def _can_pair(nest: Nest, axis: str, lanes: int, among: Iterable[ir.Operation]) -> bool:
     """Whether the lanes along the last axis may be out of order.
 
-    Every vector must be a whole, contiguous run of bfloat16, and no value may depend on its lane.
+    Every vector must be a contiguous run of bfloat16, and no value may depend on its lane. A tail's
+    mask is in the order of memory, so only loads and stores can take it.
     """
+    tasks = list(among)
     if nest.style not in ("rows", "flat") or nest.scans:
         return False
     if not {nest.domain(op)[-1:] for op in tasks} <= {(), (axis,)}:
@@ -80,7 +82,9 @@ def _can_pair(nest: Nest, axis: str, lanes: int, tasks: Iterable[ir.Operation]) 
         return is_run and kernel.dtype_moved(op) is BF16
 
     along = (op for op in nest.body if axis in nest.axes[op] and kernel.expressions(op))
-    return _divides(lanes, (each.length for each in intervals)) and all(map(suits, along))
+    only_stores = all(task.name == "kernel.store" for task in tasks) and not nest.inner
+    has_no_tail = _divides(lanes, (each.length for each in intervals))
+    return (only_stores or has_no_tail) and all(map(suits, along))
 
 
 def _loop(nest: Nest, axis: str, tasks: Sequence[ir.Operation], vectors: Vectors) -> VectorLoop:

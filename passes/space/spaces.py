@@ -176,6 +176,22 @@ class Space:
         ordered = loads + stores if self.reductions or self.in_order else stores + loads
         return sorted(ordered, key=lambda access: -len(access.axes))
 
+    def walks_on(self, axis: str, outer: str) -> bool:
+        """Whether two axes could be one, since everything steps along them as if they were."""
+        extent, points = self.extents[axis], self.unique_points()
+        offsets = [point.offset for point in points] + [store.offset for store in self.stores]
+        steps = ((expr.stride_of(at, axis), expr.stride_of(at, outer)) for at in offsets)
+        are_alike = (axis in self.parallel) == (outer in self.parallel)
+        are_alike &= all((axis in p.reduces) == (outer in p.reduces) for p in points)
+        return are_alike and all(step is not None and step * extent == on for step, on in steps)
+
+    def run_of(self, axes: Sequence[str]) -> Sequence[str]:
+        """The last of these axes, with those before it that could be one with it."""
+        start = len(axes) - 1
+        while start > 0 and self.walks_on(axes[start], axes[start - 1]):
+            start -= 1
+        return axes[start:]
+
     def stride(self, axis: str) -> int:
         """How far a step along an axis moves the first access that it moves evenly."""
         strides = (expr.stride_of(access.offset, axis) for access in self.accesses())

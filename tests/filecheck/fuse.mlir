@@ -91,6 +91,7 @@ func.func @other_symbols_share_a_function(%x: !x, %y: !y, %z: !square) -> (!x, !
 func.func @symbols_within_one_size() -> (!a, !b) {
   %i = "fx.iota"() {value = "d0 + n"} : () -> !a
   %a = "fx.materialize"(%i) : (!a) -> !a
+  %0 = "aten.msort.default"(%a) {fx.effect = "ordered"} : (!a) -> !a
   %j = "fx.iota"() {value = "d0 + j"} : () -> !b
   %b = "fx.materialize"(%j) : (!b) -> !b
   return %a, %b : !a, !b
@@ -108,6 +109,7 @@ module attributes {fx.symbols = {m = {min = 0, max = 64, example = 8}, n = {min 
   func.func @other_ranges_share_nothing(%x: !x, %y: !y) -> (!x, !y) {
     %vx = "fx.read"(%x) : (!x) -> !x
     %a = "fx.materialize"(%vx) : (!x) -> !x
+    %0 = "aten.msort.default"(%a) {fx.effect = "ordered"} : (!x) -> !x
     %vy = "fx.read"(%y) : (!y) -> !y
     %b = "fx.materialize"(%vy) : (!y) -> !y
     return %a, %b : !x, !y

@@ -80,6 +80,20 @@ class Cliff:
 
 
 @dataclass(frozen=True)
+class Counts:
+    case: str
+    blocks: int
+    load_bytes: float  # in one instruction, averaged over the bytes
+    sectors: float  # touched, over those that would do
+    registers: int
+    spilled: int  # bytes, in each thread
+    instructions: float  # for each byte of its inputs and results
+
+    def __str__(self) -> str:
+        return f"{self.instructions:.1f} instructions a byte"
+
+
+@dataclass(frozen=True)
 class CompileTime:
     compiler: str
     layers: int
@@ -192,6 +206,18 @@ def _cliffs(found: Sequence[Cliff]) -> str:
     return "\n".join([*rows, f"| geometric mean | | | | {mean:.2f} |"])
 
 
+def _counts(found: Sequence[Counts]) -> str:
+    head = (
+        "| estimate | blocks | bytes a load | sectors | registers | spilled | instructions a byte |"
+    )
+    rows = [
+        f"| {c.case} | {c.blocks:,} | {c.load_bytes:.0f} | {c.sectors:.1f} | {c.registers} "
+        f"| {c.spilled} | {c.instructions:.1f} |"
+        for c in sorted(found, key=lambda counts: -counts.instructions)
+    ]
+    return "\n".join(rows and [head, "|---" + "|--:" * 6 + "|", *rows])
+
+
 def page(outcomes: Sequence[Outcome], title: str) -> str:
     """Markdown: the results so far, and why each other case has none."""
     rows = [
@@ -202,6 +228,7 @@ def page(outcomes: Sequence[Outcome], title: str) -> str:
     missing = [f"- {line(outcome)}" for outcome in outcomes if outcome.status != "ok"]
     parts = [title, table(_values(outcomes, Result)), "\n".join(rows and head + rows)]
     parts += [_comparisons(_values(outcomes, Comparison)), _cliffs(_values(outcomes, Cliff))]
+    parts.append(_counts(_values(outcomes, Counts)))
     return "\n\n".join(filter(None, [*parts, "\n".join(missing)]))
 
 

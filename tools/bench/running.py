@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from fxmlir.tools import steps
-from fxmlir.tools.bench import cliffs, kernels, more_patterns, patterns, results
+from fxmlir.tools.bench import cliffs, counts, kernels, more_patterns, patterns, results
 from fxmlir.tools.bench.results import Result
 from fxmlir.tools.steps import Outcome, Step
 
@@ -29,10 +29,11 @@ def _kernel_cases(args: argparse.Namespace) -> list[Step]:
     names = [name for given in args.only or groups for name in groups.get(given, [given])]
     rows = args.rows or (*patterns.ROWS, *[patterns.BEYOND_GPU_CACHE] * (args.device == "cuda"))
     dtypes = [getattr(torch, name) for name in args.dtypes] or patterns.DTYPES
+    measure = functools.partial(kernels.measure, device=args.device)
     return [
         Step(
             f"{name}, {count} rows, {str(dtype).removeprefix('torch.')}",
-            functools.partial(kernels.measure, name, count, dtype, args.device),
+            functools.partial(counts.of_pattern if args.count else measure, name, count, dtype),
             _LIMIT,
         )
         for count, name, dtype in itertools.product(rows, names, dtypes)
@@ -91,9 +92,10 @@ def _training_cases(args: argparse.Namespace) -> list[Step]:
 
 def _cliff_cases(args: argparse.Namespace) -> list[Step]:
     _require_known("op", args.only, list(cliffs.OPS))
+    measure = functools.partial(cliffs.measure, device=args.device)
     drawn = (cliffs.Case.draw(args.seed, number) for number in range(args.cases))
     return [
-        Step(str(case), functools.partial(cliffs.measure, case, args.device), _LIMIT)
+        Step(str(case), functools.partial(counts.of_case if args.count else measure, case), _LIMIT)
         for case in drawn
         if case.op in (args.only or cliffs.OPS)
     ]
@@ -118,10 +120,14 @@ def run(args: argparse.Namespace) -> bool:
         raise ValueError(
             f"this needs {' and '.join(missing)}; install fxmlir with its [bench] extra"
         )
+    if args.count and args.suite not in ("kernels", "cliffs"):
+        raise ValueError("--count is for the suites kernels and cliffs")
     cases, outcomes = _SUITES[args.suite](args), list[Outcome]()
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
     title, stem = results.machine(args.device), f"{args.suite}-{args.device}"
+    if args.count:
+        title, stem = f"sm_90, estimated, torch {torch.__version__}", f"{args.suite}-counts"
     try:
         for outcome in tqdm(steps.run(cases, args.budget), total=len(cases), disable=None):
             outcomes.append(outcome)

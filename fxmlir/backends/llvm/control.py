@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
-from fxmlir.backends.llvm.lanes import Lanes, constant, lanes_type, make, where
+from fxmlir import machine
+from fxmlir.backends.llvm.lanes import Lanes, apply, constant, lanes_type, make, shuffle, where
 from fxmlir.dialects import attributes, ops, program
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import I32, I64, DType
+from fxmlir.dialects.dtypes import BOOL, I32, I64, DType
 
 _DYNAMIC_INDEX = -(2**31)
 
@@ -30,10 +31,57 @@ def element(base: ir.Value, dtype: DType, offset: Lanes | int) -> ir.Value:
     return ops.create("llvm.getelementptr", [result], [base, offset.ir], attrs).result
 
 
+class FirstLanes(Lanes):
+    """The mask of a tail, which has at least one lane."""
+
+    __slots__ = ("count",)
+
+    def __init__(self, count: Lanes | int, width: int) -> None:
+        limit = count if isinstance(count, int) else count.convert("trunci", I32)
+        super().__init__((make("vector.step", I32, width) < limit).ir, BOOL, width)
+        self.count = count
+
+
+def has_fast_masks() -> bool:
+    """Without AVX-512, shorter or single accesses beat masked ones, gathers and scatters."""
+    return machine.vector_bits() == 512
+
+
+def _run_length(address: ir.Value, mask: Lanes | None) -> int:
+    is_run = not isinstance(address.type, ir.VectorType) and not has_fast_masks()
+    count = mask.count if is_run and isinstance(mask, FirstLanes) else 0
+    return count if isinstance(count, int) else 0
+
+
+def lane_addresses(
+    first: ir.Value, dtype: DType, step: Lanes, width: int, tail: FirstLanes | None
+) -> list[ir.Value]:
+    """Of lanes that lie `step` elements apart. Those past a tail get its last one's, or none."""
+    count = tail.count if tail else width
+    if isinstance(count, int):
+        return [element(first, dtype, step * lane) for lane in range(count)]
+    return [element(first, dtype, step * apply("min", count - 1, lane)) for lane in range(width)]
+
+
+def load_lanes(addresses: Sequence[ir.Value], dtype: DType, width: int) -> Lanes:
+    found = [load(address, dtype).ir for address in addresses]
+    padding = [constant(0, dtype).ir] * (width - len(found))
+    return make("vector.from_elements", dtype, width, *found, *padding)
+
+
+def store_lanes(addresses: Sequence[ir.Value], value: Lanes) -> None:
+    """Backwards, so that the last lane of a tail overwrites those past it."""
+    for lane, address in reversed(list(enumerate(addresses))):
+        store(address, value.lane(lane))
+
+
 def load(address: ir.Value, dtype: DType, width: int = 0, mask: Lanes | None = None) -> Lanes:
     """Consecutive elements. Lanes that are masked off are not read, and give 0."""
     if mask is None:
         return make("llvm.load", dtype, width, address, alignment=dtype.bytes)
+    if (count := _run_length(address, mask)) and dtype.bits < 32:
+        run, zeros = load(address, dtype, count), constant(0, dtype, count)
+        return shuffle(run, zeros, [min(lane, count) for lane in range(width)])
     count = max(width, 1)
     operands = (address, mask.spread(count).ir, constant(0, dtype, count).ir)
     scattered = isinstance(address.type, ir.VectorType)
@@ -52,6 +100,8 @@ def load_input(address: ir.Value, dtype: DType, width: int) -> Lanes:
 def store(address: ir.Value, value: Lanes, mask: Lanes | None = None) -> None:
     if mask is None:
         ops.create("llvm.store", [], [value.ir, address], {"alignment": value.dtype.bytes})
+    elif count := _run_length(address, mask):
+        store(address, shuffle(value, value, range(count)))
     else:
         scattered = isinstance(address.type, ir.VectorType)
         name = "llvm.intr.masked.scatter" if scattered else "llvm.intr.masked.store"
@@ -98,6 +148,19 @@ def unless(condition: Lanes, usual: Lanes, rare: Callable[[], Lanes]) -> Lanes:
     with ir.InsertionPoint(op.regions[1].blocks.append()):
         ops.create("scf.yield", operands=[usual.ir])
     return Lanes(op.result, usual.dtype, usual.width)
+
+
+def or_zeros(condition: Lanes, compute: Callable[[], Lanes]) -> Lanes:
+    """Runs the code of `compute` only where a scalar condition holds."""
+    stand_in = ops.create("scf.if", [], [condition.ir], regions=2)
+    with ir.InsertionPoint(block := stand_in.regions[0].blocks.append()):
+        ops.create("scf.yield", operands=[(x := compute()).ir])
+    op = ops.create("scf.if", [x.ir.type], [condition.ir], regions=2)
+    block.append_to(op.regions[0])
+    stand_in.erase()
+    with ir.InsertionPoint(op.regions[1].blocks.append()):
+        ops.create("scf.yield", operands=[constant(0, x.dtype, x.width).ir])
+    return Lanes(op.result, x.dtype, x.width)
 
 
 class Externals(dict[str, None]):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fxmlir.backends.llvm import host, lanes, narrow
 from fxmlir.backends.llvm.control import Externals, intrinsic, unless
 from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
-from fxmlir.backends.llvm.transcendentals import INLINE, MAX_ANGLE, PERIODIC
+from fxmlir.backends.llvm.transcendentals import INLINE, MAX_ANGLE, PERIODIC, is_plain_power, power
 from fxmlir.dialects import attributes, fx, kernel, traits, values
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BF16, F16, F32, F64, I16, I32
@@ -86,6 +86,9 @@ class Instructions:
             return lanes.where(*operands)
         if name == "arith.fptosi":  # out of range it is poison, until frozen
             return elementwise("llvm.freeze", dtype, elementwise(name, dtype, *operands))
+        if name == "math.powf" and dtype is F32:
+            is_rare = lanes.apply("xor", is_plain_power(*operands), 1)
+            return unless(is_rare, power(*operands), lambda: self.library(name, operands))
         if self.calls_out(op):
             return self.library(name, operands)
         if name in PERIODIC:

@@ -105,7 +105,10 @@ class Lanes:
         return self if self.width == width else make("vector.broadcast", self.dtype, width, self.ir)
 
     def first(self) -> Lanes:
-        position = ir.DenseI64ArrayAttr.get([0])
+        return self.lane(0)
+
+    def lane(self, at: int) -> Lanes:
+        position = ir.DenseI64ArrayAttr.get([at])
         return make("vector.extract", self.dtype, 0, self.ir, static_position=position)
 
     def fold(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:

@@ -8,10 +8,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from fxmlir.backends.llvm import control
-from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, make
+from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise
 from fxmlir.backends.llvm.position import STRIP, Position
 from fxmlir.dialects import expr
-from fxmlir.dialects.dtypes import I32, I64
+from fxmlir.dialects.dtypes import I64
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.vectors import VectorLoop, Vectors
@@ -80,6 +80,7 @@ def in_vectors(
                 body(here.in_vector(axis, at, width, ranges))
         if piece.tail == "masked":
             with control.only_if(whole < stop):
-                left = (stop - whole).convert("trunci", I32)
-                mask = make("vector.step", left.dtype, width) < left
+                is_aligned = not in_strips or expr.exact_quotient(piece.start, width) is not None
+                known = length % width if is_aligned and isinstance(length, int) else 0
+                mask = control.FirstLanes(known or stop - whole, width)
                 body(here.in_vector(axis, whole, width, ranges, mask))

@@ -28,14 +28,35 @@ class Buffers:
 
     def load(self, op: ir.Operation, here: Position, indices: Indices) -> Lanes:
         mask, dtype = here.condition(op, indices), kernel.dtype_moved(op)
-        stored, base = narrow.in_memory(dtype), self.addresses[op.operands[0]]
+        if mask is not None and not mask.width and here.axis in self.nest.axes[op]:
+            bits = control.or_zeros(mask, lambda: self._load_bits(op, here, indices, None))
+        else:
+            bits = self._load_bits(op, here, indices, mask)
+        in_pairs = bits.width and self.nest.vectors.paired
+        return narrow.from_pairs(bits) if in_pairs else narrow.from_bits(bits, dtype)
+
+    def _load_bits(
+        self, op: ir.Operation, here: Position, indices: Indices, mask: Lanes | None
+    ) -> Lanes:
+        stored, base = narrow.in_memory(kernel.dtype_moved(op)), self.addresses[op.operands[0]]
         if not indices and (step := _spacing(op, here)):
-            return narrow.from_bits(self._load_spaced(op, here, step, mask), dtype)
+            return self._load_spaced(op, here, step, mask)
+        if mask is None and (addresses := self._far_apart(op, here, indices)):
+            return control.load_lanes(addresses, stored, here.width)
         access = here.locate(base, stored, kernel.offset(op), indices, mask)
         _prefetch(op, here, access, stored, write=False)
-        loaded = self._load(op, access)
-        in_pairs = access.width and self.nest.vectors.paired
-        return narrow.from_pairs(loaded) if in_pairs else narrow.from_bits(loaded, dtype)
+        return self._load(op, access)
+
+    def _far_apart(self, op: ir.Operation, here: Position, indices: Indices) -> list[ir.Value]:
+        """The address of each lane, if they are evenly spaced and best moved one by one."""
+        at, tail = kernel.offset(op), here.mask
+        step = expr.stride_of(at, here.axis) if here.axis else None
+        is_indirect = any(index.width for index in indices.values())
+        if step is None or step in (0, 1) or is_indirect or control.has_fast_masks():
+            return []
+        stored, base = narrow.in_memory(kernel.dtype_moved(op)), self.addresses[op.operands[0]]
+        first = control.element(base, stored, here.index(at, indices, lane0=True))
+        return control.lane_addresses(first, stored, here.index(step, indices), here.width, tail)
 
     def _load(self, op: ir.Operation, access: Access) -> Lanes:
         stored = narrow.in_memory(kernel.dtype_moved(op))
@@ -76,12 +97,15 @@ class Buffers:
         self, accesses: Sequence[ir.Operation], here: Position
     ) -> list[list[ir.Operation]]:
         """Groups of them that between them cover a run of memory, each from its first element."""
-        plain = (op for op in accesses if not (kernel.index_operands(op) or kernel.conditions(op)))
-        spaced = {(op.operands[0], kernel.offset(op)): op for op in plain if _spacing(op, here) > 1}
+        spaced = {
+            (op.operands[0], tuple(kernel.conditions(op)), kernel.offset(op)): op
+            for op in accesses
+            if _spacing(op, here) > 1 and _is_for_all_lanes(op, here)
+        }
         found = []
-        for buffer, at in sorted(spaced, key=lambda key: dict(expr.terms(key[1])).get((), 0)):
-            count = _spacing(spaced[buffer, at], here) if (buffer, at) in spaced else 0
-            keys = [(buffer, at + gap) for gap in range(count)]
+        for first in sorted(spaced, key=lambda key: dict(expr.terms(key[2])).get((), 0)):
+            count = _spacing(spaced[first], here) if first in spaced else 0
+            keys = [(first[0], first[1], first[2] + gap) for gap in range(count)]
             if keys and all(key in spaced for key in keys):
                 found.append(list(map(spaced.pop, keys)))
         return found
@@ -92,9 +116,7 @@ class Buffers:
             narrow.in_memory(kernel.dtype_moved(first)),
             here.index(kernel.offset(first), lane0=True),
         )
-        mask = here.mask and shuffle(
-            here.mask, here.mask, [at // len(group) for at in range(width)]
-        )
+        mask = here.mask and control.FirstLanes(here.mask.count * len(group), width)
         return Access(
             control.element(self.addresses[first.operands[0]], stored, start), width, mask
         )
@@ -114,14 +136,23 @@ class Buffers:
         stored, base = narrow.in_memory(dtype), self.addresses[op.operands[0]]
         is_for_all = mask is not None and not mask.width
         with control.only_if(mask) if mask and is_for_all else contextlib.nullcontext():
-            access = here.locate(
-                base, stored, kernel.offset(op), indices, None if is_for_all else mask
-            )
+            mask = None if is_for_all else mask
+            if mask is None and (addresses := self._far_apart(op, here, indices)):
+                control.store_lanes(addresses, narrow.to_bits(x.spread(here.width), dtype))
+                return
+            access = here.locate(base, stored, kernel.offset(op), indices, mask)
             _prefetch(op, here, access, stored, write=True)
             x = x.first() if x.width > access.width else x.spread(access.width)
             in_pairs = access.width and self.nest.vectors.paired
             bits = narrow.to_pairs(x) if in_pairs else narrow.to_bits(x, dtype)
             control.store(access.address, bits, access.mask)
+
+
+def _is_for_all_lanes(op: ir.Operation, here: Position) -> bool:
+    """Whether it is direct, and has no condition but those that `Buffers.load` branches on."""
+    needed = expr.symbols_of(conditions := kernel.conditions(op))
+    is_plain = not conditions or (op.name == "kernel.load" and here.axis not in needed)
+    return is_plain and not kernel.index_operands(op)
 
 
 def _spacing(op: ir.Operation, here: Position) -> int:

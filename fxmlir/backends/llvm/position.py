@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm.control import FirstLanes
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, make
 from fxmlir.dialects import expr, kernel
 from fxmlir.dialects.bindings import ir
@@ -36,14 +37,14 @@ class Position:
     values: ChainMap[ir.Operation, Lanes] = field(default_factory=ChainMap)  # computed so far
     axis: str | None = None  # that the lanes run along
     width: int = 0
-    mask: Lanes | None = None  # the lanes that are in range, in a tail
+    mask: FirstLanes | None = None  # the lanes that are in range, in a tail
 
     def inside(self, names: Mapping[str, Lanes]) -> Position:
         """The position in the body of a loop that binds these names."""
         return replace(self, names={**self.names, **names}, values=self.values.new_child())
 
     def in_vector(
-        self, axis: str, first: Lanes, width: int, ranges: Ranges, mask: Lanes | None = None
+        self, axis: str, first: Lanes, width: int, ranges: Ranges, mask: FirstLanes | None = None
     ) -> Position:
         names, values = {**self.names, axis: first}, self.values.new_child()
         return Position(names, ranges, values, axis, width, mask)

@@ -11,10 +11,11 @@ from fxmlir import machine
 from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.lanes import Lanes, apply, by_register, constant, fma, where
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import F32, I16, I32
+from fxmlir.dialects.dtypes import F32, F64, I16, I32, I64
 
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_SQRT_HALF = 0x3F3504F3  # its bits
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 # (e^r - 1 - r) / r^2 on |r| <= ln(2)/2
@@ -24,6 +25,11 @@ _LOG = (0.66666776, 0.39977527, 0.29872152)
 # erf(x) / x, in x^2, on |x| <= 3.92. Past that, erf rounds to 1.
 _ERF_ABOVE = (1.1283791, 0.19040646, 0.05274872, 0.0037656163, 0.0002848827, 2.0500868e-06)
 _ERF_BELOW = (1.0, 0.5020761, 0.11410911, 0.014969215, 0.0011625353, 3.8091708e-05)
+# (1 + 2x) * e^(x^2) * erfc(x) - 1, in (x - 2) / (x + 2), on 0 <= x <= 10.06
+_ERFC = (
+    *(0.2769784, -0.092763975, -0.1660314, 0.16405532, -0.054204483),
+    *(-0.008059753, 0.008632389, 0.0013136137, -0.001230793, -0.00040108274),
+)
 # (f(x) - x) / x^3, in x^2, on |x| up to 1.58, 0.79, 1 and 1/2
 _SIN = (-0.1666666, 0.0083330665, -0.0001980944, 2.6051405e-06)
 _TAN = (0.33333352, 0.13332577, 0.05406992, 0.021229362, 0.0109756505, -9.125349e-05, 0.0044671022)
@@ -79,6 +85,49 @@ def exp(x: Lanes) -> Lanes:
     return fraction * _power_of_two(half) * _power_of_two(n - half)
 
 
+def _quarter_of_exp(x: Lanes, less: float) -> Lanes:
+    """`(e^x - less) / 4`, which has room where `e^x` overflows, for x from -20."""
+    r, shifted = _reduce_exp(_at_most(x, 89.5))
+    scale = _power_of_two(shifted.bits() - 2)
+    return fma(fma(_horner(r, _EXP), r * r, r), scale, scale - less / 4)
+
+
+def _unless_tiny(x: Lanes, result: Lanes) -> Lanes:
+    """For a function that rounds to its operand near 0."""
+    return where(apply("abs", x) < 2.0**-25, x, result)
+
+
+def expm1(x: Lanes) -> Lanes:
+    return _unless_tiny(x, _quarter_of_exp(where(x < -20.0, -20.0, x), 1.0) * 4.0)
+
+
+def sinh(x: Lanes) -> Lanes:
+    """`(t + t/(t + 1)) / 2` with `t = e^|x| - 1`"""
+    quarter = _quarter_of_exp(apply("abs", x), 1.0)
+    size = fma(quarter, 2.0, quarter / (quarter + 0.25) * 0.5)
+    return _unless_tiny(x, apply("copysign", size, x))
+
+
+def cosh(x: Lanes) -> Lanes:
+    quarter = _quarter_of_exp(apply("abs", x), 0.0)
+    return fma(quarter, 2.0, apply("div", 0.125, _at_most(quarter, 2.0**60)))
+
+
+def erfc(x: Lanes) -> Lanes:
+    """The roundings of `1 + 2x` and of `x^2` are each made good by a residual."""
+    size = _at_most(apply("abs", x), 10.06)
+    excess, inverse = (
+        _horner((size - 2.0) / (size + 2.0), _ERFC),
+        apply("div", 1.0, fma(size, 2.0, 1.0)),
+    )
+    guess = fma(excess, inverse, inverse)
+    scaled = fma(fma(guess, size * -2.0, 1.0) + (excess - guess), inverse, guess)
+    square = size * size
+    corrected = fma(scaled, fma(size, apply("neg", size), square), scaled)
+    tail = corrected * exp(apply("neg", square))
+    return where(x < 0.0, apply("sub", 2.0, tail), tail)
+
+
 def tanh(x: Lanes) -> Lanes:
     """`t / (t + 2)` with `t = e^(2|x|) - 1`, which keeps its digits near 0."""
     r, shifted = _reduce_exp(_at_most(apply("abs", x), 10.0) * 2.0)
@@ -98,7 +147,7 @@ def _logarithm(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
     """With `x = m * 2^n` and m near 1, combines n and `log(m)`, which is `2*atanh((m-1)/(m+1))`."""
     tiny = x < 2.0**-126
     bits = where(tiny, x * 2.0**23, x).bits()
-    n = apply("shr", bits - 0x3F3504F3, 23)  # the bits of sqrt(1/2)
+    n = apply("shr", bits - _SQRT_HALF, 23)
     f = (bits - (n << 23)).as_float() - 1.0
     s = f / (f + 2.0)
     near_one = fma(s, fma(_horner(s * s, _LOG), s * s, apply("neg", f)), f)
@@ -119,6 +168,33 @@ def log10(x: Lanes) -> Lanes:
     high = 1233 / 4096  # as with `_LN2_HIGH`
     low = math.log10(2) - high
     return _logarithm(x, lambda n, rest: fma(n, high, fma(rest, 1 / math.log(10), n * low)))
+
+
+def log1p(x: Lanes) -> Lanes:
+    """That of the rounded sum, and a first-order term for what the sum lost."""
+    total = x + 1.0
+    lost = where((total > 0.0) & (x < 2.0**30), (x - (total - 1.0)) / total, 0.0)
+    return _unless_tiny(
+        x, _logarithm(total, lambda n, rest: fma(n, _LN2_HIGH, fma(n, _LN2_LOW, lost) + rest))
+    )
+
+
+def is_plain_power(x: Lanes, y: Lanes) -> Lanes:
+    return (x >= 2.0**-126) & (x < math.inf) & (apply("abs", y) < math.inf)
+
+
+def power(x: Lanes, y: Lanes) -> Lanes:
+    """`2^(y * log2(x))` by Taylor series in float64, where `is_plain_power`."""
+    n = apply("shr", x.bits() - _SQRT_HALF, 23)
+    m = (x.bits() - (n << 23)).as_float().convert("extf", F64)
+    s = (m - 1.0) / (m + 1.0)
+    series = [2 / math.log(2) / odd for odd in range(1, 13, 2)]
+    z = fma(s, _horner(s * s, series), n.convert("sitofp", F64)) * y.convert("extf", F64)
+    z = _at_most(where(z < -200.0, -200.0, z), 200.0)
+    shifted = z + 1.5 * 2**52
+    series = [math.log(2) ** k / math.factorial(k) for k in range(9)]
+    scale = ((shifted.convert("bitcast", I64) + 1023) << 52).convert("bitcast", F64)
+    return (_horner(z - (shifted - 1.5 * 2**52), series) * scale).convert("truncf", F32)
 
 
 def _odd(x: Lanes, square: Lanes, coefficients: Sequence[float]) -> Lanes:
@@ -196,5 +272,8 @@ def acos(x: Lanes) -> Lanes:
 
 INLINE: dict[str, Callable[[Lanes], Lanes]] = {
     f"math.{function.__name__}": function
-    for function in (exp, tanh, erf, log, log2, log10, sin, cos, tan, asin, acos, atan)
+    for function in (
+        *(exp, expm1, sinh, cosh, tanh, erf, erfc, log, log1p, log2, log10),
+        *(sin, cos, tan, asin, acos, atan),
+    )
 }

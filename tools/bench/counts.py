@@ -1,0 +1,148 @@
+"""What a GPU kernel would cost, counted in its schedule and its machine code for sm_90.
+
+It needs no GPU, and it is an estimate: each instruction before the last exit counts once for each
+thread, a loop as often as its tile repeats, and a call of a slow path not at all.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+import fxmlir
+from fxmlir import torch_internals, torch_types
+from fxmlir.backends import disassembly
+from fxmlir.backends.triton.programs import GpuProgram
+from fxmlir.dialects import calls, expr, kernel
+from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects.target import CUDA
+from fxmlir.dialects.tiles import WARP
+from fxmlir.runtime import kernels
+from fxmlir.tools.bench import cliffs
+from fxmlir.tools.bench.kernels import PATTERNS
+from fxmlir.tools.bench.results import Counts
+from fxmlir.tools.steps import Skip
+
+_OPTIONS: dict[str, Any] = {"target": "simulate", "arch": CUDA.arch}
+_SECTOR = 32  # bytes
+_SAMPLE = 64  # points along each dimension of a tile
+_LINE = re.compile(r"^(\.L\w+):|^\s+/\*\w+\*/\s+(.*?) ?;", re.MULTILINE)
+_LOAD_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
+
+
+def _executed(sass: str, trips: int) -> list[tuple[str, int]]:
+    """Each instruction, and how often a thread runs it."""
+    labels, found = dict[str, int](), list[tuple[str, int]]()
+    for label, text in _LINE.findall(sass):
+        if label:
+            labels[label] = len(found)
+            continue
+        found.append((text, 1))
+        start = labels.get(text.rpartition("`(")[2].rstrip(")")) if "BRA" in text else None
+        if start is not None and any("LDG" in each for each, _ in found[start:]):
+            found[start:] = [(each, trips) for each, _ in found[start:]]
+    return found[: max(at for at, (text, _) in enumerate(found) if "EXIT" in text) + 1]
+
+
+def _load_bytes(instruction: str) -> int:
+    suffixes = instruction.partition("LDG")[2].split()[0].split(".")
+    return next((_LOAD_BYTES[suffix] for suffix in suffixes if suffix in _LOAD_BYTES), 4)
+
+
+def _first_tile(nest: Nest, sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    known = {**dict.fromkeys(nest.extents, 0), **sizes}
+    extents = {axis: expr.evaluate(n, known) for axis, n in nest.extents.items()}
+    choices = []
+    for dim in (*nest.tile.grid, *nest.tile.inner):
+        points = itertools.product(*(range(min(extents[axis], _SAMPLE)) for axis in dim.axes))
+        choices.append(list(itertools.islice(points, min(dim.block, _SAMPLE))))
+    for point in itertools.product(*choices):
+        yield {**sizes, **dict(zip(nest.extents, itertools.chain(*point), strict=True))}
+
+
+def _sectors(nest: Nest, sizes: Mapping[str, int]) -> float:
+    """The bytes in the sectors that a tile touches, over those that it wants, at worst."""
+
+    def waste(op: ir.Operation) -> float:
+        size, at = kernel.dtype_moved(op).bytes, kernel.offset(op)
+        starts = {expr.evaluate(at, point) * size for point in points}
+        return (
+            len({start // _SECTOR for start in starts}) * _SECTOR / max(len(starts) * size, _SECTOR)
+        )
+
+    points = [] if nest.table else list(_first_tile(nest, sizes))
+    direct = (op for op in nest.accesses if not kernel.index_operands(op))
+    return max([1.0, *(waste(op) for op in direct if nest.axes[op] >= nest.extents.keys())])
+
+
+def _trips(nest: Nest, sizes: Mapping[str, int]) -> int:
+    known = {**dict.fromkeys(nest.extents, 0), **sizes}
+    looped = (dim for dim in nest.tile.inner if dim.looped)
+    counts = (nest.for_each_row(expr.ceildiv(dim.extent, dim.block))[0] for dim in looped)
+    return math.prod(expr.evaluate(count, known) for count in counts)
+
+
+def _phases(program: GpuProgram, sizes: Mapping[str, int], moved: int) -> Iterator[Counts]:
+    code, binaries = program.compile(program.variant(sizes))
+    with program.function() as function:
+        for phase, binary, nests in zip(
+            code.phases, binaries, kernel.phases(function), strict=True
+        ):
+            cubin, blocks = binary.asm["cubin"], expr.evaluate(phase.programs, sizes)
+            trips = max(_trips(nest, sizes) for nest in nests)
+            executed = _executed(disassembly.of_cubin(cubin) or "", trips)
+            loads = [(_load_bytes(text), n) for text, n in executed if "LDG" in text] or [(0, 1)]
+            each = sum(n for _, n in executed) / len(nests)
+            usage = disassembly.resources(cubin)
+            yield Counts(
+                "",
+                blocks,
+                sum(size * size * n for size, n in loads) / max(sum(s * n for s, n in loads), 1),
+                max(_sectors(nest, sizes) for nest in nests),
+                usage["REG"],
+                usage["STACK"],
+                each * blocks * phase.warps * WARP / moved,
+            )
+
+
+def _count(name: str, fast: Any, inputs: Sequence[torch.Tensor]) -> Counts:
+    """The instructions of all its launches, the loads and blocks of the longest, and the worst."""
+
+    def example(node: torch.fx.Node) -> Any:
+        return node.meta["val"]
+
+    results = torch.fx.map_arg(fast.graph.output_node().args, example)
+    tensors = torch_internals.tree_leaves((inputs, results))
+    moved = sum((torch_internals.example_size(x.numel()) or 0) * x.itemsize for x in tensors)
+    found: list[Counts] = []
+    for node in fast.graph.nodes:
+        if called := kernels.behind(node.target):
+            args: Any = torch.fx.map_arg(node.args, example)
+            symbols = torch_types.symbol_values(called.signature.bindings, calls.flat(args))
+            sizes = {key: torch_internals.example_size(n) or 0 for key, n in symbols.items()}
+            program = called.direct_site(**node.kwargs).compile_for(torch.device("cpu"), sizes)
+            assert isinstance(program, GpuProgram)
+            found += _phases(program, sizes, moved)
+    if not found:
+        raise Skip("it has no kernel")
+    longest = max(found, key=lambda counts: counts.instructions)
+    worst = (max(getattr(c, key) for c in found) for key in ("sectors", "registers", "spilled"))
+    instructions = sum(counts.instructions for counts in found)
+    return Counts(name, longest.blocks, longest.load_bytes, *worst, instructions)
+
+
+@torch.no_grad()
+def of_pattern(name: str, rows: int, dtype: torch.dtype) -> Counts:
+    function, inputs = PATTERNS[name](rows, dtype)
+    fast = fxmlir.compile(function, inputs, strict=True, **_OPTIONS)
+    return _count(f"{name}; {rows} rows; {str(dtype).removeprefix('torch.')}", fast, inputs)
+
+
+@torch.no_grad()
+def of_case(case: cliffs.Case) -> Counts:
+    inputs = case.inputs("cpu")
+    return _count(str(case), case.compile(inputs, **_OPTIONS), inputs)
