@@ -156,9 +156,9 @@ def _verify_nest(op: ir.Operation) -> None:
         _require_in_scope(table.sizes, set(symbols) - {ROW_SIZE})
     if "vectors" in attrs:
         vectors = Vectors.read(attrs["vectors"])
-        vectors.verify(
-            extents, in_strips=bool(parallel) and attrs["style"] not in ("rows", "scalar", only_stores=not nest.inner and not nest.named("kernel.check"))
-        )
+        in_strips = bool(parallel) and attrs["style"] not in ("rows", "scalar")
+        uses_mask = bool(inner) or any(x.name == "kernel.check" for x in ops.children(op))
+        vectors.verify(extents, in_strips=in_strips, only_stores=not uses_mask)
         _require_in_scope(vectors.bounds, symbols, parallel)
     if "tile" in attrs:
         tile = Tile.read(attrs["tile"], extents)

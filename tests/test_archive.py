@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from archives import every_op
+from archives import every_op, newer_ops
 from archives.writing_blocks import WritingBlocks
 from harness import assert_same, build, compare, report_of
 from torch.export import Dim, export
@@ -143,13 +143,24 @@ def test_every_format_still_loads(version):
     assert report_of(loaded).calls
 
 
+def test_each_op_is_in_an_archive():
+    held = set()
+    for version, name in enumerate(["every-op-format-1.pt2", "newer-ops-format-2.pt2"], 1):
+        with zipfile.ZipFile(ARCHIVES / name) as file:
+            manifest = json.loads(file.read("archive/extra/fxmlir.json"))
+        assert manifest["format"] == version
+        held |= set(re.findall(r'"(fx\.\w+)"\(', "".join(manifest["kernels"])))
+    assert held == {*fx.CHECKS, *fx.WRITES}
+
+
+def test_format_2_with_the_newer_ops():
+    loaded = fxmlir.load(ARCHIVES / "newer-ops-format-2.pt2")
+    assert report_of(loaded).calls and not report_of(loaded).native
+    compare(loaded, newer_ops.newer_ops, newer_ops.inputs(7))
+
+
 def test_format_1_with_every_op():
-    path = ARCHIVES / "every-op-format-1.pt2"
-    with zipfile.ZipFile(path) as file:
-        manifest = json.loads(file.read("archive/extra/fxmlir.json"))
-    held = set(re.findall(r'"(fx\.\w+)"\(', "".join(manifest["kernels"])))
-    assert manifest["format"] == 1 and held <= {*fx.CHECKS, "fx.write"}  # later formats have more
-    loaded = fxmlir.load(path)
+    loaded = fxmlir.load(ARCHIVES / "every-op-format-1.pt2")
     assert report_of(loaded).calls and not report_of(loaded).native
     x, y, ids, cache = inputs = every_op.inputs(7)
     compare(loaded, every_op.every_op, inputs)

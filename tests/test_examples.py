@@ -80,6 +80,12 @@ def test_smollm2_generates_eagers_tokens(run):
 
 
 @pytest.mark.hub
+def test_a_saved_decoding_step_generates_eagers_tokens(run, capfd):
+    run("decode")["main"]()
+    assert "the same tokens as eager" in capfd.readouterr().out
+
+
+@pytest.mark.hub
 def test_smollm2_matches_eager_with_its_small_ops_gone(run):
     model, fast, prompt = run("smollm2")["main"]()
     before, after = fusible_ops(model, prompt), fusible_ops(fast, prompt)

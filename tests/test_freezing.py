@@ -19,6 +19,7 @@ from fxmlir import machine
 from fxmlir.dialects import products
 from fxmlir.dynamo.freezing import FrozenGraph
 from fxmlir.runtime.packing import PackedWeights
+from fxmlir.tools.bench import workloads
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 CONV2D, LINEAR = (f"fxmlir_library.{name}.default" for name in ("conv2d", "linear"))
@@ -380,3 +381,21 @@ def test_int4_on_the_simulator():
     fast = frozen(model, x, target="simulate")
     assert not native_ops(fast)
     assert_near(fast(x), model(x))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", [*workloads.SERVING, "decode_f32", "decode_bf16"])
+@torch.no_grad()
+def test_a_pretrained_models_error_is_at_most_twice_eagers(name):
+    module, inputs = workloads.WORKLOADS[name]("cpu")
+    got, theirs = frozen(module, *inputs)(*inputs), module(*inputs)
+    if name in workloads.DECODING:
+        wide = workloads.DecodeStep(module.model.double(), inputs[0], 0)
+        for target, source in zip(wide.buffers(False), module.buffers(False), strict=True):
+            target.copy_(source)
+    else:
+        wide = module.double()
+    exact = wide(*(x.double() if x.is_floating_point() else x for x in inputs))
+    ratio = (got - exact).norm() / (theirs - exact).norm()
+    print(f"{name}: {ratio:.2f} times eager's error")
+    assert ratio <= 2

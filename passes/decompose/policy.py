@@ -94,7 +94,7 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
     require(name != native.LIBRARY_CONV2D, "convolution: it runs in oneDNN, with channels last")
     if (kind := _family_of(op)) and not has_rule(op):
         why = "PyTorch has a better kernel" if name.startswith("aten.") else "keeps its place"
-        raise Unsupported(f"{kind}: {why}")
+        raise Unsupported(f"{kind}: {'it computes nothing' if kind == 'allocation' else why}")
     require(not name.startswith("py."), "is not a tensor operator")
     require(not name.startswith("custom."), "is a custom op with no registered decomposition")
     effect = attributes.get(op, native.EFFECT)

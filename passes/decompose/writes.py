@@ -30,10 +30,9 @@ class Writes:
 
     def _last_into(self, tensor: ir.Value) -> ir.Value | None:
         token = _token(tensor)
-        is_whole = token in self.recent and unversioned(token.owner.operands[0]) == unversioned(
-            tensor
-        )
-        return token if is_whole else None
+        if token is None or token not in self.recent:
+            return None
+        return token if unversioned(token.owner.operands[0]) == unversioned(tensor) else None
 
     def held_by(self, tensor: ir.Value) -> Value | None:
         return self.recent.get(self._last_into(tensor))

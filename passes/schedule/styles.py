@@ -81,7 +81,7 @@ def _for_columns(space: Space, parallel: list[str], lengths: Lengths) -> list[st
     order = order if is_near else parallel
     whole = [store.offset for store in space.stores if store.axes.issuperset(space.extents)]
     stored = next((a for a in order if any(expr.stride_of(at, a) == 1 for at in whole)), None)
-    if stored not in (None, *order[-1:]) and lengths.is_long(space.extents[stored], _WORTH_TILING):
+    if stored and stored != order[-1] and lengths.is_long(space.extents[stored], _WORTH_TILING):
         return sorted(order, key=lambda axis: axis == stored)
     return order
 

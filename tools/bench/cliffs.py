@@ -45,7 +45,7 @@ def _rms_norm(x: Tensor, w: Tensor) -> Tensor:
     return w * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
-def _shuffle(x: Tensor) -> Tensor:
+def _shuffle(x: Tensor) -> Any:
     groups = math.gcd(x.shape[1], 2)
     return x.unflatten(1, (groups, -1)).transpose(1, 2).contiguous().flatten(1, 2)
 

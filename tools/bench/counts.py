@@ -4,6 +4,7 @@ It needs no GPU, and it is an estimate: each instruction before the last exit co
 thread, a loop as often as its tile repeats, and a call of a slow path not at all.
 """
 
+import dataclasses
 import itertools
 import math
 import re
@@ -109,7 +110,7 @@ def _phases(program: GpuProgram, sizes: Mapping[str, int], moved: int) -> Iterat
             )
 
 
-def _count(name: str, fast: Any, inputs: Sequence[torch.Tensor]) -> Counts:
+def count(name: str, fast: Any, inputs: Sequence[torch.Tensor]) -> Counts:
     """The instructions of all its launches, the loads and blocks of the longest, and the worst."""
 
     def example(node: torch.fx.Node) -> Any:
@@ -130,19 +131,19 @@ def _count(name: str, fast: Any, inputs: Sequence[torch.Tensor]) -> Counts:
     if not found:
         raise Skip("it has no kernel")
     longest = max(found, key=lambda counts: counts.instructions)
-    worst = (max(getattr(c, key) for c in found) for key in ("sectors", "registers", "spilled"))
+    worst = {key: max(vars(c)[key] for c in found) for key in ("sectors", "registers", "spilled")}
     instructions = sum(counts.instructions for counts in found)
-    return Counts(name, longest.blocks, longest.load_bytes, *worst, instructions)
+    return dataclasses.replace(longest, case=name, instructions=instructions, **worst)
 
 
 @torch.no_grad()
 def of_pattern(name: str, rows: int, dtype: torch.dtype) -> Counts:
     function, inputs = PATTERNS[name](rows, dtype)
     fast = fxmlir.compile(function, inputs, strict=True, **_OPTIONS)
-    return _count(f"{name}; {rows} rows; {str(dtype).removeprefix('torch.')}", fast, inputs)
+    return count(f"{name}; {rows} rows; {str(dtype).removeprefix('torch.')}", fast, inputs)
 
 
 @torch.no_grad()
 def of_case(case: cliffs.Case) -> Counts:
     inputs = case.inputs("cpu")
-    return _count(str(case), case.compile(inputs, **_OPTIONS), inputs)
+    return count(str(case), case.compile(inputs, **_OPTIONS), inputs)

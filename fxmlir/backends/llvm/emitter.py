@@ -73,9 +73,8 @@ class NestEmitter:
             guards = [task for task in stage.tasks if task.name == "kernel.guard"]
             with contextlib.ExitStack() as guarded:
                 for guard in guards:
-                    guarded.enter_context(
-                        control.only_if(self.value(*self.nest.sources(guard), here))
-                    )
+                    (condition,) = self.nest.sources(guard)
+                    guarded.enter_context(control.only_if(self.value(condition, here)))
                 tasks = [task for task in stage.tasks if task not in guards]
                 self.run_tasks(stage, tasks, here.inside({}) if guards else here)
             for op in (task for task in stage.tasks if traits.of(task.name).reduces):
