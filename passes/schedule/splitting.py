@@ -34,6 +34,7 @@ _LIMITS = {
     ("cpu", "columns"): (64, 32),
 }
 _PRODUCT_LIMITS = {**_LIMITS, ("cpu", "columns"): (128, 128)}  # each chunk stores all its rows
+_WHOLE_SOFTMAX = 256  # across columns, since each chunk takes an exponential for every other
 
 
 def _chunking(nest: Nest, target: Target, lengths: Lengths) -> tuple[str, int] | None:
@@ -44,6 +45,8 @@ def _chunking(nest: Nest, target: Target, lengths: Lengths) -> tuple[str, int] |
     if nest.scans:  # a chunk would need the end of the one before
         return None
     whole, chunk = (_PRODUCT_LIMITS if nest.dots else _LIMITS)[target.processor, nest.style]
+    if nest.style == "columns" and nest.named("math.exp") and len(reductions) > 1:
+        whole = max(whole, _WHOLE_SOFTMAX)
     volume = nest.volume(nest.inner)
     most = nest.sizes.upper(volume)
     if most is not None and most <= whole:

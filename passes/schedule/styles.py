@@ -107,9 +107,11 @@ def choose(
         return "flat", parallel
     if is_cpu and (order := _with_long_axis_last(space, parallel, lengths)):
         return "flat", order
+    last = space.run_of(parallel) if is_cpu else parallel[-1:]
+    outer = parallel[: -len(last)]
     for access in (access for access in space.accesses() if parallel[-1] in access.axes):
-        unit = (axis for axis in parallel[:-1] if expr.stride_of(access.offset, axis) == 1)
+        unit = (axis for axis in outer if expr.stride_of(access.offset, axis) == 1)
         first = next((axis for axis in unit if long(axis, _WORTH_TILING)), None)
         if first is not None and long(parallel[-1], _WORTH_TILING):
-            return "tiled", [*(a for a in parallel[:-1] if a != first), first, parallel[-1]]
+            return "tiled", [*(a for a in outer if a != first), first, *last]
     return "flat", parallel
