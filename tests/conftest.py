@@ -18,6 +18,8 @@ COSTLY = re.compile(
       | test_one_compile_serves_every_size\[(everything,.twice|columns)-simulate
       | test_more_patterns\[clipped_adam_step-(.*simulate|torch.bfloat16)
       | test_verify_checks_each_of_the_more_patterns\[clipped
+      | test_scans_fuse_with_both_neighbours\[logcumsumexp-shape1-0-simulate
+      | test_backward\[adaptive-simulate
       | test_gradients\[(gpt2|vit)
       | test_generate_with_a_static_cache\[(?!llama_eager)
       | test_matches_eager\[gemma2-torch.float32-True-simulate

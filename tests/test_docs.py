@@ -53,7 +53,9 @@ def test_the_worked_example_shows_the_ops_of_its_dumps(tmp_path, monkeypatch):
         assert all(name in dumped for name in op_names(listing)), file
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/gpu.md", "docs/pipeline.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "gpu", "pipeline", "products"))]
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)

@@ -101,7 +101,8 @@ def test_a_network_at_other_sizes(options):
     shapes = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC},)
     fast = frozen(network, torch.randn(2, 3, 20, 18), dynamic_shapes=shapes, **options)
     assert native_ops(fast).count(CONV2D) == 5
-    for x in (torch.randn(3, 3, 31, 18), torch.randn(1, 3, 16, 18)):
+    height = 31 if torch.__version__ >= "2.14" else 30  # an older export guards on its parity
+    for x in (torch.randn(3, 3, height, 18), torch.randn(1, 3, 16, 18)):
         assert_same(fast(x), network(x), **CLOSE)
 
 

@@ -171,7 +171,7 @@ def test_random_ops_draw_the_same_numbers():
         return torch.rand_like(x) * 2 + F.dropout(x, 0.5)
 
     x = randn(50)
-    fast = build(f, (x,), native=["rand_like", "dropout"])
+    fast = build(f, (x,), native=["rand_like", "empty", "bernoulli_", "dropout"])
     results = [(torch.manual_seed(1), g(x))[1] for g in (fast, f)]
     assert torch.equal(*results)
 

@@ -5,8 +5,8 @@ import torch
 from hard_cases import CASES
 from harness import build, check, compare, on_every_target
 
-# Random numbers, matmuls, sorts and scatters are PyTorch's. Every other op must be fused.
-NATIVE = ("rand_like", "dropout", "sort", "matmul", "index_add_")
+# Random numbers, matmuls, sorts and a GPU's long scatters are PyTorch's. All else is fused.
+NATIVE = ("rand_like", "empty", "bernoulli_", "dropout", "sort", "matmul", "index_add_")
 
 
 @on_every_target

@@ -273,6 +273,7 @@ def test_attention_is_one_kernel(dtype, mask, queries, keys):
     check(attend, *inputs)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="it cannot export a named length here")
 def test_attention_over_a_growing_cache_with_repeated_heads():
     def attend(q, k, v):
         k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v))

@@ -127,7 +127,7 @@ def test_a_norm_with_float32_weights_saves_float32_statistics(norm, graphs):
 def test_gradients(name, graphs):
     module, inputs = zoo.MODELS[name]()
     assert_same_gradients(module, compiled(module), inputs)
-    allowed = ("mm", "attention", "convolution", "cumsum", "embedding_dense_backward")
+    allowed = ("mm", "matmul", "attention", "convolution")
     for report in (forward_and_backward := reports(graphs)):
         assert len(report.calls) >= 6
         assert all(any(part in op for part in allowed) for op in native(report)), report

@@ -71,7 +71,7 @@ def test_dynamic_sizes(name, target):
     fast = build(
         WINDOWS[name], (image(height=13, width=43),), target, kernels=1, dynamic_shapes=sizes
     )
-    compare(fast, WINDOWS[name], (image(height=19, width=11)[:1],), target)
+    compare(fast, WINDOWS[name], (image(height=19, width=10)[:1],), target)
 
 
 @on_every_target

@@ -85,13 +85,14 @@ class _Grouper:
         )
         self.open.append(group)
         self.group_of[tree] = group
-        folded = sum(self.forest.definitions[value].traits.folds for value in tree.inputs)
+        folds = (value for value in tree.inputs if self.forest.definitions[value].traits.folds)
+        folded = len({frozenset(self.forest.roots[value].tensors_read) for value in folds})
         for value in sorted(tree.inputs, key=lambda v: -self.forest.roots[v].position):
             producer = self.group_of[self.forest.roots[value]]
             if producer not in self.open:
                 group.boundaries.append(Boundary(value, producer.why_placed))
             elif folded > limits.GATHERED_REDUCTIONS:
-                group.boundaries.append(Boundary(value, "it gathers many reductions"))
+                group.boundaries.append(Boundary(value, "it gathers many tensors' reductions"))
             elif producer is not group:
                 try:
                     group = self.merge(producer, group)

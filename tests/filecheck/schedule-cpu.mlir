@@ -58,9 +58,9 @@ func.func @whole_vectors_of_bfloat16_are_paired(%x: tensor<512xbf16>) -> tensor<
 
 // -----
 
-// CHECK-LABEL: @a_tail_prevents_pairing
-// CHECK: tail = "overlapped"}]}], strip
-func.func @a_tail_prevents_pairing(%x: tensor<500xbf16>) -> tensor<500xbf16> {
+// CHECK-LABEL: @a_tail_that_only_stores_is_paired
+// CHECK: tail = "overlapped"}]}], paired = true
+func.func @a_tail_that_only_stores_is_paired(%x: tensor<500xbf16>) -> tensor<500xbf16> {
   %y = "aten.exp.default"(%x) : (tensor<500xbf16>) -> tensor<500xbf16>
   return %y : tensor<500xbf16>
 }
