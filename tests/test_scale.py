@@ -170,7 +170,9 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ten_thousand_calls_leak_nothing():
     fast = build(lambda x: x.softmax(-1), (torch.randn(4, 256),), dynamic_shapes=({0: Dim("n")},))
     x = torch.randn(300, 256)
-    objects, size = growth(lambda i: fast(x[: 1 + i // 3 % 300]), 10_000)
+    # A leak shows in each round. The pages that earlier tests left behind come and go.
+    rounds = [growth(lambda i: fast(x[: 1 + i // 3 % 300]), 10_000) for _ in range(3)]
+    objects, size = max(count for count, _ in rounds), min(size for _, size in rounds)
     assert objects < 10_000 and size < 8 << 20  # a call site remembers 256 sets of sizes
 
 
