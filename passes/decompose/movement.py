@@ -5,8 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from fxmlir import torch_internals
 from fxmlir.dialects import expr, views
-from fxmlir.dialects.dtypes import F32, F64, DType
+from fxmlir.dialects.dtypes import E8M0, F32, F64, I32, DType
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.values import (
@@ -44,9 +47,25 @@ def dropout(site: Site, x: Value, p: float, train: bool) -> Value:
     return x
 
 
+@functools.cache
+def _e8m0_rounds_subnormals_to_nearest() -> bool:
+    """Some releases of torch round up all that is above the least value, 2^-127."""
+    with torch_internals.without_dispatch_modes():
+        probe = torch.tensor([0x500000], dtype=torch.int32, device="cpu").view(torch.float32)
+        return not probe.to(torch.float8_e8m0fnu).view(torch.uint8).item()
+
+
+def _before_cast(x: Value, dtype: DType) -> Value:
+    if dtype is not E8M0 or not x.dtype.is_float or not _e8m0_rounds_subnormals_to_nearest():
+        return x
+    x = x.to(F32)
+    return where((x.bitcast(I32) & 2**31 - 1) < 0x600000, 0.0, x)
+
+
 @rule("to", "_to_copy", "type_as", "prims.convert_element_type")
 def cast(site: Site, x: Value, *_: Any, **options: Any) -> Value:
     require(not options.get("pin_memory"), "pins memory")
+    x = _before_cast(x, site.dtype)
     return x.round_to(site.dtype) if site.traced else x.to(site.dtype)
 
 
@@ -57,6 +76,7 @@ def bitcast(site: Site, x: Value, dtype: DType) -> Value:
 
 @rule("copy", "copy_", "fill", "fill_", "prims.fill")
 def copy(site: Site, x: Value, source: Operand, non_blocking: bool = False) -> Value:
+    source = _before_cast(source, x.dtype) if isinstance(source, Value) else source
     return as_type(source, x.dtype, x.shape).expand(x.shape)
 
 
