@@ -23,6 +23,12 @@ Shape: TypeAlias = tuple[Size, ...]
 MAX_RANK = 64  # as in torch's own kernels
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory a tensor reaches over."""
+    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else reach + 1
+
+
 def contiguous_strides(shape: Sequence[Size]) -> Shape:
     strides: list[Size] = []
     step: Size = 1

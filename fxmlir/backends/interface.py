@@ -74,12 +74,6 @@ def words(values: Sequence[int]) -> bytes:
     return struct.pack(f"{len(values)}q", *values)
 
 
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements of memory a tensor reaches over."""
-    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return 0 if 0 in shape else reach + 1
-
-
 class Program(Protocol):
     """A compiled kernel."""
 

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
+from fxmlir.dialects import types
 from fxmlir.frontend import effects
 
 Span = tuple[int, int]  # its first byte, and the one past its last
@@ -18,9 +19,8 @@ def _example(size: Any) -> int:
 
 
 def span(x: torch.Tensor, start: int) -> Span:
-    dims = zip(map(_example, x.shape), map(_example, x.stride()), strict=True)
-    last = sum((size - 1) * stride for size, stride in dims)
-    return start, start + (last + 1) * x.element_size() * all(map(_example, x.shape))
+    shape, strides = (list(map(_example, sizes)) for sizes in (x.shape, x.stride()))
+    return start, start + types.span(shape, strides) * x.element_size()
 
 
 def overlapping(spans: Sequence[Span], written: Container[int]) -> set[int]:

@@ -14,11 +14,10 @@ from fxmlir import torch_internals, torch_types
 from fxmlir.backends import executor
 from fxmlir.backends.executor import symbols
 from fxmlir.backends.executor.arguments import Packed
-from fxmlir.backends.interface import span
 from fxmlir.dialects import expr
 from fxmlir.dialects.expr import Expr
 from fxmlir.dialects.ops import require
-from fxmlir.dialects.types import SymInt, Tensor
+from fxmlir.dialects.types import SymInt, Tensor, span
 from fxmlir.runtime import assembly, kernels, memory
 from fxmlir.runtime.assembly import Allocator, Assembly, Function, KernelCall, Key, Place
 from fxmlir.runtime.packing import PackedWeights

@@ -16,10 +16,11 @@ import torch
 from torch.autograd import forward_ad
 
 from fxmlir import machine, torch_internals
-from fxmlir.backends.interface import Interface, Launch, NativeLaunch, Program, span, words
+from fxmlir.backends.interface import Interface, Launch, NativeLaunch, Program, words
 from fxmlir.dialects import fx
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.target import Target, select
+from fxmlir.dialects.types import span
 from fxmlir.frontend import overlap
 from fxmlir.runtime import memory
 from fxmlir.runtime.signature import Signature, lies_as

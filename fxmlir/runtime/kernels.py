@@ -50,7 +50,10 @@ class Kernel:
     label: str  # of the latest graph that has it
 
     def __init__(self, function: ir.Operation) -> None:
-        self.signature = Signature.read(function)
+        self.signature = signature = Signature.read(function)
+        read = len(signature.inputs) - len(signature.written)
+        are_last = not signature.takes_lists or min(signature.written, default=read) == read
+        ops.require(are_last, "calls a kernel of many tensors that does not write its last ones")
         self.text = ops.to_text(function, locations=True)
         self._programs: dict[tuple[Target, frozenset[int]], list[Program]] = {}
         self._overwrites: dict[Target, tuple[tuple[int, int], ...]] = {}
@@ -162,10 +165,6 @@ def register(function: ir.Operation) -> Kernel:
             "calls a function in kernel form, and not the kernel that it was scheduled from",
         )
         names.check_kernel(function)
-        signature = Signature.read(function)
-        read = len(signature.inputs) - len(signature.written)
-        are_last = not signature.takes_lists or min(signature.written, default=read) == read
-        ops.require(are_last, "calls a kernel of many tensors that does not write its last ones")
         _kernels[name] = Kernel(function)
     _kernels[name].label = sources.kernel_labels([function])[name]
     if not hasattr(_kernels[name], "op"):

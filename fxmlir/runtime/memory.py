@@ -14,9 +14,8 @@ from collections.abc import Callable, Mapping
 import torch
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.backends.interface import span
 from fxmlir.dialects.locks import ForkSafeLock
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.types import Tensor, span
 from fxmlir.runtime.signature import concrete
 
 _SMALLEST = 4 << 20  # bytes; below this, malloc reuses memory itself, and sooner

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxmlir.backends import executor
-from fxmlir.backends.interface import Interface, Launch, NativeLaunch, span
+from fxmlir.backends.interface import Interface, Launch, NativeLaunch
 from fxmlir.backends.triton import device, driver, emulation, internals, source
 from fxmlir.backends.triton.source import TritonCode
 from fxmlir.backends.triton.tuning import Tuning
@@ -18,6 +18,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
 from fxmlir.dialects.errors import CompileError
 from fxmlir.dialects.target import Target
+from fxmlir.dialects.types import span
 
 # Lanes past the end of a tile compute offsets too, so 32-bit indices keep some room.
 _NARROW_LIMIT = 2**31 - 2**24
