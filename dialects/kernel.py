@@ -12,8 +12,10 @@ expression that must be at least 0.
 `schedule` writes down how to run each nest, so that a back end has nothing to choose. For a CPU
 that is `vectors`: its strips, lanes, tails and pairing. For a GPU it is `tile`. A sum with
 `carry_every` sets its total aside after so many terms. A value with `kernel.kept_by` is stored by
-that outermost loop of its row and loaded by later ones, and an access with `prefetch` asks for
-memory so many bytes ahead. A `kernel.product` stands among the nests, in a phase of its own.
+that outermost loop of its row and loaded by later ones. One that is `kernel.hoisted` is computed
+for a whole strip of lanes, ahead of the loops that it does not vary in. An access with `prefetch`
+asks for memory so many bytes ahead. A store with `traffic` goes past the caches if so many bytes
+would not fit in them. A `kernel.product` stands among the nests, in a phase of its own.
 
 A nest with a `table` runs once for each of its rows, with that row's buffers and size. One that
 loads and stores a buffer at an index from data is *sequential*: it takes its inner axes in order.
@@ -49,7 +51,9 @@ SUITS = "kernel.suits"  # expressions that are at least 0 at the sizes that its 
 
 CARRY_EVERY = "carry_every"
 KEPT_BY = "kernel.kept_by"
+HOISTED = "kernel.hoisted"
 PREFETCH = "prefetch"
+TRAFFIC = "traffic"
 LIBRARIES = ("blas", "onednn")
 
 # How a nest maps to hardware. `flat` has no inner axes; `tiled` neither, but its last two axes are
@@ -103,6 +107,10 @@ def prefetch_distance(op: ir.Operation) -> Size:
     return expr.parse(attributes.get(op, PREFETCH, 0))
 
 
+def traffic(op: ir.Operation) -> Size:
+    return expr.parse(attributes.get(op, TRAFFIC, 0))
+
+
 def scalar_operands(op: ir.Operation) -> list[ir.Value]:
     return list(op.operands)[op.name in ("kernel.load", "kernel.store") :]
 
@@ -134,6 +142,7 @@ def _verify_scope(op: ir.Operation) -> None:
     for name in operands:
         require(name not in axes and name not in symbols, f"has an operand that hides {name}")
     _require_in_scope([*expressions(op), prefetch_distance(op)], axes, symbols, operands)
+    _require_in_scope([traffic(op)], symbols)
 
 
 def _verify_nest(op: ir.Operation) -> None:
@@ -334,6 +343,11 @@ class Nest:
         """Those that a loop with these tasks computes."""
         needed = set(self.cone(tasks, stop="kernel.reduce")) if self.scans else ()
         return [op for op in self.scans if op in needed and attributes.get(op, "axis") == axis]
+
+    def strip_length(self, strip: int) -> int:
+        """The most points of the axis `across` that a strip can have."""
+        assert self.across is not None
+        return min(self.sizes.upper(self.extents[self.across]) or strip, strip)
 
     def fits_in_strip(self, strip: int) -> bool:
         """Whether the axis `across` is never longer than one strip."""

@@ -225,7 +225,7 @@ def test_input_guards_run_again_on_other_inputs():
 
 
 def test_pool_reuses_only_what_nothing_refers_to():
-    x = torch.zeros(1 << 20)
+    x = torch.zeros(1 << 22)
     fast = build(lambda x: x + 1, (x,))
     memory.pool.clear()
     addresses = {fast(x).data_ptr() for _ in range(3)}

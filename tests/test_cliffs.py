@@ -1,8 +1,20 @@
 """The generated cases have eager's answers, and known cliffs have the schedules that avoid them."""
 
+import re
+
 import pytest
 import torch
-from harness import assert_same, build, compare, eager, on_every_target, report_of
+import torch.nn.functional as F
+from harness import (
+    assert_same,
+    build,
+    compare,
+    device_of,
+    duplicate,
+    eager,
+    on_every_target,
+    report_of,
+)
 from torch.export import Dim
 
 from fxmlir.tools import cli
@@ -95,3 +107,70 @@ def test_the_command(flags, heading, capsys):
     cli.main(["bench", "cliffs", "--cases", "2", "--seed", "3", *flags])
     out = capsys.readouterr().out
     assert heading in out and all(str(cliffs.Case.draw(3, n)) in out for n in range(2))
+
+
+def channels_last(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype).contiguous(memory_format=torch.channels_last)
+
+
+def nests_of(folder):
+    text = next(folder.glob("*/*-schedule.mlir")).read_text()
+    return text, re.findall(r'extents = \[([^]]*)\], parallel[^{]*style = "(\w+)"', text)
+
+
+@on_every_target
+@pytest.mark.parametrize("size", [2, 10])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_vectors_span_the_groups_of_a_group_norm(dynamic, size, target, tmp_path):
+    def f(x, w):
+        return torch.native_group_norm(x, w, w, len(x), 5 * size, x[0, 0].numel(), 5, 1e-5)
+
+    def inputs(batch, height):
+        return channels_last(batch, 5 * size, height, 9) + 30, torch.randn(5 * size)
+
+    shapes = ({0: Dim.AUTO, 2: Dim.AUTO}, None) if dynamic else None
+    function = (lambda x, w: F.group_norm(x, 5, w, w)) if dynamic else f
+    fast = build(function, inputs(2, 17), target, dynamic_shapes=shapes, dump_dir=tmp_path)
+    columns = [extents for extents, style in nests_of(tmp_path)[1] if style == "columns"]
+    assert len(columns) == 2 and all(f" {5 * size}, " in extents for extents in columns)
+    for sizes in [(2, 17), *[(3, 2), (2, 40)] * dynamic]:
+        given = duplicate(inputs(*sizes), device_of(target))
+        exact = function(*(x.double() for x in given))
+        torch.testing.assert_close(fast(*given), exact, check_dtype=False, rtol=1e-5, atol=3e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 1100), (2, 320, 7), (3, 49, 601), (1, 1000, 150)])
+def test_a_softmax_across_columns_takes_each_exponential_once(shape, dtype, tmp_path):
+    text = schedule_of(lambda x: x.softmax(1), torch.randn(shape).to(dtype), tmp_path)
+    assert re.findall(r"math\.exp %\w+( \{kernel.kept_by)?", text) == [" {kernel.kept_by"]
+    assert re.search(r"arith\.divf .*kernel.hoisted", text)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("channels", [7, 49, 64])
+def test_values_of_a_channel_are_not_computed_for_each_pixel(channels, dtype, tmp_path):
+    def f(x):
+        of_channel, of_image = x[:1, :, :1, :1], x[:, :, 1:2, :1]
+        return x * (of_channel * of_channel + 1).sqrt() + of_image / 3
+
+    x = channels_last(5, channels, 3, 4, dtype=dtype)
+    compare(build(f, (x,), dump_dir=tmp_path, kernels=1), f, (x,))
+    assert nests_of(tmp_path)[0].count("kernel.hoisted") == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+def test_large_results_are_stored_past_the_caches(dtype, tmp_path):
+    def f(x):
+        return x[:, 1:] * 3
+
+    shapes = ({0: Dim.DYNAMIC},)
+    x = torch.randint(-9, 9, (4200 // dtype.itemsize, 4098), dtype=dtype)
+    fast = build(f, (x[:3].clone(),), dynamic_shapes=shapes, dump_dir=tmp_path)
+    assert "!nontemporal" in next(tmp_path.rglob("*.ll")).read_text()
+    assert torch.equal(fast(x), f(x)) and torch.equal(fast(x[:5]), f(x[:5]))
+
+
+def test_small_tensors_are_neither_prefetched_nor_stored_past_the_caches(tmp_path):
+    text = schedule_of(lambda x: x * 3, torch.randn(100, 100), tmp_path)
+    assert "prefetch" not in text and "traffic" not in text

@@ -106,6 +106,8 @@ class Assembly:
     integer_results: list[Size] = field(default_factory=list)
     conditions: list[Size] = field(default_factory=list)
     slots: list[list[Size]] = field(default_factory=list)
+    allocations: Counter[Tensor] = field(default_factory=Counter)
+    has_library_steps: bool = False  # which allocate for themselves
     kernels: dict[KernelCall, None] = field(default_factory=dict)
     packed: dict[Packed, None] = field(default_factory=dict)  # each of one of the run's operands
     product_dtypes: set[DType] = field(default_factory=set)
@@ -176,6 +178,7 @@ class _Assembler:
         self.emit("check", block.handle, block.address.address, described, Key.DEVICE)
 
     def allocate(self, block: Block) -> None:
+        self.out.allocations[block.type] += 1
         places = block.handle.address, block.address.address
         self.emit(
             "allocate", *places, self.description(block.type), Key.DEVICE, Allocator(block.type)
@@ -346,7 +349,7 @@ class _Assembler:
                     self.emit("torch_list_push_back", target, cell)
 
     def library(self, step: ir.Operation) -> None:
-        operands = list(step.operands)
+        operands, self.out.has_library_steps = list(step.operands), True
         if plan.callee(step).startswith("aten."):
             call = arguments.call_of(plan.callee(step), step, list(map(types.type_of, operands)))
         else:

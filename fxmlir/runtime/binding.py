@@ -53,6 +53,9 @@ class Binding:
         self.most_scratch = 0
         self.launches = {call: self.bind_kernel(call) for call in run.kernels}
         self.lay_out_arena()
+        self.uses_pool = run.has_library_steps or not memory.malloc_will_do(
+            run.allocations, self.sizes
+        )
         self.integer_results = concrete(tuple(run.integer_results), self.sizes)
         self.execute = executor.runner(run.program.frame(self.look_up))
 
@@ -113,7 +116,8 @@ class Binding:
                 assert self.packed is not None
                 return self.packed.handles[key]
             case Allocator(type_):
-                if (allocate := memory.special_allocator(type_, self.sizes, self.device)) is None:
+                allocate = memory.special_allocator(type_, self.sizes, self.device)
+                if allocate is None or not self.uses_pool:
                     return 0
                 self.owners.append(callback := lambda place: symbols.new_handle(allocate(), place))
                 return id(callback)

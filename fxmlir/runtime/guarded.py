@@ -27,6 +27,7 @@ from fxmlir.runtime.original import Original
 from fxmlir.runtime.signature import ArgumentError
 
 AUTOCAST = "fxmlir_autocast"  # in a module's `meta`: the state that it was traced under
+Matcher = Callable[..., bool]
 RECOVERABLE = (BrokenAssumption, ArgumentError)
 _EDITED = "its graph was edited after fusion, so the ops from before cannot run in its place"
 
@@ -38,7 +39,7 @@ class Boundary:
         self.module = module
         self.convention = torch_internals.CallingConvention(module.graph)
         self.inputs = inputs.Inputs(module.graph)
-        self.passed: Callable[..., bool] = lambda *values: False  # inputs like the last checked
+        self.passed: Matcher = lambda *values: False  # inputs like the last checked
         self.expects_autocast = True  # until it is known not to
         self._harmless: dict[str, bool] = {}  # by the description of an autocast state
 
@@ -52,11 +53,12 @@ class Boundary:
         if error is not None and (self.original or original.KEY not in self.module.meta):
             raise error
 
-    def check_and_remember(self, guards: Callable[..., None] | None, *values: Any) -> None:
+    def check_and_remember(self, guards: Callable[..., None] | None, *values: Any) -> Matcher:
         self.check(values)
         if guards is not None:
             guards(*values)
-        self.passed = inputs.matcher(values)
+        self.passed = passed = inputs.matcher(values)
+        return passed
 
     def is_fine_with_autocast(self) -> bool:
         """As far as that is known without a call's arguments."""

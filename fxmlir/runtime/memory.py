@@ -19,6 +19,9 @@ from fxmlir.dialects.types import Tensor, span
 from fxmlir.runtime.signature import concrete
 
 _SMALLEST = 4 << 20  # bytes; below this, malloc reuses memory itself, and sooner
+# Malloc does keep a single block. The pool's Python takes some 40 µs once a kernel has swept the
+# caches, which matters up to this size.
+_SMALLEST_ALONE = 16 << 20
 _REMEMBERED_SIZES = 64
 
 
@@ -76,7 +79,6 @@ class Pool:
             spare -= self._storages.pop(idle.pop(0))
 
     def _keep(self, storage: torch.UntypedStorage, size: int) -> None:
-        self._storages.pop(storage, None)
         self._storages[storage] = size
         while sum(self._storages.values()) > self.capacity:
             del self._storages[next(iter(self._storages))]
@@ -86,15 +88,15 @@ class Pool:
     ) -> torch.Tensor:
         with self._lock:
             if (storage := self._reuse(size)) is not None:
+                self._storages[storage] = self._storages.pop(storage)
                 blank = torch_internals.empty_strided_cpu((0,), (1,), dtype)
-                tensor = blank.set_(storage, 0, shape, strides)
-            else:
-                self._make_room(size)
-                try:
-                    tensor = torch_internals.empty_strided_cpu(shape, strides, dtype)
-                except RuntimeError:  # out of memory
-                    self.clear()
-                    tensor = torch_internals.empty_strided_cpu(shape, strides, dtype)
+                return blank.set_(storage, 0, shape, strides)
+            self._make_room(size)
+            try:
+                tensor = torch_internals.empty_strided_cpu(shape, strides, dtype)
+            except RuntimeError:  # out of memory
+                self.clear()
+                tensor = torch_internals.empty_strided_cpu(shape, strides, dtype)
             if size <= self.capacity:
                 self._keep(tensor.untyped_storage(), size)
         return tensor
@@ -118,14 +120,23 @@ def rounded_up(size: int) -> int:
     return size if size < _SMALLEST else size + -size % (1 << size.bit_length() - 4)
 
 
+def _bytes(type_: Tensor, sizes: Mapping[str, int]) -> int:
+    return span(concrete(type_.shape, sizes), concrete(type_.strides, sizes)) * type_.dtype.bytes
+
+
+def malloc_will_do(blocks: Mapping[Tensor, int], sizes: Mapping[str, int]) -> bool:
+    """For a call that allocates so many blocks of each type, and nothing else."""
+    large = {type_: size for type_ in blocks if (size := _bytes(type_, sizes)) >= _SMALLEST}
+    return sum(blocks[type_] for type_ in large) <= 1 and sum(large.values()) < _SMALLEST_ALONE
+
+
 def special_allocator(
     type_: Tensor, sizes: Mapping[str, int], device: torch.device
 ) -> Callable[[], torch.Tensor] | None:
     """None where torch's own allocator will do."""
-    shape, strides = concrete(type_.shape, sizes), concrete(type_.strides, sizes)
-    size = span(shape, strides) * type_.dtype.bytes
-    if device.type != "cpu" or size < _SMALLEST or not pool.capacity:
+    if device.type != "cpu" or (size := _bytes(type_, sizes)) < _SMALLEST or not pool.capacity:
         return None
+    shape, strides = concrete(type_.shape, sizes), concrete(type_.strides, sizes)
     return functools.partial(
         pool.take, size, shape, strides, torch_types.dtype_to_torch(type_.dtype)
     )

@@ -26,12 +26,12 @@ from fxmlir.frontend import copies, modes
 from fxmlir.report import REPORT, NativeOp, Report
 from fxmlir.runtime import frozen, steps, warming
 from fxmlir.runtime.guarded import RECOVERABLE, Boundary, GuardedModule
-from fxmlir.runtime.runs import RunSite
 
 T = TypeVar("T")
 Function = Callable[..., Any]
 
 _STRICT = "fxmlir_strict"  # in a module's `meta`: its plan is verified, and must not fail
+_BOOKKEEPING = ("fx.size", "plan.free")
 _log = logging.getLogger("fxmlir")
 
 
@@ -81,10 +81,8 @@ class _Functions:
 
     def runs(self) -> list[warming.Run]:
         """Once a body is written."""
-        owners = (getattr(value, "__self__", None) for value in self.writer.names.values())
-        sites, paths = [site for site in owners if isinstance(site, RunSite)], self.writer.paths
-        found = []
-        for site, run in zip(sites, plan.runs(self.plan), strict=True):
+        paths, found = self.writer.paths, []
+        for site, run in zip(self.writer.sites, plan.runs(self.plan), strict=True):
             tensors = [v for v in run.operands if not isinstance(type_of(v), SymInt)]
             found.append(warming.Run(site, [paths[v] for v in tensors if v in paths]))
         return found
@@ -98,8 +96,30 @@ class _Functions:
         covered = [n for n in nodes if list(n.args) == list(graph.find_nodes(op="placeholder"))]
         guards = self.writer.attribute(torch_internals.GUARDS) if covered else "None"
         check = f"{boundary}.check_and_remember({guards}, {self.inputs})"
-        self.writer.lines.append(f"{boundary}.passed({self.inputs}) or {check}")
+        self.writer.lines.append(f"(test := {boundary}.passed)({self.inputs}) or (test := {check})")
         return covered
+
+    def is_one_run(self, covered: Container[Node]) -> bool:
+        """Whether there is no other step, and so a test of the inputs tells all about a call."""
+        steps = (op for op in ops.children(self.plan)[:-1] if op.name not in _BOOKKEEPING)
+        rest = [
+            op.name for op in steps if op.name == "plan.run" or self.writer.node(op) not in covered
+        ]
+        return rest == ["plan.run"] and not getattr(self.module, "meta", {}).get(frozen.KEY)
+
+    def shortcut(self, result: str) -> list[str]:
+        """For a plan of one run: repeats the last call, if the inputs are like its own."""
+        (site,), (run,), name = self.writer.sites, plan.runs(self.plan), self.writer.value
+        tensors = ", ".join(name(v) for v in run.operands if not isinstance(type_of(v), SymInt))
+        is_done = f"test({self.inputs}) and type(results := last.execute([{tensors}])) is tuple"
+        lines = [
+            f"test, last = {self.constant(site)}.last",
+            f"if {is_done}: [{', '.join(map(name, run.results))}] = results; {result}",
+        ]
+        returns_sizes = any(
+            isinstance(type_of(v), SymInt) for v in ops.children(self.plan)[-1].operands
+        )
+        return lines if site.is_repeatable and not returns_sizes else []
 
     def body(self, *, frees_inputs: bool, without: Container[Node] = ()) -> list[str]:
         results = self.writer.body(self.plan, frees_inputs=frees_inputs, without=without)
@@ -117,7 +137,10 @@ class _Functions:
     def methods(self, plain: Function, boundary: Boundary) -> tuple[Function, Function]:
         """`forward`, and a `__call__` that has the same body, to save three frames."""
         edge, count = self.constant(boundary), len(self.writer.inputs)
-        body = self.body(frees_inputs=False, without=self.check_inputs(edge))
+        covered = self.check_inputs(edge)
+        self.writer.test = "test" * self.is_one_run(covered)
+        body = self.body(frees_inputs=False, without=covered)
+        body = (self.shortcut(body[-1]) if self.writer.test else []) + body
         positional = self.convention.is_positional
         simple = f"not kwargs and len(args) == {count}" if positional else "False"
         flatten = f"{self.constant(self.convention.flatten)}(args, kwargs)"

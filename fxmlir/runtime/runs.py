@@ -81,8 +81,17 @@ class RunSite:
         self._kinds = [_UNUSUAL]  # the last to be seen first
         self._packed: PackedWeights | None = None
         self._packing = threading.Lock()
+        # A caller's test for calls like its last one, and all that is needed to make another.
+        self.last: tuple[Callable[..., bool], Binding | None] = (_UNUSUAL.matches, None)
 
-    def call(self, integers: tuple[int, ...], tensors: list[Any]) -> Sequence[Any]:
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a call that stops halfway can simply be made again."""
+        return not (self.assembly.written or self.assembly.has_library_steps)
+
+    def call(
+        self, integers: tuple[int, ...], tensors: list[Any], test: Callable[..., bool] | None = None
+    ) -> Sequence[Any]:
         """Takes tensors out of the list where it can, so that each is freed after its last use."""
         kind = self._kinds[0]
         if not kind.matches(*tensors):
@@ -98,6 +107,8 @@ class RunSite:
             return self.in_python(integers, tensors, "it cannot be native at these sizes")
         if kind.only_executes:
             results = binding.execute(tensors)
+            if test is not None and not kind.is_tracked:
+                self.last = test, binding
         else:
             results = self._execute(kind, binding, tensors)
         return results if type(results) is tuple else self.take_over(binding, tensors, *results)

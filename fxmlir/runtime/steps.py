@@ -72,10 +72,12 @@ def _read_size(value: Any, dim: int | None, is_stride: bool) -> int:
     """A value's size or stride. If it has none, as after an edit, 0: no guard passes that."""
     if dim is None:
         return value if type(value) is int else 0
-    is_plain = type(value) in torch_types.PLAIN_TENSORS and torch_types.is_ordinary(value)
-    if not is_plain or dim >= value.dim():
+    if type(value) not in torch_types.PLAIN_TENSORS:
         return 0
-    return value.stride(dim) if is_stride else value.size(dim)  # type: ignore[no-any-return]
+    try:
+        return (value.stride() if is_stride else value.shape)[dim]  # type: ignore[no-any-return]
+    except (IndexError, RuntimeError):  # a nested tensor has no shape, and a sparse one no strides
+        return 0
 
 
 class Writer:
@@ -92,6 +94,8 @@ class Writer:
         self.symbols: dict[str, str] = {}  # the local for each that is known by now
         self.names: dict[str, Any] = {}
         self.lines: list[str] = []
+        self.sites: list[RunSite] = []  # of the runs so far
+        self.test = ""  # the local that a run is given as its `test`
 
     def constant(self, value: Any) -> str:
         self.names[name := f"c{len(self.names)}"] = value
@@ -207,6 +211,7 @@ class Writer:
         positions = range(len(tensors), len(tensors) + len(weights))
         device = program.Settings.read(op.parent.parent).device
         site = RunSite(native, python, positions, device, self.module)
+        self.sites.append(site)
         listed = list(map(self.value, tensors))
         if weights:
             found = Weights(self.module, [self.paths[value] for value in weights])
@@ -218,7 +223,7 @@ class Writer:
             self.locals[result] = f"v{len(self.locals)}"
         results = _items(map(self.value, op.results))
         self.lines += [
-            f"[{results}] = {self.constant(site.call)}({sizes}, operands)",
+            f"[{results}] = {self.constant(site.call)}({sizes}, operands, {self.test})",
             "del operands",
         ]
 

@@ -13,6 +13,7 @@ from fxmlir.dialects.types import Tensor
 from fxmlir.passes import space
 from fxmlir.passes.schedule import (
     blocking,
+    chunking,
     lowering,
     reshaping,
     splitting,
@@ -60,8 +61,18 @@ class Scheduler:
     def scratch(self, type_: Tensor) -> ir.Value:
         return ops.body(self.function).add_argument(types.to_ir(type_), ir.Location.current)
 
+    def as_groups(self, found: Space) -> Nest | None:
+        """In rows, if `splitting` will then make columns of the channels in each."""
+        nest = reshaping.coalesce(lowering.lower(found, "rows", found.parallel, self.context))
+        if chunking.channel_of_groups(nest):
+            return nest
+        nest.op.erase()
+        return None
+
     def nests(self, found: Space) -> list[Nest]:
         target, short = self.target, unrolling.short_axes(found, self.target)
+        if short and short == found.inner[1:][-1:] and (nest := self.as_groups(found)):
+            return [nest]
         if found.only_multiplies:
             style, parallel = weights.arrange(found, target)
         else:

@@ -6,6 +6,9 @@ the number of rows. There are no atomics.
 
 A softmax's sum and a variance would each need a phase of their own, after the maximum or the mean.
 Instead they are taken against the chunk's own maximum or mean, and corrected when combined.
+
+Where a row is a few neighbouring channels of many pixels, each channel is a chunk too. All channels
+are then columns, and only the step that combines the partials knows of their groups.
 """
 
 import itertools
@@ -21,49 +24,10 @@ from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.products import DOT
 from fxmlir.dialects.target import Target
 from fxmlir.dialects.types import Tensor
-from fxmlir.passes.schedule import scalars
+from fxmlir.passes.schedule import chunking, reshaping, scalars
 from fxmlir.passes.schedule.reshaping import Copier
 from fxmlir.passes.schedule.scalars import apply
 from fxmlir.passes.schedule.styles import Lengths
-
-# In elements of the reduced axes: the most that stay whole, and the least in a chunk.
-_LIMITS = {
-    ("gpu", "rows"): (1 << 14, 1 << 12),
-    ("gpu", "columns"): (256, 128),
-    ("cpu", "rows"): (1 << 15, 1 << 11),
-    ("cpu", "columns"): (64, 32),
-}
-_PRODUCT_LIMITS = {**_LIMITS, ("cpu", "columns"): (128, 128)}  # each chunk stores all its rows
-_WHOLE_SOFTMAX = 256  # across columns, since each chunk takes an exponential for every other
-
-
-def _chunking(nest: Nest, target: Target, lengths: Lengths) -> tuple[str, int] | None:
-    """The inner axis to cut and the length of its chunks, or None if the nest stays whole."""
-    reductions = nest.reductions
-    if not reductions or any(attributes.get(op, "axes") != nest.inner for op in reductions):
-        return None
-    if nest.scans:  # a chunk would need the end of the one before
-        return None
-    whole, chunk = (_PRODUCT_LIMITS if nest.dots else _LIMITS)[target.processor, nest.style]
-    if nest.style == "columns" and nest.named("math.exp") and len(reductions) > 1:
-        whole = max(whole, _WHOLE_SOFTMAX)
-    volume = nest.volume(nest.inner)
-    most = nest.sizes.upper(volume)
-    if most is not None and most <= whole:
-        return None
-    if isinstance(volume, int):  # no more chunks than a chunk has elements
-        chunk = max(chunk, 1 << (math.isqrt(volume) - 1).bit_length())
-    elif nest.style == "rows" and nest.parallel:
-        # A row of unknown length is looped over, but a GPU has too many cores for few long ones.
-        may_split = target.processor == "gpu" and nest.table is None
-        if not may_split or lengths.is_at_most(volume, whole):
-            return None
-    for axis in reversed(nest.inner):
-        extent = nest.extents[axis]
-        if not isinstance(extent, int) or extent > chunk or axis == nest.inner[0]:
-            return axis, chunk
-        chunk = 1 << (chunk // extent).bit_length() - 1
-    return None
 
 
 @dataclass(frozen=True)
@@ -98,15 +62,18 @@ def _match_centred(nest: Nest, op: ir.Operation) -> _Centred | None:
 
 
 class _Splitter:
-    def __init__(self, nest: Nest, function: ir.Operation, axis: str, length: int) -> None:
-        self.nest, self.function = nest, function
+    def __init__(self, nest: Nest, function: ir.Operation, cut: chunking.Chunks) -> None:
+        self.nest, self.function, (axis, length, channel) = nest, function, cut
+        self.channels = {channel: nest.extents[channel]} if channel else {}
+        self.style = "columns" if channel else nest.style  # of the nests that run over chunks
         at, extent, chunk = nest.inner.index(axis), nest.extents[axis], expr.symbol("c")
         self.rows = {name: nest.extents[name] for name in nest.parallel}
+        self.columns = self.rows | self.channels  # each has a partial result in every chunk
         self.chunks = {name: nest.extents[name] for name in nest.inner[:at]}
         self.chunks["c"] = expr.ceildiv(extent, length)
         even = expr.exact_quotient(extent, length) is not None
         self.inner = {axis: length if even else expr.minimum(length, extent - length * chunk)}
-        self.inner |= {name: nest.extents[name] for name in nest.inner[at + 1 :]}
+        self.inner |= {name: nest.extents[name] for name in nest.inner[at + 1 :] if name != channel}
         self.axes = {axis: length * chunk + expr.symbol(axis)}
         self.count = expr.product(self.chunks.values())
 
@@ -124,18 +91,21 @@ class _Splitter:
         self.made: list[ir.Operation] = []
 
     def create_nest(self, extents: dict[str, Size], parallel: int, phase: int) -> ir.Block:
-        self.made.append(kernel.create_nest(extents, parallel, self.nest.style, phase))
+        style = self.style if "c" in extents else self.nest.style
+        self.made.append(kernel.create_nest(extents, parallel, style, phase))
         return ops.body(self.made[-1])
 
     def slot(self, chunk: Size) -> Size:
         """Where a partial result goes. The axis that vectors run along is contiguous."""
-        row = _position(self.rows)
-        if self.nest.style == "columns":
-            return chunk * expr.product(self.rows.values()) + row
+        row = _position(self.columns)
+        if self.style == "columns":
+            return chunk * expr.product(self.columns.values()) + row
         return row * self.count + chunk
 
     def allocate(self, op: ir.Operation, per_row: Size) -> ir.Value:
-        type_ = Tensor((expr.product(self.rows.values()) * per_row,), scalars.dtype_of(op.result))
+        type_ = Tensor(
+            (expr.product(self.columns.values()) * per_row,), scalars.dtype_of(op.result)
+        )
         return ops.body(self.function).add_argument(types.to_ir(type_), op.location)
 
     def reduce_chunk(
@@ -184,11 +154,11 @@ class _Splitter:
                 partial = apply("mul", partial, apply("exp", gap))
             else:
                 partial = apply("fma", apply("mul", gap, gap), rest[1], partial)
-        return scalars.reduce(partial, attributes.get(op, "kind"), ["p"])
+        return scalars.reduce(partial, attributes.get(op, "kind"), ["p", *self.channels])
 
     def combine_once(self, finished: Sequence[ir.Operation], phase: int) -> list[ir.Value]:
         """Buffers that hold these reductions' results, from a nest of their own."""
-        extents = {**self.rows, "p": self.count}
+        extents = {**self.rows, "p": self.count, **self.channels}
         body = self.create_nest(extents, len(self.rows), phase)
         copier, buffers = Copier(self.nest, self.axes, extents), []
         with ir.InsertionPoint(body):
@@ -196,7 +166,7 @@ class _Splitter:
                 with op.location:
                     copier.copies[op] = self.combine(op, copier)
                     buffers.append(self.allocate(op, 1))
-                    scalars.store(buffers[-1], copier.copies[op], _position(self.rows))
+                    scalars.store(buffers[-1], copier.copies[op], _position(self.columns))
         return buffers
 
     def emit(self, phase: int, tasks: Sequence[ir.Operation], *, per_chunk: bool) -> None:
@@ -205,21 +175,23 @@ class _Splitter:
         needed = {*nest.cone(roots), *roots}
         finished = [op for op in self.centred if op in needed and self.phases[op] < phase]
         chunks, inner = (self.chunks, self.inner) if per_chunk else ({}, {})
-        parallel = {**chunks, **self.rows} if nest.style == "columns" else {**self.rows, **chunks}
+        rows = self.columns if per_chunk else self.rows
+        parallel = {**chunks, **rows} if self.style == "columns" else {**rows, **chunks}
         # Each chunk combines the partials for itself, unless there could be any number of them:
         # that would take time quadratic in the extent.
         totals: list[ir.Value] = []
-        if not isinstance(self.count, int):
+        if not isinstance(self.count, int) or self.channels:
             phase *= 2
             totals = self.combine_once(finished, phase - 1) if finished and per_chunk else []
-        extents = {**parallel, **({"p": self.count} if finished and not totals else {}), **inner}
+        partials = {"p": self.count, **self.channels} if finished and not totals else {}
+        extents = {**parallel, **partials, **inner}
         body = self.create_nest(extents, len(parallel), phase)
         copier = Copier(nest, self.axes, extents)
         local: dict[ir.Operation, ir.Value] = {}
         with ir.InsertionPoint(body):
             for op, total in itertools.zip_longest(finished, totals):
                 with op.location:
-                    dtype, row = scalars.dtype_of(op.result), _position(self.rows)
+                    dtype, row = scalars.dtype_of(op.result), _position(self.columns)
                     copier.copies[op] = (
                         scalars.addressed("kernel.load", dtype, [total], {}, row)
                         if totals
@@ -239,7 +211,17 @@ class _Splitter:
                 if tasks := [op for op in due if bool(self.nest.domain(op)) == per_chunk]:
                     self.emit(phase, tasks, per_chunk=per_chunk)
         self.nest.op.erase()
-        return list(map(Nest, self.made))
+        return [self.joined(Nest(op)) for op in self.made]
+
+    def joined(self, nest: Nest) -> Nest:
+        """With one axis for the groups and their channels."""
+        if not self.channels or "c" not in nest.extents:
+            return nest
+        (*_, group, channel), extents = self.columns, dict(nest.extents)
+        extents[channel] *= extents.pop(group)
+        merged = reshaping.rebuilt(nest, {group: 0}, extents)
+        nest.op.erase()
+        return Nest(merged)
 
 
 def _position(extents: dict[str, Size]) -> Size:
@@ -249,5 +231,5 @@ def _position(extents: dict[str, Size]) -> Size:
 
 def split(nest: Nest, function: ir.Operation, target: Target, lengths: Lengths) -> list[Nest]:
     """Replaces a nest with its phases, if its reductions are long. Adds scratch to `function`."""
-    found = _chunking(nest, target, lengths)
-    return _Splitter(nest, function, *found).run() if found else [nest]
+    found = chunking.choose(nest, target, lengths)
+    return _Splitter(nest, function, found).run() if found else [nest]

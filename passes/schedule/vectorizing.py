@@ -1,4 +1,4 @@
-"""Chooses how a CPU steps through a nest: strips, lanes, tails, pairing and prefetching.
+"""Chooses how a CPU steps through a nest: strips, lanes, tails and pairing.
 
 The lanes along a reduced axis fix the order of additions. They depend on that axis and on the
 target, and never on the number of rows.
@@ -17,11 +17,10 @@ from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.stages import Stage
 from fxmlir.dialects.target import Target
 from fxmlir.dialects.vectors import Piece, VectorLoop, Vectors
-from fxmlir.passes.schedule import carrying, keeping
+from fxmlir.passes.schedule import carrying, keeping, streaming
 from fxmlir.passes.schedule.dots import Dots
 
 _STRIP = {"flat": 4096, "tiled": 64, "columns": 1024}  # elements
-_AHEAD = 1024  # bytes
 
 
 class _Interval(NamedTuple):
@@ -110,6 +109,10 @@ def _loop(nest: Nest, axis: str, tasks: Sequence[ir.Operation], vectors: Vectors
     return VectorLoop(axis, tuple(pieces))
 
 
+def _widest_strip(nest: Nest) -> int:
+    return _STRIP[nest.style] if nest.across else 0
+
+
 def _dot(nest: Nest, target: Target, outermost: Sequence[Stage]) -> str:
     """How a blocked nest of products takes in its terms."""
     if nest.style != "rows" or len(nest.dots) != len(nest.reductions):
@@ -120,7 +123,15 @@ def _dot(nest: Nest, target: Target, outermost: Sequence[Stage]) -> str:
     return "pairs" if dots.are_bytes else "single"
 
 
-def _choose(nest: Nest, target: Target, outermost: Sequence[Stage], dot: str | None) -> Vectors:
+def _choose(
+    nest: Nest,
+    target: Target,
+    outermost: Sequence[Stage],
+    dot: str | None,
+    *,
+    strip: int,
+    may_pair: bool,
+) -> Vectors:
     looped = stages.vector_stages(nest, outermost)
     lanes = {axis: _lanes(nest, axis, target) for axis in dict.fromkeys(looped.values())}
     if dot is not None:  # its copies are the chains that hide each other's latency
@@ -128,8 +139,7 @@ def _choose(nest: Nest, target: Target, outermost: Sequence[Stage], dot: str | N
         lanes = dict.fromkeys(lanes, target.vector_bits // widest * (1 if dot == "single" else 2))
     last = next(reversed(nest.extents), "")
     paired = last in lanes and _can_pair(nest, last, lanes[last], stages.tasks_in(outermost))
-    paired &= dot != "single"
-    vectors = Vectors(lanes, (), _STRIP[nest.style] if nest.across else 0, paired)
+    vectors = Vectors(lanes, (), strip, paired and may_pair)
     loops = (_loop(nest, axis, stage.tasks, vectors) for stage, axis in looped.items())
     return replace(vectors, loops=tuple(loops))
 
@@ -138,7 +148,10 @@ def vectorize_blocked(nest: Nest, target: Target) -> None:
     """As `vectorize`, for a nest from `blocking`, which has chosen what to prefetch."""
     outermost = stages.of(nest)
     dot = _dot(nest, target, outermost)
-    attributes.put(nest.op, "vectors", _choose(nest, target, outermost, dot).as_attribute())
+    vectors = _choose(
+        nest, target, outermost, dot, strip=_widest_strip(nest), may_pair=dot != "single"
+    )
+    attributes.put(nest.op, "vectors", vectors.as_attribute())
     for op in nest.dots:
         attributes.put(op, products.DOT, dot)
 
@@ -149,18 +162,19 @@ def vectorize(nest: Nest, target: Target) -> None:
     An op's hash follows its attributes, so `nest` is then stale.
     """
     outermost = stages.of(nest)
-    vectors = _choose(nest, target, outermost, None)
+    kept = keeping.kept_values(nest, outermost)
+    strip = keeping.strip_for(nest, kept, _widest_strip(nest))
+    hoisted = keeping.hoisted_values(nest, strip)
+    vectors = _choose(nest, target, outermost, None, strip=strip, may_pair=not hoisted)
     looped = stages.vector_stages(nest, outermost) if nest.style == "rows" else {}
     lanes = {op: vectors.lanes[axis] for stage, axis in looped.items() for op in stage.tasks}
     carrying_sums = [o for o in nest.reductions if carrying.must_carry(nest, o, lanes.get(o, 1))]
-    kept = list(keeping.kept_values(nest, outermost).items())
-    # The hardware's prefetcher stops at the end of each page, and a stream does not.
-    streams = [op for op in nest.accesses if nest.axes[op].issuperset(nest.parallel)]
-
+    marks = [
+        *((op, kernel.CARRY_EVERY, carrying.RUN) for op in carrying_sums),
+        *((op, kernel.KEPT_BY, loop) for op, loop in kept.items()),
+        *((op, kernel.HOISTED, True) for op in hoisted),
+        *streaming.marks(nest),
+    ]
     attributes.put(nest.op, "vectors", vectors.as_attribute())
-    for op in carrying_sums:
-        attributes.put(op, kernel.CARRY_EVERY, carrying.RUN)
-    for op, loop in kept:
-        attributes.put(op, kernel.KEPT_BY, loop)
-    for op in streams:
-        attributes.put(op, kernel.PREFETCH, _AHEAD)
+    for mark in marks:
+        attributes.put(*mark)

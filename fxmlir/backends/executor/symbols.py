@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -41,11 +42,15 @@ def code(kind: str, name: str) -> int:
     return int(ctypes.CFUNCTYPE(ctypes.c_int32)(function)())
 
 
+@functools.cache
+def _handle_maker() -> Callable[[int, int], int]:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+    return prototype(address("aoti_torch_new_tensor_handle"))
+
+
 def new_handle(tensor: torch.Tensor, place: int) -> int:
     """Stores a handle to a tensor at an address. Returns the status."""
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
-    function = prototype(address("aoti_torch_new_tensor_handle"))
-    return int(function(id(tensor) + torch_internals.handle_offset(), place))
+    return _handle_maker()(id(tensor) + torch_internals.handle_offset(), place)
 
 
 def device_code(device: torch.device) -> int:

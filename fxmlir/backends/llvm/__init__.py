@@ -4,7 +4,7 @@ A kernel is one function of an array of 64-bit words: the address of each buffer
 symbol and, if it can be large enough to use threads, their number.
 
 `emitter` walks a nest's stages. It leaves loops to `loops`, indices to `position`, loads and stores
-to `memory`, reductions to `reductions`, and arithmetic to `instructions`.
+to `memory` and `kept`, reductions to `reductions`, and arithmetic to `instructions`.
 """
 
 import ctypes
@@ -74,8 +74,9 @@ def _nest(name: str, source: ir.Operation, nest: Nest, externals: Externals) -> 
         ):
             places = {x: control.element(block, I64, at) for x, at in row.positions.items()}
             addresses = {x: control.load_pointer(place) for x, place in places.items()}
-            buffers = Buffers(nest, addresses, _read_only(source, nest))
+            buffers = Buffers(nest, addresses, _read_only(source, nest), team[1])
             NestEmitter(nest, arrays, buffers, status, instructions).emit(row.outside, *row.items)
+            buffers.finish(row.outside)
     ops.finish_function(function, [])
 
 

@@ -10,6 +10,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BOOL, I32, I64, DType
 
 _DYNAMIC_INDEX = -(2**31)
+_SEQUENTIALLY_CONSISTENT = 7  # in `llvm.fence`
 
 
 def pointer_type() -> ir.Type:
@@ -108,6 +109,17 @@ def store(address: ir.Value, value: Lanes, mask: Lanes | None = None) -> None:
         ops.create(name, [], [value.ir, address, mask.ir], {"alignment": _i32(value.dtype.bytes)})
 
 
+def store_past_caches(address: ir.Value, value: Lanes, alignment: int) -> None:
+    """Volatile, or LLVM would merge it with an ordinary store in another branch."""
+    flags = dict.fromkeys(("nontemporal", "volatile_"), ir.UnitAttr.get())
+    ops.create("llvm.store", [], [value.ir, address], {"alignment": alignment, **flags})
+
+
+def fence() -> None:
+    """Other threads see stores that went past the caches only after one."""
+    ops.create("llvm.fence", attrs={"ordering": _SEQUENTIALLY_CONSISTENT})
+
+
 def load_pointer(address: ir.Value) -> ir.Value:
     return ops.create("llvm.load", [pointer_type()], [address]).result
 
@@ -137,6 +149,14 @@ def only_if(condition: Lanes) -> Iterator[ir.Operation]:
     op = ops.create("scf.if", [], [condition.ir], regions=2)
     with ir.InsertionPoint(op.regions[0].blocks.append()):
         yield op
+        ops.create("scf.yield")
+
+
+@contextlib.contextmanager
+def otherwise(branch: ir.Operation) -> Iterator[None]:
+    """The other arm of an `only_if`."""
+    with ir.InsertionPoint(branch.regions[1].blocks.append()):
+        yield
         ops.create("scf.yield")
 
 

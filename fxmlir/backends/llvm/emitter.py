@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 from fxmlir.backends.llvm import control, loops
 from fxmlir.backends.llvm.instructions import Instructions
+from fxmlir.backends.llvm.kept import Kept
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant
-from fxmlir.backends.llvm.memory import Buffers, KeptRow
+from fxmlir.backends.llvm.memory import Buffers
 from fxmlir.backends.llvm.position import Position
 from fxmlir.backends.llvm.reductions import Reductions
 from fxmlir.backends.llvm.scans import Scans
 from fxmlir.backends.llvm.workspace import Workspace
-from fxmlir.dialects import attributes, fx, kernel, stages, traits
+from fxmlir.dialects import attributes, expr, fx, kernel, stages, traits, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BOOL, I64
 from fxmlir.dialects.errors import Unsupported
@@ -46,11 +47,14 @@ class NestEmitter:
             for op in nest.body
             if kernel.KEPT_BY in op.attributes
         }
-        self.kept_rows: dict[ir.Operation, KeptRow] = {}
+        self.kept_rows: dict[ir.Operation, Kept] = {}
+        self.hoisted: dict[ir.Operation, Kept] = {}  # those that are computed by now
+        self.hoisted_for = control.allocate(workspace.function, I64, 1)  # a position, or -1
         self.row_loop: Loop | None = None  # the outermost loop that is being emitted
 
     def emit(self, outside: Position, begin: Lanes, end: Lanes) -> None:
         """A range of the nest's items."""
+        control.store(self.hoisted_for, constant(-1, I64))
         with loops.over_items(self.nest, outside, begin, end) as here:
             self.run(self.outermost, here)
 
@@ -58,6 +62,8 @@ class NestEmitter:
 
     def run(self, level: Sequence[Stage], here: Position) -> None:
         for stage in level:
+            if level is self.outermost:
+                self.hoist_strips(list(stages.tasks_in([stage])), here)
             for op in stage.reductions:
                 self.reductions.start(op, here, self.lanes_of(op))
                 self.finished.discard(op)
@@ -113,9 +119,7 @@ class NestEmitter:
         for op in kept:
             if op in self.kept_rows and self.kept_by[op] is not self.row_loop:
                 here.values[op] = self.kept_rows[op].load(here)
-        needed = set(nest.cone(tasks, stop="kernel.reduce"))
-        for op in (op for op in nest.reductions if op in needed and op in self.finished):
-            here.values[op] = self.reductions.result(op, here)
+        needed = self.recall(tasks, here)
         for op in (op for op in kept if op in needed and self.kept_by[op] is self.row_loop):
             self.keep(op, here)
         # A dot takes its terms at once, so that few of its operands wait in registers.
@@ -132,11 +136,19 @@ class NestEmitter:
             with task.location:
                 self.perform(task, here, *values)
 
+    def recall(self, roots: Sequence[ir.Operation], here: Position) -> set[ir.Operation]:
+        """Loads what these ops need from strips. Returns all that they need."""
+        needed = set(self.nest.cone(roots, stop="kernel.reduce"))
+        for op in (op for op in self.nest.reductions if op in needed and op in self.finished):
+            here.values[op] = self.reductions.result(op, here)
+        for op in (op for op in self.hoisted if op in needed):
+            here.values[op] = self.hoisted[op].load(here)
+        return needed
+
     def keep(self, op: ir.Operation, here: Position) -> None:
         if op not in self.kept_rows:
-            self.kept_rows[op] = KeptRow(self.nest, op, self.workspace)
-        access = self.kept_rows[op].locate(here)
-        control.store(access.address, self.value(op, here).spread(access.width), access.mask)
+            self.kept_rows[op] = Kept(self.nest, op, self.workspace)
+        self.kept_rows[op].store(here, self.value(op, here))
 
     def perform(self, task: ir.Operation, here: Position, x: Lanes, *indices: Lanes) -> None:
         match task.name:
@@ -163,6 +175,31 @@ class NestEmitter:
         for op in nest.body:
             if op in needed and nest.axes[op] <= bound:
                 self.value(op, here)
+
+    def hoist_strips(self, tasks: Sequence[ir.Operation], here: Position) -> None:
+        """Computes their hoisted values. Without inner loops, the last item's may still hold."""
+        nest = self.nest
+        due = [
+            op for op in nest.cone(tasks, stop="kernel.reduce") if kernel.HOISTED in op.attributes
+        ]
+        if not (
+            arrays := {op: Kept(nest, op, self.workspace) for op in due if op not in self.hoisted}
+        ):
+            return
+
+        def fill(at: Position) -> None:
+            self.recall(list(arrays), at)
+            for op, array in arrays.items():
+                array.store(at, self.value(op, at))
+
+        axes = [a for a in nest.parallel[:-1] if any(a in nest.axes[op] for op in arrays)]
+        strides = types.contiguous_strides([nest.extents[axis] for axis in axes])
+        place = here.index(expr.dot(list(map(expr.symbol, axes)), strides))
+        is_stale = apply("ne", place, control.load(self.hoisted_for, I64))
+        with contextlib.nullcontext() if nest.inner else control.only_if(is_stale):
+            control.store(self.hoisted_for, place)
+            loops.in_vectors(nest, self.vectors, self.vectors.loops[0], here, fill)
+        self.hoisted |= arrays
 
     def value(self, op: ir.Operation, here: Position) -> Lanes:
         compute = functools.partial(self.compute, here)

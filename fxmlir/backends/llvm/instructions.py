@@ -96,7 +96,8 @@ class Instructions:
             return unless(large, INLINE[name](*operands), lambda: self.library(name, operands))
         if name in INLINE:
             return INLINE[name](*operands)
-        attrs = {k: a for k, a in op.attributes.items() if k != kernel.KEPT_BY} | lanes.flags(name)
+        attrs = {k: a for k, a in op.attributes.items() if not k.startswith("kernel.")}
+        attrs |= lanes.flags(name)
         if name in ("arith.addf", "arith.subf", "arith.mulf"):
             attrs |= self.contract
         return elementwise(name, dtype, *operands, **attrs)

@@ -1,4 +1,4 @@
-"""Loads and stores: of a kernel's buffers, and of the rows that it keeps between loops."""
+"""Loads and stores of a kernel's buffers."""
 
 import contextlib
 import functools
@@ -6,12 +6,11 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from fxmlir.backends.llvm import control, narrow
-from fxmlir.backends.llvm.lanes import Lanes, constant, joined, shuffle
+from fxmlir.backends.llvm.lanes import Lanes, apply, constant, joined, make, shuffle, where
 from fxmlir.backends.llvm.position import Access, Indices, Position
-from fxmlir.backends.llvm.workspace import Workspace
-from fxmlir.dialects import expr, kernel, types
+from fxmlir.dialects import expr, kernel, vectors
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, BOOL, F32, I8, DType
+from fxmlir.dialects.dtypes import BOOL, I8, I64, DType
 from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.vectors import MOST_INTERLEAVED
 
@@ -25,6 +24,7 @@ class Buffers:
     nest: Nest
     addresses: Mapping[ir.Value, ir.Value]  # of each of the kernel's arguments that it touches
     read_only: Container[ir.Value]
+    threads: Lanes
 
     def load(self, op: ir.Operation, here: Position, indices: Indices) -> Lanes:
         mask, dtype = here.condition(op, indices), kernel.dtype_moved(op)
@@ -141,11 +141,32 @@ class Buffers:
                 control.store_lanes(addresses, narrow.to_bits(x.spread(here.width), dtype))
                 return
             access = here.locate(base, stored, kernel.offset(op), indices, mask)
-            _prefetch(op, here, access, stored, write=True)
             x = x.first() if x.width > access.width else x.spread(access.width)
             in_pairs = access.width and self.nest.vectors.paired
             bits = narrow.to_pairs(x) if in_pairs else narrow.to_bits(x, dtype)
+            self._store_run(op, here, access, bits)
+
+    def _store_run(self, op: ir.Operation, here: Position, access: Access, bits: Lanes) -> None:
+        with contextlib.ExitStack() as usual:
+            size = min(bits.width * bits.dtype.bytes, _CACHE_LINE)
+            if kernel.traffic(op) != 0 and access.mask is None and size >= _CACHE_LINE // 2:
+                must_be_clear = where(self._overflows(op, here), constant(size - 1, I64), -1)
+                low_bits = make("llvm.ptrtoint", I64, 0, access.address) & must_be_clear
+                with control.only_if(apply("eq", low_bits, 0)) as branch:
+                    control.store_past_caches(access.address, bits, size)
+                usual.enter_context(control.otherwise(branch))
+            _prefetch(op, here, access, bits.dtype, write=True)
             control.store(access.address, bits, access.mask)
+
+    def _overflows(self, op: ir.Operation, here: Position) -> Lanes:
+        cache = apply("max", self.threads * vectors.CACHE_PER_THREAD, vectors.CACHE)
+        return here.index(kernel.traffic(op)) >= cache
+
+    def finish(self, here: Position) -> None:
+        """After a thread's last store."""
+        if op := next((op for op in self.nest.accesses if kernel.traffic(op) != 0), None):
+            with control.only_if(self._overflows(op, here)):
+                control.fence()
 
 
 def _is_for_all_lanes(op: ir.Operation, here: Position) -> bool:
@@ -169,21 +190,3 @@ def _prefetch(
         for line in range(0, access.width * dtype.bytes, _CACHE_LINE):
             ahead = control.element(access.address, I8, here.index(distance + line, lane0=True))
             control.prefetch(ahead, write=write)
-
-
-class KeptRow:
-    """An array that holds one value of a nest, for each point of the inner axes that it has."""
-
-    def __init__(self, nest: Nest, op: ir.Operation, workspace: Workspace) -> None:
-        axes, dtype = nest.domain(op), kernel.dtype_moved(op)
-        shape = [nest.sizes.upper(nest.extents[axis]) or 0 for axis in axes]
-        self.dtype = F32 if dtype is BF16 else narrow.in_memory(dtype)
-        self.base = workspace.array(self.dtype, expr.evaluate(expr.product(shape), {}))
-        self.at = expr.dot([expr.symbol(axis) for axis in axes], types.contiguous_strides(shape))
-
-    def locate(self, here: Position) -> Access:
-        return here.locate(self.base, self.dtype, self.at, {})
-
-    def load(self, here: Position) -> Lanes:
-        access = self.locate(here)
-        return control.load(access.address, self.dtype, access.width, access.mask)

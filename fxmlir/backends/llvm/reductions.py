@@ -34,9 +34,8 @@ class Reductions:
         """`width` is that of the loop in which it takes in its terms."""
         nest, strip, room, used = self.nest, self.vectors.strip, 0, None
         if nest.across is not None:
-            extent = nest.extents[nest.across]
-            room = min(nest.sizes.upper(extent) or strip, strip)
-            used = apply("min", here.index(extent), room)
+            room = nest.strip_length(strip)
+            used = apply("min", here.index(nest.extents[nest.across]), room)
         dtype, run = kernel.dtype_moved(op), attributes.get(op, kernel.CARRY_EVERY)
         width //= 2 if attributes.get(op, DOT, "single") != "single" else 1
         identity = constant(fx.identity(attributes.get(op, "kind"), dtype), dtype, width)
