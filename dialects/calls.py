@@ -18,6 +18,10 @@ from fxmlir.dialects.ops import require
 MOST_TENSORS = 56
 
 
+def takes_lists(tensors: int) -> bool:
+    return tensors > MOST_TENSORS
+
+
 def in_lists(args: Sequence[Any], tensors: int, written: int) -> list[list[Any]]:
     """The tensors that such a kernel only reads, those that it writes, and its sizes."""
     read = tensors - written

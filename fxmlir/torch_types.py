@@ -54,8 +54,11 @@ def _from_sympy(e: Any, is_stride: bool) -> Size:
         return functools.reduce(ranges.minimum if kind == "Min" else ranges.maximum, args)
     if kind in ("Pow", "PowByNatural") and isinstance(args[1], int) and args[1] >= 0:
         return expr.product([args[0]] * args[1])
-    if kind not in _FROM_SYMPY or (kind.endswith(("Div", "Mod")) and e.args[1].is_negative):
+    if kind not in _FROM_SYMPY:
         raise Unsupported(f"the size {e} is not an integer expression")
+    if kind.endswith(("Div", "Mod")) and e.args[1].is_negative:  # as of an `arange` that descends
+        mirrored = _FROM_SYMPY[kind](-args[0], -args[1])
+        return mirrored if kind.endswith("Div") else -mirrored
     return functools.reduce(_FROM_SYMPY[kind], args)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import (
+    TARGETS,
     assert_same,
     build,
     compare,
@@ -174,3 +175,26 @@ def test_large_results_are_stored_past_the_caches(dtype, tmp_path):
 def test_small_tensors_are_neither_prefetched_nor_stored_past_the_caches(tmp_path):
     text = schedule_of(lambda x: x * 3, torch.randn(100, 100), tmp_path)
     assert "prefetch" not in text and "traffic" not in text
+
+
+@pytest.mark.parametrize("target", [t for t in TARGETS if t != "cpu"])
+def test_division_by_a_rows_divisor_is_exactly_rounded(target, tmp_path):
+    """On numbers of any bits, on usual ones, and where the short way begins and ends."""
+    torch.manual_seed(0)
+    edges = [0.0, torch.inf, torch.nan, 3e38, 1e-45, 2.0**-126, 2.0**40, 2.0**-40, 2 - 2.0**-23, 49]
+    d = torch.cat([torch.tensor(edges), -torch.tensor(edges), torch.randn(44) * 9])[:, None]
+    anything = torch.randint(-(2**31), 2**31, (64, 256), dtype=torch.int32).view(torch.float32)
+    scales = torch.tensor([2.0**-100, 2.0**-60, 2.0**-20, 2.0**88]).repeat_interleave(64)
+    usual = torch.randn(64, 508)
+    usual[:, 0] = 1  # over the largest significand, it is within 2^-47 of a tie
+    special = torch.tensor([0.0, -0.0, torch.inf, 3e38]).expand(64, 4)
+    x = torch.cat([anything, torch.randn(64, 256) * scales, usual, special], 1)
+
+    def f(x, d):
+        return x / d, x.amax(-1)
+
+    inputs = duplicate((x, d), device_of(target))
+    got, want = build(f, inputs, target, kernels=1, dump_dir=tmp_path)(*inputs)[0].cpu(), x / d
+    assert "divide_by_shared" in next(tmp_path.rglob("*.py")).read_text()
+    assert torch.equal(got.isnan(), want.isnan())
+    assert torch.equal(*(y[~want.isnan()].view(torch.int32) for y in (got, want)))

@@ -1,4 +1,4 @@
-"""Imports run one way, and private names of our dependencies stay in one file each."""
+"""Imports run one way, and private names of our dependencies stay in one place each."""
 
 import ast
 from pathlib import Path
@@ -58,5 +58,5 @@ def test_who_may_name_a_dependency():
         return name[0] == "torch" and name[1:2] != ["ops"] and hidden
 
     assert files(lambda name: name[0] == "torch_mlir") == {"dialects/bindings"}
-    assert files(is_private) == {"fxmlir/torch_internals"}
+    assert files(is_private) == {f"fxmlir/torch_internals/{n}" for n in ("__init__", "compilers")}
     assert not any(file.startswith("dialects/") for file in files(lambda name: name[0] == "torch"))

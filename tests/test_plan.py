@@ -5,6 +5,7 @@ import functools
 import signal
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -404,3 +405,22 @@ def test_a_graph_with_real_values_keeps_its_device(target):
     fast = lean(fused)
     with natively():
         assert_same(fast(x, w), f(x, w))
+
+
+def test_a_plan_of_one_run_repeats_only_calls_that_are_alike():
+    def f(x, index):
+        return x[index] * 2
+
+    x, index = torch.randn(5, 3), torch.tensor([4, 0])
+    fast = build(f, (x, index), dynamic_shapes=({0: torch.export.Dim.AUTO}, None))
+    (run,) = fast.native_runs
+    assert_same(fast(x, index), f(x, index))
+    with mock.patch.object(run.site, "_identify"), mock.patch.object(run.site, "_kinds", []):
+        assert_same(fast(-x, index), f(-x, index))  # the usual way would fail
+    with pytest.raises(IndexError):
+        fast(x, index + 1)
+    for other in (torch.randn(9, 3), torch.randn(3, 5).T, x, x._neg_view()):
+        assert_same(fast(other, index), f(other, index), strides=False)
+    with torch.no_grad():
+        assert not fast(x.requires_grad_(), index).requires_grad
+    assert fast(x, index).requires_grad

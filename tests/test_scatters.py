@@ -153,3 +153,14 @@ def test_a_gpu_leaves_long_runs_of_duplicates_to_atomics():
     )
     assert "500 elements in a fixed order" in report_of(fast).native[0].reason
     assert_same(fast(*duplicate(inputs)), inputs[0].index_add(0, inputs[1], inputs[2] * 2))
+
+
+@on_every_target
+def test_indices_from_a_dynamic_arange_that_descends(target):
+    def f(x):
+        index = torch.arange(x.shape[0] - 1, -1, -2, device=x.device)
+        return x.index_copy(0, index, x[: index.shape[0]] * 2), x * (x.shape[0] % -3)
+
+    fast = build(f, (torch.randn(5, 3),), target, dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    for rows in (5, 6, 40):
+        compare(fast, f, (torch.randn(rows, 3),), target, exact=True)

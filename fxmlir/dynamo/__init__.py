@@ -6,11 +6,12 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fxmlir import pipeline, torch_internals
+from fxmlir import pipeline
 from fxmlir.dynamo import caching, saving
 from fxmlir.dynamo.compiler import Compiler
 from fxmlir.frontend import statistics, strides, upsampling
 from fxmlir.options import unknown
+from fxmlir.torch_internals import compilers
 
 _MAX_AUTOTUNE = {"autotune": True, "products": "fused"}
 MODES: Mapping[str, Mapping[str, Any]] = {
@@ -43,7 +44,7 @@ def backend(
     strides.before_tracing(graph_module)
     upsampling.before_tracing(graph_module)
     with caching.compiling_with(compiler):
-        return torch_internals.through_aot_autograd(
+        return compilers.through_aot_autograd(
             graph_module,
             example_inputs,
             caching.TracedGraph,

@@ -28,6 +28,7 @@ from fxmlir.dynamo import saving
 from fxmlir.dynamo.compiler import Compiler
 from fxmlir.dynamo.freezing import Boxed
 from fxmlir.frontend import statistics, strides, upsampling
+from fxmlir.torch_internals import compilers
 
 _META = ("val", "stack_trace", "unbacked_bindings")  # all that our transforms read of a node
 _FOLDER = re.compile(r'(?<=File ").*/')
@@ -69,7 +70,7 @@ def tag(graph: GraphModule, compiler: Compiler) -> str:
     return f"fxmlir-{hashlib.sha256(text.encode()).hexdigest()}"
 
 
-class TracedGraph(torch_internals.output_code_class()):  # type: ignore[misc]
+class TracedGraph(compilers.output_code_class()):  # type: ignore[misc]
     """One graph of AOTAutograd's, which can be called and pickled."""
 
     __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__
@@ -77,9 +78,9 @@ class TracedGraph(torch_internals.output_code_class()):  # type: ignore[misc]
     def __init__(self, graph: GraphModule, inputs: Sequence[Any], *, kind: str) -> None:
         """`kind` is "inference", "forward" or "backward"."""
         super().__init__()
-        torch_internals.takes_a_list(self)
+        compilers.takes_a_list(self)
         upsampling.after_tracing(graph)
-        self.weights = torch_internals.static_inputs() if kind == "inference" else None
+        self.weights = compilers.static_inputs() if kind == "inference" else None
         self.is_backward = kind == "backward"
         self.stored: tuple[bytes, bytes | None] | None = None  # the graph, and the settings
         self.start(graph, _compiler.get())
@@ -111,7 +112,7 @@ class TracedGraph(torch_internals.output_code_class()):  # type: ignore[misc]
             settings = None
             with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
                 settings = pickle.dumps(_settings(self.compiler))  # a user's keys may be anything
-            self.stored = torch_internals.graph_to_bytes(self.graph, _META), settings
+            self.stored = compilers.graph_to_bytes(self.graph, _META), settings
         live = ("graph", "compiler", "lock", "run")
         return {name: value for name, value in vars(self).items() if name not in live}
 
@@ -125,7 +126,7 @@ class TracedGraph(torch_internals.output_code_class()):  # type: ignore[misc]
         """Compiles what was loaded. If it raises for an entry of the cache, torch traces again."""
         assert self.stored is not None
         data, settings = self.stored
-        graph, count_guards = torch_internals.graph_from_bytes(data)
+        graph, count_guards = compilers.graph_from_bytes(data)
         guards = count_guards()
         self.start(graph, _compiler.get() or _restored(settings))
         if count_guards() != guards:

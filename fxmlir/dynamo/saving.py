@@ -29,6 +29,7 @@ from fxmlir.dialects.program import Settings
 from fxmlir.frontend import effects, importer
 from fxmlir.passes import manager
 from fxmlir.passes.fuse import cost
+from fxmlir.torch_internals import compilers
 
 _MEMORY = 1.0  # what holding a byte until the backward pass counts as
 _AGAIN, _ATEN = CheckpointPolicy.MUST_RECOMPUTE, torch.ops.aten
@@ -137,7 +138,7 @@ def _mark(nodes: list[Node], costs: _Costs, backward: set[Node], later: Containe
 def choose(joint: GraphModule, settings: Settings) -> None:
     """Marks the nodes of a joint graph, unless its user has made that choice for some."""
     nodes = list(joint.graph.nodes)
-    if any("recompute" in node.meta for node in nodes) or torch_internals.has_memory_budget(joint):
+    if any("recompute" in node.meta for node in nodes) or compilers.has_memory_budget(joint):
         return
     backward = {n for n in nodes if n.op == "placeholder" and str(n.target).startswith("tangents")}
     for node in nodes:

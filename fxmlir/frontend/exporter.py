@@ -57,7 +57,7 @@ def _identifier(name: str) -> str:
 
 def _grouped(call: ir.Operation, args: list[Any]) -> list[Any]:
     count = len(types.tensors_in(tuple(map(types.type_of, call.operands))))
-    if count <= calls.MOST_TENSORS:
+    if not calls.takes_lists(count):
         return args
     name, kernels = attributes.get(call, "callee"), program.kernels(call.parent.parent)
     written = program.written_by(next(k for k in kernels if program.name_of(k) == name))

@@ -125,15 +125,16 @@ class Kernel:
     def _run(self, *args: Any, **options: Any) -> Any:
         if self.signature.device_source is None and options["device"].type == "meta":
             return self._fake(*args, **options)
-        return self._labelled(self._shared_site(None, **options).run, args)
+        return self._labelled(self._shared_site(None, **options).run, self.signature.flat(args))
 
     def _run_at_autograd(self, *args: Any, **options: Any) -> Any:
         site = self._shared_site(self._redispatch, **options)
-        return self._labelled(site.miss if torch_internals.has_tangents() else site.run, args)
+        return self._labelled(
+            site.miss if torch_internals.has_tangents() else site.run, self.signature.flat(args)
+        )
 
     def _labelled(self, run: Callable[..., Any], args: Sequence[Any]) -> Any:
-        args = calls.flat(args) if self.signature.takes_lists else args
-        if not torch_internals._is_profiling() or torch_internals.is_intercepted():
+        if not torch_internals.is_profiling() or torch_internals.is_intercepted():
             return run(*args)
         with torch.profiler.record_function(self.label):
             return run(*args)

@@ -57,12 +57,16 @@ class Signature:
 
     @property
     def takes_lists(self) -> bool:
-        return len(self.inputs) > calls.MOST_TENSORS
+        return calls.takes_lists(len(self.inputs))
 
     def grouped(self, args: Sequence[Any]) -> Sequence[Any]:
         """Its function's arguments, as its op takes them."""
         counts = len(self.inputs), len(self.written)
         return calls.in_lists(args, *counts) if self.takes_lists else args
+
+    def flat(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The reverse."""
+        return calls.flat(args) if self.takes_lists else args
 
     @property
     def schema(self) -> str:

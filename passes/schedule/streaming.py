@@ -1,7 +1,7 @@
 """Chooses how a CPU moves the tensors that a nest streams through, by how many bytes they have.
 
 The hardware's prefetcher stops at the end of each page, and a stream does not. An ordinary store
-first reads its cache line, which is wasted if the line will have left the cache before its next use.
+first reads its cache line, which is wasted if the line leaves the cache before its next use.
 """
 
 from collections.abc import Iterator

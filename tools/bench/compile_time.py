@@ -11,9 +11,9 @@ import time
 import torch
 
 import fxmlir
-from fxmlir import torch_internals
 from fxmlir.tools.bench import zoo
 from fxmlir.tools.bench.results import CompileTime
+from fxmlir.torch_internals import compilers
 
 RUNS = (("inductor", 8), ("fxmlir", 8), ("fxmlir", 80))
 
@@ -27,7 +27,7 @@ def _measure(compiler: str, layers: int, device: str) -> dict[str, float]:
         if compiler == "fxmlir":
             fxmlir.Pipeline().run(graph)[0](*inputs).cpu()  # its imports are part of the time
         else:
-            torch_internals.inductor_without_guards(graph, inputs)(*inputs).cpu()
+            compilers.inductor_without_guards(graph, inputs)(*inputs).cpu()
     seconds, grown = (
         time.perf_counter() - start,
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak,

@@ -35,17 +35,27 @@ _LINE = re.compile(r"^(\.L\w+):|^\s+/\*\w+\*/\s+(.*?) ?;", re.MULTILINE)
 _LOAD_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
 
 
+def _is_slow_path(instructions: Sequence[tuple[str, int]]) -> bool:
+    """Of those that a branch skips: whether they only lead up to calls, as those of a division."""
+    texts = " ".join(text for text, _ in instructions)
+    return "CALL" in texts and not re.search(r"LDG|STG|EXIT", texts)
+
+
 def _executed(sass: str, trips: int) -> list[tuple[str, int]]:
     """Each instruction, and how often a thread runs it."""
-    labels, found = dict[str, int](), list[tuple[str, int]]()
+    labels, skips, found = dict[str, int](), dict[str, int](), list[tuple[str, int]]()
     for label, text in _LINE.findall(sass):
         if label:
+            if label in skips and _is_slow_path(skipped := found[skips[label] :]):
+                found[skips[label] :] = [(each, 0) for each, _ in skipped]
             labels[label] = len(found)
             continue
         found.append((text, 1))
-        start = labels.get(text.rpartition("`(")[2].rstrip(")")) if "BRA" in text else None
-        if start is not None and any("LDG" in each for each, _ in found[start:]):
-            found[start:] = [(each, trips) for each, _ in found[start:]]
+        target = text.rpartition("`(")[2].rstrip(")") if "BRA" in text else ""
+        if (start := labels.get(target)) is None:
+            skips |= {target: len(found)} if text.startswith("@") else {}
+        elif any("LDG" in each for each, _ in found[start:]):
+            found[start:] = [(each, trips * bool(n)) for each, n in found[start:]]
     return found[: max(at for at, (text, _) in enumerate(found) if "EXIT" in text) + 1]
 
 

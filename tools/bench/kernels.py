@@ -14,6 +14,7 @@ from fxmlir.diagnosis import examples
 from fxmlir.runtime import memory
 from fxmlir.tools.bench import more_patterns, patterns, timing
 from fxmlir.tools.bench.results import Result
+from fxmlir.torch_internals import compilers
 
 PATTERNS = patterns.PATTERNS | more_patterns.PATTERNS
 _MAX_INPUT_SETS = 10
@@ -31,7 +32,7 @@ def _without_pool(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) 
 
 def _rivals(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
     def inductor(options: dict[str, Any]) -> Any:
-        return torch_internals.inductor_without_guards(make_fx(function)(*inputs), inputs, options)
+        return compilers.inductor_without_guards(make_fx(function)(*inputs), inputs, options)
 
     torch.compiler.reset()
     found = {

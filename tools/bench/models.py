@@ -15,6 +15,7 @@ from fxmlir.dialects import errors
 from fxmlir.tools.bench import timing, workloads, zoo
 from fxmlir.tools.bench.results import Result
 from fxmlir.tools.steps import Skip
+from fxmlir.torch_internals import compilers
 
 Inputs = Sequence[torch.Tensor]
 Racer = Callable[..., Any]
@@ -37,7 +38,7 @@ def _inductor(module: torch.nn.Module, inputs: Inputs, *, frozen: bool, **option
     """Each gets a graph of its own, so that Dynamo compiles each."""
     exported = torch.export.export(module, tuple(inputs)).module()
     compiled = torch.compile(exported, dynamic=False, **options)
-    with torch_internals.inductor_freezing(frozen):
+    with compilers.inductor_freezing(frozen):
         compiled(*inputs)
     return compiled
 

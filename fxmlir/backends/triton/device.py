@@ -10,7 +10,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice as libdevice
 
+from fxmlir.backends.triton import division
+
 jit = triton.jit
+_DIVIDE, _DIVIDE_OPERANDS = tl.constexpr(division.ASSEMBLY), tl.constexpr(division.CONSTRAINTS)
+_PACK, _FURTHEST_DIVISOR = tl.constexpr(division.PACK), tl.constexpr(division.FURTHEST_DIVISOR)
 
 
 @jit
@@ -143,6 +147,14 @@ def scalar(x: tl.tensor) -> tl.tensor:
 @jit
 def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     return tl.fma(a, b, c)
+
+
+@jit
+def divide_by_shared(x: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """Only for NVIDIA's GPUs, and so not emulated. `division` explains it."""
+    r = tl.div_rn(1.0, d)
+    r = tl.where(tl.maximum(tl.abs(d), tl.abs(r)) <= _FURTHEST_DIVISOR, r, float("nan"))
+    return tl.inline_asm_elementwise(_DIVIDE, _DIVIDE_OPERANDS, [x, d, r], tl.float32, True, _PACK)
 
 
 @jit

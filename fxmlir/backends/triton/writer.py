@@ -7,18 +7,19 @@ row that fits is held whole, so its stages follow each other with no loop and sh
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections import ChainMap, Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 
-from fxmlir.backends.triton import spelling, trees
+from fxmlir.backends.triton import division, spelling, trees
 from fxmlir.dialects import attributes, expr, fx, kernel, ops, sources, stages
 from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, I32, I64
+from fxmlir.dialects.dtypes import BOOL, F32, I32, I64
 from fxmlir.dialects.expr import Atom, Size
 from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.stages import Loop, Stage
-from fxmlir.dialects.tiles import Dim, Tile
+from fxmlir.dialects.tiles import WARP, Dim, Tile
 
 
 class NestWriter:
@@ -184,6 +185,8 @@ class NestWriter:
         self.annotate(op)
         stem = re.sub(r"_\d+$|\W", "", ops.node_name(op.location) or "", flags=re.ASCII)
         stem = stem if stem[:1].isalpha() else "value"
+        if op.name == "arith.divf" and self.shares_divisor(op):
+            return self.define(stem, f"device.divide_by_shared({', '.join(operands)})")
         if not op.name.startswith("kernel."):
             numbers = [spelling.literal(source) for source in self.nest.sources(op)]
             if spelling.takes_literal(op) and numbers[1] is not None:
@@ -205,6 +208,14 @@ class NestWriter:
             return self.define(buffer, spelling.from_bits(buffer, dtype))
         address, mask = self.access(op, extra)
         return self.define(buffer, f"tl.load({address}{mask})")
+
+    def shares_divisor(self, op: ir.Operation) -> bool:
+        """Whether each thread divides many of its elements by one float32, and must round them."""
+        x, divisor = (self.dims_of(self.nest.axes[source]) for source in self.nest.sources(op))
+        is_exact = self.flags.ptx and not self.flags.fast and kernel.dtype_moved(op) is F32
+        is_of_row = self.nest.style == "rows" and bool(x) and x[-1] not in divisor
+        elements = math.prod(dim.block for dim in x) // (WARP * self.tile.warps)
+        return is_exact and (is_of_row or not divisor) and elements >= division.PACK
 
     def scan(self, op: ir.Operation, x: str) -> str:
         kind, dims = attributes.get(op, "kind"), self.dims_of(self.nest.axes[op])

@@ -1,4 +1,7 @@
-"""Every private name of torch that fxmlir uses, so that a new release breaks one file."""
+"""Every private name of torch that fxmlir uses, so that a new release breaks one package.
+
+Those of AOTAutograd and Inductor are in `compilers`.
+"""
 
 import contextlib
 import copy
@@ -8,7 +11,7 @@ import inspect
 import operator
 import re
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 from unittest import mock
@@ -26,11 +29,11 @@ from torch.export import _unlift
 from torch.nn.modules import module as _module
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import _disable_current_modes
 
 tree_map, tree_leaves, tree_flatten = _pytree.tree_map, _pytree.tree_leaves, _pytree.tree_flatten
 without_dispatch_modes = _disable_current_modes
-_is_profiling = torch._C._autograd._profiler_enabled
+is_profiling = torch._C._autograd._profiler_enabled
 below_autograd = torch._C._AutoDispatchBelowAutograd
 python_dispatcher = enable_python_dispatcher  # which C++ kernels need for symbolic sizes
 is_transforming = torch._C._are_functorch_transforms_active
@@ -64,7 +67,7 @@ def has_tangents() -> bool:
 
 def watched_source(constant: Callable[[Any], str]) -> str:
     """Source for whether a tracer, the profiler or forward-mode autograd needs to see every op."""
-    tests = [f"{constant(test)}()" for test in (torch.compiler.is_compiling, _is_profiling)]
+    tests = [f"{constant(test)}()" for test in (torch.compiler.is_compiling, is_profiling)]
     return " or ".join([*tests, f"{constant(torch.autograd.forward_ad)}._current_level >= 0"])
 
 
@@ -326,118 +329,9 @@ def nn_function(name: str, *default: Any) -> Any:
     return getattr(torch._C._nn, name, *default)
 
 
-def output_code_class() -> Any:
-    """The base of what a compiler must give AOTAutograd for that to be cached."""
-    from torch._inductor.output_code import OutputCode
-
-    return OutputCode
-
-
-def through_aot_autograd(
-    graph: torch.fx.GraphModule,
-    inputs: Sequence[Any],
-    compiled: Any,
-    decompositions: dict[OpOverload, Any],
-    *,
-    before_partition: Callable[[torch.fx.GraphModule], None],
-    cache_tag: str,
-    may_cache: bool,
-) -> Callable[..., Any]:
-    """Makes a `compiled(graph, inputs, kind=...)`, an `output_code_class()`, of each traced graph.
-
-    The backward one is made at once too: torch caches a lazy one only for Inductor.
-    """
-    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config
-    from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-
-    def compile_as(kind: str, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        # We overwrite no saved tensor, so `retain_graph=True` need not be refused.
-        facts: Any = torch._guards.TracingContext.get().fw_metadata
-        (facts.bw_donated_idxs or []).clear()
-        return compiled(graph, inputs, kind=kind)
-
-    def compiler(kind: str) -> Any:
-        return SerializableAOTDispatchCompiler(compiled, functools.partial(compile_as, kind))
-
-    def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        before_partition(joint)
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
-
-    backend = aot_autograd(
-        fw_compiler=compiler("forward"),
-        bw_compiler=compiler("backward"),
-        inference_compiler=compiler("inference"),
-        decompositions=decompositions,
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )
-    is_ahead_of_time = config.bundled_autograd_cache and config.bypass_autograd_cache_key
-    changes = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-    # Torch would guess at a key for such a tensor subclass, with a warning.
-    subclasses = (x for x in inputs if is_traceable_wrapper_subclass(x))
-    has_keys = all(hasattr(x, "_stable_hash_for_caching") for x in subclasses)
-    if not ((may_cache and has_keys) or is_ahead_of_time):
-        changes |= {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
-    settings: Any = torch.compiler.config
-    tagged = settings.patch(cache_key_tag=settings.cache_key_tag + cache_tag)
-    with cast(Any, config).patch(changes), tagged:
-        function = backend(graph, inputs)
-    return BundledAOTAutogradSerializableCallable(function) if is_ahead_of_time else function
-
-
-def has_memory_budget(joint: torch.fx.GraphModule) -> bool:
-    """Whether a user has told the partitioner how much of the activations to keep."""
-    from torch._functorch import config
-
-    is_marked = any("memory_budget" in node.meta for node in joint.graph.nodes)
-    return is_marked or config.activation_memory_budget != 1
-
-
 def is_wrapped(x: torch.Tensor) -> bool:
     """Whether it is one of `vmap` or `grad`, which has no storage."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(x))
-
-
-def graph_to_bytes(graph: torch.fx.GraphModule, meta_keys: Container[str]) -> bytes:
-    """With these entries of each node's `meta`. A failure keeps the graph out of torch's cache."""
-    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
-    from torch.fx._graph_pickler import GraphPickler, Options
-
-    options = Options(ops_filter=None, node_metadata_key_filter=meta_keys.__contains__)
-    try:
-        with without_dispatch_modes():
-            return GraphPickler.dumps(graph, options)
-    except Exception as error:
-        raise BypassAOTAutogradCache(f"the graph cannot be pickled: {error}") from error
-
-
-def graph_from_bytes(data: bytes) -> tuple[torch.fx.GraphModule, Callable[[], int]]:
-    """In a fake mode of its own. Also gives a function that counts the guards on its sizes."""
-    from torch.fx._graph_pickler import GraphPickler
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    env = ShapeEnv()
-    with without_dispatch_modes():
-        graph: Any = GraphPickler.loads(data, FakeTensorMode(shape_env=env))
-    for module in graph.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            module.recompile()
-    return graph, lambda: len(env.guards)
-
-
-def static_inputs() -> list[int]:
-    """While AOTAutograd compiles a graph: the positions of its parameters and buffers."""
-    facts: Any = torch._guards.TracingContext.get().fw_metadata
-    return list(facts.static_input_indices)
-
-
-def takes_a_list(function: Any) -> Any:
-    """Has AOTAutograd pass a list of inputs, which the function may empty to free them."""
-    function._boxed_call = True
-    return function
 
 
 def load_exported(stream: Any) -> torch.export.ExportedProgram:
@@ -445,22 +339,6 @@ def load_exported(stream: Any) -> torch.export.ExportedProgram:
     from torch.export.pt2_archive._package import load_pt2
 
     return load_pt2(stream).exported_programs["model"]
-
-
-def inductor_without_guards(
-    graph: torch.fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None
-) -> Any:
-    """For benchmarks: Inductor's code, called without Dynamo in front of it."""
-    from torch import _inductor
-
-    return _inductor.compile(graph, list(inputs), options)
-
-
-def inductor_freezing(is_on: bool) -> contextlib.AbstractContextManager[Any]:
-    """For benchmarks. Dynamo reads it too, so it cannot be one of `torch.compile`'s options."""
-    from torch._inductor import config
-
-    return cast(contextlib.AbstractContextManager[Any], config.patch(freezing=is_on))
 
 
 def guards_of(exported: torch.export.ExportedProgram) -> list[str]:
