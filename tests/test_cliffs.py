@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from guard_pages import SIDES, fenced
 from harness import (
     TARGETS,
     assert_same,
@@ -198,3 +199,23 @@ def test_division_by_a_rows_divisor_is_exactly_rounded(target, tmp_path):
     assert "divide_by_shared" in next(tmp_path.rglob("*.py")).read_text()
     assert torch.equal(got.isnan(), want.isnan())
     assert torch.equal(*(y[~want.isnan()].view(torch.int32) for y in (got, want)))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.float32, torch.bfloat16, torch.bool], ids=str
+)
+def test_tiles_are_transposed_in_registers(dtype, tmp_path):
+    def f(x):
+        return x.mT.contiguous()
+
+    def make(*shape):
+        return torch.randint(2 if dtype is torch.bool else 99, (2, *shape)).to(dtype)
+
+    static = build(f, (make(77, 21),), dump_dir=tmp_path)
+    dynamic = build(f, (make(40, 30),), dynamic_shapes=({1: Dim.DYNAMIC, 2: Dim.DYNAMIC},))
+    assert nests_of(tmp_path)[0].count("kernel.store") == 8
+    assert "vector.from_elements" not in next(tmp_path.rglob("*.vector.mlir")).read_text()
+    for fast, shape in [(static, (77, 21)), *((dynamic, x) for x in [(3, 16), (8, 5), (77, 21)])]:
+        for side in SIDES:
+            x = fenced(make(*shape), side)
+            assert torch.equal(fast(x), f(x))

@@ -412,14 +412,14 @@ def test_a_plan_of_one_run_repeats_only_calls_that_are_alike():
         return x[index] * 2
 
     x, index = torch.randn(5, 3), torch.tensor([4, 0])
-    fast = build(f, (x, index), dynamic_shapes=({0: torch.export.Dim.AUTO}, None))
+    fast = build(f, (x, index), dynamic_shapes=({1: torch.export.Dim.AUTO}, None))
     (run,) = fast.native_runs
     assert_same(fast(x, index), f(x, index))
-    with mock.patch.object(run.site, "_identify"), mock.patch.object(run.site, "_kinds", []):
+    with mock.patch.object(run.site, "_kinds", []):
         assert_same(fast(-x, index), f(-x, index))  # the usual way would fail
     with pytest.raises(IndexError):
         fast(x, index + 1)
-    for other in (torch.randn(9, 3), torch.randn(3, 5).T, x, x._neg_view()):
+    for other in (torch.randn(5, 9), torch.randn(3, 5).T, x, x._neg_view()):
         assert_same(fast(other, index), f(other, index), strides=False)
     with torch.no_grad():
         assert not fast(x.requires_grad_(), index).requires_grad

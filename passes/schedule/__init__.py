@@ -2,7 +2,7 @@
 
 1. `styles` chooses a style for each of the kernel's iteration spaces, and `lowering` makes a nest.
 2. `unrolling` removes short axes. `reshaping` merges those that always step together, and takes
-   concatenations apart.
+   concatenations apart. `transposing` unrolls the rows of a CPU's tiles.
 3. `tabling` joins nests that are alike, and `splitting` cuts the reductions that `chunking` finds
    long into phases.
 4. `blocking` unrolls matrix products, whose loops `weights` has put in order.

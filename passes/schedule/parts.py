@@ -21,6 +21,7 @@ from fxmlir.passes.schedule import (
     styles,
     tabling,
     tiling,
+    transposing,
     unrolling,
     vectorizing,
     weights,
@@ -85,7 +86,10 @@ class Scheduler:
         nests = [reshaping.coalesce(unrolling.unroll(op, [names[axis] for axis in short]))]
         if found.only_multiplies and target.processor == "cpu":
             nests = staging.stage_left(nests[0], self.function)
-        return [piece for nest in nests for piece in reshaping.separate(nest)]
+        pieces = [piece for nest in nests for piece in reshaping.separate(nest)]
+        if target.processor == "cpu":
+            return [nest for piece in pieces for nest in transposing.in_blocks(piece)]
+        return pieces
 
     def split(self, nest: Nest) -> list[Nest]:
         arguments = ops.body(self.function).arguments

@@ -69,9 +69,7 @@ class Copier:
 
 def rebuilt(nest: Nest, axes: Mapping[str, Size], extents: dict[str, Size]) -> ir.Operation:
     parallel = [axis for axis in nest.parallel if axis in extents]
-    style = nest.style
-    if style == "tiled" and not set(nest.parallel[-2:]) <= extents.keys():
-        style = "flat"
+    style = "flat" if nest.style == "tiled" and len(parallel) < 2 else nest.style
     op = kernel.create_nest(extents, len(parallel), style, nest.phase)
     copier = Copier(nest, axes, extents)
     with ir.InsertionPoint(ops.body(op)):

@@ -94,7 +94,7 @@ def choose(
     is_cpu = target.processor == "cpu"
 
     def long(axis: str, least: int) -> bool:
-        run = space.run_of(parallel[: parallel.index(axis) + 1]) if is_cpu else [axis]
+        run = space.run_of(parallel[: parallel.index(axis) + 1])
         return lengths.is_long(space.volume(run), least)
 
     if inner and space.accumulates:
@@ -107,7 +107,7 @@ def choose(
         return "flat", parallel
     if is_cpu and (order := _with_long_axis_last(space, parallel, lengths)):
         return "flat", order
-    last = space.run_of(parallel) if is_cpu else parallel[-1:]
+    last = space.run_of(parallel)
     outer = parallel[: -len(last)]
     for access in (access for access in space.accesses() if parallel[-1] in access.axes):
         unit = (axis for axis in outer if expr.stride_of(access.offset, axis) == 1)

@@ -16,7 +16,7 @@ from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.stages import Stage
 from fxmlir.dialects.target import Target
-from fxmlir.dialects.vectors import Piece, VectorLoop, Vectors
+from fxmlir.dialects.vectors import TRANSPOSED, Piece, VectorLoop, Vectors
 from fxmlir.passes.schedule import carrying, keeping, streaming
 from fxmlir.passes.schedule.dots import Dots
 
@@ -47,6 +47,8 @@ def _divides(lanes: int, lengths: Iterable[Size]) -> bool:
 def _lanes(nest: Nest, axis: str, target: Target) -> int:
     """Several registers, so that their chains of instructions hide each other's latency."""
     most, register = nest.sizes.upper(nest.extents[axis]), target.vector_bits // F32.bits
+    if nest.style == "tiled" and len(nest.writes) >= TRANSPOSED:  # its rows are those chains
+        return max(register, TRANSPOSED)
     lengths = [interval.length for interval in _intervals(nest, axis, nest.body)]
     if most and nest.is_chunked(nest.extents[axis]):
         lengths = [most]  # all but the last are whole

@@ -120,6 +120,7 @@ class NestEmitter:
             if op in self.kept_rows and self.kept_by[op] is not self.row_loop:
                 here.values[op] = self.kept_rows[op].load(here)
         needed = self.recall(tasks, here)
+        here.values.update(self.buffers.load_transposed(here))
         for op in (op for op in kept if op in needed and self.kept_by[op] is self.row_loop):
             self.keep(op, here)
         # A dot takes its terms at once, so that few of its operands wait in registers.

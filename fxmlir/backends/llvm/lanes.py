@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -81,6 +82,24 @@ def joined(pieces: Sequence[Lanes]) -> Lanes:
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
         pieces = [shuffle(a, b, range(2 * a.width)) for a, b in pairs]
     return pieces[0]
+
+
+def transposed(rows: Sequence[Lanes]) -> list[Lanes]:
+    """Eight vectors of eight, by x86's own shuffles. Most of those stay within 128 bits."""
+
+    def zipped(a: Lanes, b: Lanes, run: int, span: int) -> list[Lanes]:
+        """Takes runs from each in turn, within each span: its low half, and then its high half."""
+        picks = itertools.product(
+            (0, span // 2), range(0, 8, span), range(0, span // 2, run), (0, 8), range(run)
+        )
+        order = list(map(sum, picks))
+        return [shuffle(a, b, order[:8]), shuffle(a, b, order[8:])]
+
+    span = 8 if rows[0].dtype.bits < 32 else 4
+    pairs = [x for i in (0, 2, 4, 6) for x in zipped(rows[i], rows[i + 1], 1, span)]
+    fours = [x for i in (0, 1, 4, 5) for x in zipped(pairs[i], pairs[i + 2], 2, span)]
+    halves = [zipped(fours[i], fours[i + 4], 4, 8) for i in range(4)]
+    return [x for group in (halves if span == 8 else zip(*halves, strict=True)) for x in group]
 
 
 def by_register(count: int, call: Callable[..., ir.Value], *operands: Lanes) -> Lanes:

@@ -2,17 +2,26 @@
 
 import contextlib
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fxmlir.backends.llvm import control, narrow
-from fxmlir.backends.llvm.lanes import Lanes, apply, constant, joined, make, shuffle, where
+from fxmlir.backends.llvm.lanes import (
+    Lanes,
+    apply,
+    constant,
+    joined,
+    make,
+    shuffle,
+    transposed,
+    where,
+)
 from fxmlir.backends.llvm.position import Access, Indices, Position
 from fxmlir.dialects import expr, kernel, vectors
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BOOL, I8, I64, DType
 from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.vectors import MOST_INTERLEAVED
+from fxmlir.dialects.vectors import MOST_INTERLEAVED, TRANSPOSED
 
 _CACHE_LINE = 64  # bytes
 
@@ -57,6 +66,31 @@ class Buffers:
         stored, base = narrow.in_memory(kernel.dtype_moved(op)), self.addresses[op.operands[0]]
         first = control.element(base, stored, here.index(at, indices, lane0=True))
         return control.lane_addresses(first, stored, here.index(step, indices), here.width, tail)
+
+    def load_transposed(self, here: Position) -> Iterator[tuple[ir.Operation, Lanes]]:
+        """The loads of a tile that read neighbouring elements for each lane, and their values."""
+        is_tile = self.nest.style == "tiled" and here.width >= TRANSPOSED
+        loads = (
+            op
+            for op in self.nest.named("kernel.load")
+            if is_tile and here.axis in self.nest.axes[op]
+        )
+        direct = (op for op in loads if not (kernel.conditions(op) or kernel.index_operands(op)))
+        places = {(op.operands[0], kernel.offset(op)): op for op in direct}
+        for (buffer, at), first in list(places.items()):
+            keys = [(buffer, at + gap) for gap in range(TRANSPOSED)]
+            step = expr.stride_of(at, str(here.axis))
+            if step is None or step == 1 or not all(key in places for key in keys):
+                continue
+            dtype = kernel.dtype_moved(first)
+            stored = narrow.in_memory(dtype)
+            start = control.element(self.addresses[buffer], stored, here.index(at, lane0=True))
+            starts = control.lane_addresses(start, stored, here.index(step), here.width, here.mask)
+            rows = [control.load(address, stored, TRANSPOSED) for address in starts]
+            rows += rows[-1:] * (here.width - len(rows))
+            blocks = (rows[i : i + TRANSPOSED] for i in range(0, here.width, TRANSPOSED))
+            for key, *pieces in zip(keys, *map(transposed, blocks), strict=True):
+                yield places.pop(key), narrow.from_bits(joined(pieces), dtype)
 
     def _load(self, op: ir.Operation, access: Access) -> Lanes:
         stored = narrow.in_memory(kernel.dtype_moved(op))
