@@ -219,3 +219,16 @@ def test_tiles_are_transposed_in_registers(dtype, tmp_path):
         for side in SIDES:
             x = fenced(make(*shape), side)
             assert torch.equal(fast(x), f(x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_narrow_sums_run_several_at_once_with_the_bits_of_one(dynamic, tmp_path):
+    def f(x):
+        return x.sum(1)
+
+    x, shapes = torch.randn(9, 256, 3), ({0: Dim.DYNAMIC},) if dynamic else None
+    fast, alone = build(f, (x,), dynamic_shapes=shapes, dump_dir=tmp_path), build(f, (x[:1],))
+    assert nests_of(tmp_path)[0].count("kernel.reduce") >= 5
+    for count in (9, 2, 4) if dynamic else (9,):
+        assert torch.equal(fast(x[:count]), torch.cat([alone(row[None]) for row in x[:count]]))
+    compare(fast, f, (x,))

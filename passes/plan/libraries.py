@@ -14,6 +14,8 @@ from fxmlir.dialects.ops import require
 
 # MKL packs a weight in each call, and then runs a little faster. It takes so many rows to gain.
 _ROWS_FOR_MKL = 256
+# Past this depth oneDNN's error is twice MKL's, which is worth more than its last 5 to 10%.
+_DEEP, _DEEP_ROWS_FOR_MKL = 1024, 96
 
 
 def prefers_onednn(op: ir.Operation, settings: program.Settings, *, is_held: bool) -> bool:
@@ -24,7 +26,9 @@ def prefers_onednn(op: ir.Operation, settings: program.Settings, *, is_held: boo
         require(is_there and has_type, f"oneDNN cannot convolve {result.dtype} on this machine")
         return True
     rows = settings.typical(expr.product(result.shape[:-1]))
-    is_faster = products.FAST_ONEDNN in settings.features or (is_held and rows < _ROWS_FOR_MKL)
+    is_deep = settings.typical(types.tensor_of(op.operands[0]).shape[-1]) > _DEEP
+    has_few_rows = rows < (_DEEP_ROWS_FOR_MKL if is_deep else _ROWS_FOR_MKL)
+    is_faster = products.FAST_ONEDNN in settings.features or (is_held and has_few_rows)
     return is_there and is_faster and result.dtype is F32
 
 

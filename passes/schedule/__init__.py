@@ -2,10 +2,11 @@
 
 1. `styles` chooses a style for each of the kernel's iteration spaces, and `lowering` makes a nest.
 2. `unrolling` removes short axes. `reshaping` merges those that always step together, and takes
-   concatenations apart. `transposing` unrolls the rows of a CPU's tiles.
+   concatenations apart.
 3. `tabling` joins nests that are alike, and `splitting` cuts the reductions that `chunking` finds
    long into phases.
-4. `blocking` unrolls matrix products, whose loops `weights` has put in order.
+4. `blocking` unrolls matrix products, whose loops `weights` has put in order. `jamming` unrolls
+   a CPU's transposes and narrow sums.
 5. `vectorizing` for a CPU, or `tiling` for a GPU, writes on each nest how it is to run.
 
 `parts` takes each part of a kernel through these, and hands products of many rows to a library.

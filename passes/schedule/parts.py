@@ -14,6 +14,7 @@ from fxmlir.passes import space
 from fxmlir.passes.schedule import (
     blocking,
     chunking,
+    jamming,
     lowering,
     reshaping,
     splitting,
@@ -21,7 +22,6 @@ from fxmlir.passes.schedule import (
     styles,
     tabling,
     tiling,
-    transposing,
     unrolling,
     vectorizing,
     weights,
@@ -86,10 +86,7 @@ class Scheduler:
         nests = [reshaping.coalesce(unrolling.unroll(op, [names[axis] for axis in short]))]
         if found.only_multiplies and target.processor == "cpu":
             nests = staging.stage_left(nests[0], self.function)
-        pieces = [piece for nest in nests for piece in reshaping.separate(nest)]
-        if target.processor == "cpu":
-            return [nest for piece in pieces for nest in transposing.in_blocks(piece)]
-        return pieces
+        return [piece for nest in nests for piece in reshaping.separate(nest)]
 
     def split(self, nest: Nest) -> list[Nest]:
         arguments = ops.body(self.function).arguments
@@ -112,7 +109,10 @@ class Scheduler:
         spaces = (found for outputs in parts for found in space.plan(self.subgraph, outputs))
         nests = [nest for found in spaces for nest in self.nests(found)]
         nests = tabling.tabulate(nests, self.target, self.by_value)
-        nests = [self.arrange(phase) for nest in nests for phase in self.split(nest)]
+        nests = [phase for nest in nests for phase in self.split(nest)]
+        if self.target.processor == "cpu":
+            nests = [piece for nest in nests for piece in jamming.jam(nest)]
+        nests = list(map(self.arrange, nests))
         start = self.phase - min((nest.phase for nest in nests), default=0)
         for nest in nests:
             attributes.put(nest.op, "phase", start + nest.phase)

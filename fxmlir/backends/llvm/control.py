@@ -223,6 +223,16 @@ def intrinsic(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
     return ops.create("llvm.call_intrinsic", [result], operands, attrs).result
 
 
+def opaque(x: Lanes) -> Lanes:
+    """The same floats, of which LLVM knows nothing."""
+    return Lanes(intrinsic("llvm.arithmetic.fence", x.ir.type, x.ir), x.dtype, x.width)
+
+
+def for_update(x: Lanes) -> Lanes:
+    """What was loaded, to be stored back in some lanes. LLVM would make that a masked store."""
+    return opaque(x) if x.dtype.is_float and x.width and not has_fast_masks() else x
+
+
 def prefetch(address: ir.Value, *, write: bool) -> None:
     """Asks for a cache line, which need not exist."""
     attrs = {"rw": _i32(write), "hint": _i32(3), "cache": _i32(1)}

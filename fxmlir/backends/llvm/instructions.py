@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from fxmlir.backends.llvm import host, lanes, narrow
-from fxmlir.backends.llvm.control import Externals, intrinsic, unless
+from fxmlir.backends.llvm.control import Externals, opaque, unless
 from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
 from fxmlir.backends.llvm.transcendentals import INLINE, MAX_ANGLE, PERIODIC, is_plain_power, power
 from fxmlir.dialects import attributes, fx, kernel, traits, values
@@ -24,8 +24,7 @@ _OVERFLOW_EARLY = ("math.sinh", "math.cosh", "math.asinh", "math.acosh")
 
 def _opaque(x: Lanes) -> Lanes:
     """Keeps LLVM from narrowing what follows to bytes, for which x86 has no shifts."""
-    floats = x.as_float()
-    return Lanes(intrinsic("llvm.arithmetic.fence", floats.ir.type, floats.ir), F32, x.width).bits()
+    return opaque(x.as_float()).bits()
 
 
 class Instructions:

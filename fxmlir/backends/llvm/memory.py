@@ -96,7 +96,8 @@ class Buffers:
         stored = narrow.in_memory(kernel.dtype_moved(op))
         if access.mask is None and op.operands[0] in self.read_only:
             return control.load_input(access.address, stored, access.width)
-        return control.load(access.address, stored, access.width, access.mask)
+        loaded = control.load(access.address, stored, access.width, access.mask)
+        return loaded if op.operands[0] in self.read_only else control.for_update(loaded)
 
     def _load_spaced(
         self, op: ir.Operation, here: Position, step: int, mask: Lanes | None

@@ -48,6 +48,7 @@ class Reductions:
     def accumulate(self, op: ir.Operation, here: Position, x: Lanes) -> None:
         access = self.locate(op, here)
         so_far = control.load(access.address, self.accumulators[op].dtype, access.width)
+        so_far = so_far if self.nest.across is None else control.for_update(so_far)
         total = self._combiner(op)(so_far, x)
         control.store(
             access.address, total if here.mask is None else where(here.mask, total, so_far)
