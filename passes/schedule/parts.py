@@ -19,6 +19,7 @@ from fxmlir.passes.schedule import (
     reshaping,
     splitting,
     staging,
+    streaming,
     styles,
     tabling,
     tiling,
@@ -112,6 +113,7 @@ class Scheduler:
         nests = [phase for nest in nests for phase in self.split(nest)]
         if self.target.processor == "cpu":
             nests = [piece for nest in nests for piece in jamming.jam(nest)]
+            nests = streaming.marked(nests)
         nests = list(map(self.arrange, nests))
         start = self.phase - min((nest.phase for nest in nests), default=0)
         for nest in nests:

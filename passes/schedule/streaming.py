@@ -4,31 +4,61 @@ The hardware's prefetcher stops at the end of each page, and a stream does not. 
 first reads its cache line, which is wasted if the line leaves the cache before its next use.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
-from fxmlir.dialects import expr, kernel, vectors
+from fxmlir.dialects import attributes, expr, kernel, traits, vectors
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
 
 _AHEAD = 1024  # bytes
 _NEAR_CACHE = 1 << 20  # bytes; with no more than these, a prefetch only takes a load's turn
+_LITTLE_WORK = 8  # additions for each element
 
 
 def _fills_lines(nest: Nest, op: ir.Operation) -> bool:
     """Whether it is a store of whole runs, to memory that the nest does not read."""
+    if op.name != "kernel.store":
+        return False
     along = nest.across or next(reversed(nest.extents), "")
     is_plain = not (kernel.index_operands(op) or kernel.conditions(op) or nest.is_in_place(op))
     is_run = nest.axes[op] == set(nest.extents) and expr.stride_of(kernel.offset(op), along) == 1
-    return op.name == "kernel.store" and is_plain and is_run
+    return is_plain and is_run
 
 
-def marks(nest: Nest) -> Iterator[tuple[ir.Operation, str, Size]]:
-    """Accesses, each with the name and value of an attribute for it."""
-    streams = [op for op in nest.accesses if nest.axes[op].issuperset(nest.parallel)]
-    each = {op.operands[0]: nest.reach(op) * kernel.dtype_moved(op).bytes for op in streams}
-    traffic = sum(nest.for_each_row(sum(each.values())))  # a buffer counts once
-    for op in () if nest.sizes.nonnegative(_NEAR_CACHE - traffic) else streams:
-        yield op, kernel.PREFETCH, _AHEAD
-        if _fills_lines(nest, op) and not nest.sizes.nonnegative(vectors.CACHE - 1 - traffic):
-            yield op, kernel.TRAFFIC, traffic
+def _runs_ahead(nest: Nest) -> bool:
+    """Whether it computes so little that the processor reaches later loads early by itself."""
+    steps = (op for op in nest.body if nest.axes[op] and op not in nest.accesses)
+    return not nest.inner and sum(traits.of(op.name).cost for op in steps) <= _LITTLE_WORK
+
+
+def _streams(nest: Nest) -> list[ir.Operation]:
+    return [op for op in nest.accesses if nest.axes[op].issuperset(nest.parallel)]
+
+
+def _traffic(nest: Nest) -> Size:
+    """A buffer counts once, however many accesses it has."""
+    each = {op.operands[0]: nest.reach(op) * kernel.dtype_moved(op).bytes for op in _streams(nest)}
+    return sum(nest.for_each_row(sum(each.values())))
+
+
+def _mark_phase(nests: Sequence[Nest]) -> set[Nest]:
+    """Returns those that it changed."""
+    traffic, marks = sum(map(_traffic, nests)), list[tuple[ir.Operation, str, Size]]()
+    large = [nest for nest in nests if not nest.sizes.nonnegative(_NEAR_CACHE - traffic)]
+    for nest in large:
+        if not _runs_ahead(nest):
+            marks += [(op, kernel.PREFETCH, _AHEAD) for op in _streams(nest)]
+        if not nest.sizes.nonnegative(vectors.CACHE - 1 - traffic):
+            marks += [(op, kernel.TRAFFIC, traffic) for op in nest.writes if _fills_lines(nest, op)]
+    for each in marks:
+        attributes.put(*each)
+    return set(large)
+
+
+def marked(nests: Sequence[Nest]) -> list[Nest]:
+    """With `prefetch` and `traffic` on their accesses. Products choose their own prefetches."""
+    plain = [nest for nest in nests if not nest.dots]
+    phases = ([nest for nest in plain if nest.phase == n] for n in {nest.phase for nest in plain})
+    stale = set[Nest]().union(*map(_mark_phase, phases))
+    return [Nest(nest.op) if nest in stale else nest for nest in nests]

@@ -17,7 +17,7 @@ from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.stages import Stage
 from fxmlir.dialects.target import Target
 from fxmlir.dialects.vectors import TRANSPOSED, Piece, VectorLoop, Vectors
-from fxmlir.passes.schedule import carrying, keeping, streaming
+from fxmlir.passes.schedule import carrying, keeping
 from fxmlir.passes.schedule.dots import Dots
 
 _STRIP = {"flat": 4096, "tiled": 64, "columns": 1024}  # elements
@@ -175,7 +175,6 @@ def vectorize(nest: Nest, target: Target) -> None:
         *((op, kernel.CARRY_EVERY, carrying.RUN) for op in carrying_sums),
         *((op, kernel.KEPT_BY, loop) for op, loop in kept.items()),
         *((op, kernel.HOISTED, True) for op in hoisted),
-        *streaming.marks(nest),
     ]
     attributes.put(nest.op, "vectors", vectors.as_attribute())
     for mark in marks:

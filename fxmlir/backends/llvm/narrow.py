@@ -6,6 +6,7 @@ types are held as their bits.
 
 import math
 
+from fxmlir import machine
 from fxmlir.backends.interface import e4m3_saturates
 from fxmlir.backends.llvm.lanes import Lanes, apply, make, shuffle, where
 from fxmlir.dialects import dtypes
@@ -96,6 +97,20 @@ def _round_bits(bits: Lanes, dropped: int) -> Lanes:
     return (bits | (bits >> dropped) & 1) + ((1 << dropped - 1) - 1)
 
 
+def _round_high_half(bits: Lanes) -> Lanes:
+    """Without AVX-512's logic of three operands, it saves an instruction to round ties up first.
+
+    A tie then has a low half of 0. Comparing halves with 0 gives 0xFFFF there, and subtracting that
+    from the mask clears its bit 16. If it spoils the mask's high half, the result is 0 anyway.
+    """
+    if not bits.width or machine.vector_bits() == 512:
+        return _round_bits(bits, 16) & 0xFFFF0000
+    raised = bits + 0x8000
+    halves = make("vector.bitcast", I16, 2 * bits.width, raised.ir)
+    zeros = make("vector.bitcast", I32, bits.width, apply("eq", halves, 0).convert("extsi", I16).ir)
+    return raised & apply("sub", 0xFFFF0000, zeros)
+
+
 def _to_float8(x: Lanes, dtype: DType) -> Lanes:
     digits, bias, too_large = (
         (3, 7, 0x7E if e4m3_saturates() else 0x7F) if dtype is E4M3 else (2, 15, 0x7C)
@@ -115,5 +130,5 @@ def round_to(x: Lanes, dtype: DType, *, plain_nans: bool) -> Lanes:
         return x.convert("truncf", F16).convert("bitcast", I16)
     if dtype is not BF16:
         return _to_float8(x, dtype)
-    rounded = (_round_bits(x.bits(), 16) & 0xFFFF0000).as_float()
+    rounded = _round_high_half(x.bits()).as_float()
     return rounded if plain_nans else where(x.is_nan(), math.nan, rounded)

@@ -55,10 +55,10 @@ def _at_most(x: Lanes, limit: float) -> Lanes:
     return where(x > limit, limit, x)  # one instruction, and a NaN passes
 
 
-def _reduce_exp(x: Lanes) -> tuple[Lanes, Lanes]:
-    """`r` and `n + _ROUNDER`, where `x = n*ln(2) + r`."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
+def _reduce_exp(x: Lanes, rounder: float = _ROUNDER) -> tuple[Lanes, Lanes]:
+    """`r` and `n + rounder`, where `x = n*ln(2) + r`."""
+    shifted = fma(x, 1 / math.log(2), rounder)
+    n = shifted - rounder
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     return r, shifted
 
@@ -75,14 +75,14 @@ def _scale_with_avx512(x: ir.Value, n: ir.Value) -> ir.Value:
 def exp(x: Lanes) -> Lanes:
     # Where the result is 0, nothing is left to underflow: that costs a hundred cycles, and masked
     # softmax rows are full of such places.
-    vanishes = x < -104.0
-    r, shifted = _reduce_exp(_at_most(x, 89.0))
+    vanishes, rounder = x < -104.0, _ROUNDER + 2 * 127  # with the biases of two exponents
+    r, shifted = _reduce_exp(_at_most(x, 89.0), rounder)
     fraction = where(vanishes, 0.0, _horner(r, (1.0, 1.0, *_EXP)))
     if machine.vector_bits() == 512:
-        return by_register(16, _scale_with_avx512, fraction, shifted - _ROUNDER)
-    n = where(vanishes, 0, shifted.bits())
-    half = n >> 1  # 2^n comes in two factors, since it may not fit in one
-    return fraction * _power_of_two(half) * _power_of_two(n - half)
+        return by_register(16, _scale_with_avx512, fraction, shifted - rounder)
+    both = where(vanishes, 0, shifted.bits())
+    half = (both << 22) & 0x7F800000  # 2^n comes in two factors, since it may not fit in one
+    return fraction * half.as_float() * ((both << 23) - half).as_float()
 
 
 def _quarter_of_exp(x: Lanes, less: float) -> Lanes:
