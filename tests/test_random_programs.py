@@ -112,6 +112,8 @@ EXCUSES += (
 
 def assert_fused(fast):
     left = [entry for entry in report_of(fast).native if not entry.reason.startswith(EXCUSES)]
+    # Eager's product with a vector ends in this change of shape, which computes nothing.
+    left = [entry for entry in left if entry.op != "aten.squeeze_.dim"]
     assert not left, left
     return fast
 

@@ -7,7 +7,7 @@
    long into phases.
 4. `blocking` unrolls matrix products, whose loops `weights` has put in order. `jamming` unrolls
    a CPU's transposes and narrow sums.
-5. `streaming` and `vectorizing` for a CPU, or `tiling` for a GPU, writes on each nest how it is to run.
+5. `streaming` and `vectorizing` for a CPU, or `tiling` for a GPU, write on a nest how it runs.
 
 `parts` takes each part of a kernel through these, and hands products of many rows to a library.
 """

@@ -97,7 +97,8 @@ class Buffers:
         if access.mask is None and op.operands[0] in self.read_only:
             return control.load_input(access.address, stored, access.width)
         loaded = control.load(access.address, stored, access.width, access.mask)
-        return loaded if op.operands[0] in self.read_only else control.for_update(loaded)
+        is_updated = any(x.operands[0] == op.operands[0] for x in self.nest.named("kernel.store"))
+        return control.for_update(loaded) if is_updated else loaded
 
     def _load_spaced(
         self, op: ir.Operation, here: Position, step: int, mask: Lanes | None
