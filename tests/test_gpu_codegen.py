@@ -92,7 +92,7 @@ def test_fake_cuda_graph_dumps_every_stage(tmp_path):
     read = compile_fake(
         lambda x: x / x.sum(-1, keepdim=True), [torch.empty(8, 512)], "sm_90", tmp_path
     )
-    assert "tl.div_rn" in read("py")
+    assert "device.divide_by_shared" in read("py")
     assert "tt.func" in read("ttir")
     assert "define" in read("llir")
     assert "div.rn.f32" in read("ptx")

@@ -76,9 +76,9 @@ func.func @a_tail_that_only_stores_is_paired(%x: tensor<500xbf16>) -> tensor<500
 // CHECK-SAME: tail = "masked"
 // CHECK-SAME: tail = "masked"
 // CHECK-SAME: tail = "overlapped"}]}]}
-func.func @a_softmax_keeps_its_exponentials(%x: tensor<4x4100xf32>) -> tensor<4x4100xf32> {
-  %p = "aten.softmax.int"(%x) {dim = 1} : (tensor<4x4100xf32>) -> tensor<4x4100xf32>
-  return %p : tensor<4x4100xf32>
+func.func @a_softmax_keeps_its_exponentials(%x: tensor<64x4100xf32>) -> tensor<64x4100xf32> {
+  %p = "aten.softmax.int"(%x) {dim = 1} : (tensor<64x4100xf32>) -> tensor<64x4100xf32>
+  return %p : tensor<64x4100xf32>
 }
 
 // -----
@@ -161,4 +161,24 @@ module attributes {fx.numerics = "fast", fx.symbols = {n = {min = 0, example = 5
     %z = "aten.add.Tensor"(%x, %y) : (!t, !transposed) -> !t
     return %z : !t
   }
+}
+
+// -----
+
+// CHECK-LABEL: @a_large_result_goes_past_the_caches
+// CHECK: "kernel.store"({{.*}}) {at = "i0", traffic = 67108864 : i64}
+func.func @a_large_result_goes_past_the_caches(%x: tensor<8388608xf32>) -> tensor<8388608xf32> {
+  %y = "aten.neg.default"(%x) : (tensor<8388608xf32>) -> tensor<8388608xf32>
+  return %y : tensor<8388608xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @a_softmax_across_columns_narrows_its_strip
+// CHECK: math.exp %{{.*}} {kernel.kept_by = 1 : i64}
+// CHECK: arith.divf %{{.*}} {kernel.hoisted = true}
+// CHECK: strip = 128 : i64
+func.func @a_softmax_across_columns_narrows_its_strip(%x: tensor<100x900xf32>) -> tensor<100x900xf32> {
+  %p = "aten.softmax.int"(%x) {dim = 0} : (tensor<100x900xf32>) -> tensor<100x900xf32>
+  return %p : tensor<100x900xf32>
 }

@@ -18,7 +18,7 @@ module attributes {fx.symbols = {n = {min = 0}}} {
 // -----
 
 // CHECK-LABEL: @a_group_nests_within_its_row
-// CHECK: "kernel.load"({{.*}}) {at = "256*i0 + 32*r0 + r1",
+// CHECK: "kernel.load"({{.*}}) {at = "256*i0 + 32*r0 + r1"}
 // CHECK: "kernel.reduce"({{.*}}) {axes = ["r0", "r1"], kind = "max"}
 // CHECK: "kernel.reduce"({{.*}}) {axes = ["r1"], kind = "min", within = ["r0"]}
 // CHECK: extents = [4, 8, 32], parallel = 1
