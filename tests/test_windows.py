@@ -71,7 +71,9 @@ def test_dynamic_sizes(name, target):
     fast = build(
         WINDOWS[name], (image(height=13, width=43),), target, kernels=1, dynamic_shapes=sizes
     )
-    compare(fast, WINDOWS[name], (image(height=19, width=10)[:1],), target)
+    # Torch 2.11 exports a maximum pool only for widths of the example's parity.
+    width = 11 if name == "max" and torch.__version__ < "2.12" else 10
+    compare(fast, WINDOWS[name], (image(height=19, width=width)[:1],), target)
 
 
 @on_every_target

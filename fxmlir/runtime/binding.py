@@ -53,9 +53,8 @@ class Binding:
         self.most_scratch = 0
         self.launches = {call: self.bind_kernel(call) for call in run.kernels}
         self.lay_out_arena()
-        self.uses_pool = run.has_library_steps or not memory.malloc_will_do(
-            run.allocations, self.sizes
-        )
+        has_one_block = memory.malloc_will_do(run.allocations, self.sizes)
+        self.uses_pool = run.has_library_steps or not has_one_block
         self.integer_results = concrete(tuple(run.integer_results), self.sizes)
         self.execute = executor.runner(run.program.frame(self.look_up))
 

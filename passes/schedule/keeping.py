@@ -16,7 +16,7 @@ from fxmlir.dialects.stages import Loop, Stage
 
 _MAX_ELEMENTS, _MAX_VALUES = 1 << 14, 4  # so that they stay in cache
 _MAX_HOISTED = 8
-_NARROWEST_STRIP, _MAX_IN_STRIP = 64, 1 << 16
+_NARROWEST_STRIP, _LONGEST_COLUMN = 64, 1024
 _WORTH_KEEPING = 3  # instructions, against a store and a load
 # A CPU holds a narrow float widened, and rounds one with integer arithmetic.
 _CONVERSION_COSTS = {"arith.extf": 0, "arith.truncf": 5}
@@ -40,7 +40,7 @@ def _is_costly(steps: Sequence[ir.Operation], along: str) -> bool:
 
 
 def _is_worth_keeping(nest: Nest, op: ir.Operation, first: Loop) -> bool:
-    most = _MAX_IN_STRIP // _NARROWEST_STRIP if nest.across else _MAX_ELEMENTS
+    most = _LONGEST_COLUMN if nest.across else _MAX_ELEMENTS
     size = nest.sizes.upper(nest.volume(_varying(nest, op)))
     beside = [t for t in stages.tasks_in(first.stages) if nest.domain(t) == nest.domain(op)]
     if size is None or size > most or op not in nest.cone(beside, stop="kernel.reduce"):

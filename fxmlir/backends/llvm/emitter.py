@@ -179,13 +179,10 @@ class NestEmitter:
 
     def hoist_strips(self, tasks: Sequence[ir.Operation], here: Position) -> None:
         """Computes their hoisted values. Without inner loops, the last item's may still hold."""
-        nest = self.nest
-        due = [
-            op for op in nest.cone(tasks, stop="kernel.reduce") if kernel.HOISTED in op.attributes
-        ]
-        if not (
-            arrays := {op: Kept(nest, op, self.workspace) for op in due if op not in self.hoisted}
-        ):
+        nest, needed = self.nest, self.nest.cone(tasks, stop="kernel.reduce")
+        due = (op for op in needed if kernel.HOISTED in op.attributes and op not in self.hoisted)
+        arrays = {op: Kept(nest, op, self.workspace) for op in due}
+        if not arrays:
             return
 
         def fill(at: Position) -> None:
