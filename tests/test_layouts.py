@@ -41,7 +41,7 @@ PROGRAMS = [
     "x.mul_(w.sigmoid())",
     "x.masked_fill_(w > 0, 2.0)",
 ]
-# Of the largest result. Sums are in another order than eager's, and what follows them inherits that.
+# Of the largest result. Sums are in another order than eager's, and later ops inherit that.
 TOLERANCES = {torch.float32: 3e-5, torch.float64: 1e-11, torch.bfloat16: 3e-2}
 
 
