@@ -173,6 +173,12 @@ def test_large_results_are_stored_past_the_caches(dtype, tmp_path):
     assert torch.equal(fast(x), f(x)) and torch.equal(fast(x[:5]), f(x[:5]))
 
 
+def test_short_runs_that_end_within_a_cache_line_are_stored_as_usual(tmp_path):
+    x = torch.empty(100_000, 50)
+    build(lambda x: x[:, 1:] * x[:, :1], (x,), dump_dir=tmp_path)
+    assert "traffic" not in nests_of(tmp_path)[0]
+
+
 def test_small_tensors_are_neither_prefetched_nor_stored_past_the_caches(tmp_path):
     text = schedule_of(lambda x: x * 3, torch.randn(100, 100), tmp_path)
     assert "prefetch" not in text and "traffic" not in text

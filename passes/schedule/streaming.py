@@ -13,17 +13,28 @@ from fxmlir.dialects.kernel import Nest
 
 _AHEAD = 1024  # bytes
 _NEAR_CACHE = 1 << 20  # bytes; with no more than these, a prefetch only takes a load's turn
+_LINE, _LONG_RUN = 64, 4096  # bytes
 _LITTLE_WORK = 8  # additions for each element
 
 
-def _fills_lines(nest: Nest, op: ir.Operation) -> bool:
-    """Whether it is a store of whole runs, to memory that the nest does not read."""
-    if op.name != "kernel.store":
-        return False
+def _traffic_for(nest: Nest, op: ir.Operation, traffic: Size) -> Size:
+    """What counts towards a store's going past the caches. It must write whole lines to gain.
+
+    Where its runs may end within a line, that line gets both kinds of store, which is slow. So the
+    traffic then counts only as far as a run is long.
+    """
     along = nest.across or next(reversed(nest.extents), "")
     is_plain = not (kernel.index_operands(op) or kernel.conditions(op) or nest.is_in_place(op))
     is_run = nest.axes[op] == set(nest.extents) and expr.stride_of(kernel.offset(op), along) == 1
-    return is_plain and is_run
+    if not (is_plain and is_run):
+        return 0
+    extent = nest.extents[along]
+    points = (nest.sizes.upper(extent) or 0) if nest.is_chunked(extent) else extent
+    length, size = nest.for_each_row(points)[0], kernel.dtype_moved(op).bytes
+    ends = (length, *nest.breakpoints(along, nest.body))
+    if all(expr.exact_quotient(end * size, _LINE) is not None for end in ends):
+        return traffic
+    return expr.minimum(traffic, length * size * (vectors.CACHE // _LONG_RUN))
 
 
 def _runs_ahead(nest: Nest) -> bool:
@@ -49,8 +60,10 @@ def _mark_phase(nests: Sequence[Nest]) -> set[Nest]:
     for nest in large:
         if not _runs_ahead(nest):
             marks += [(op, kernel.PREFETCH, _AHEAD) for op in _streams(nest)]
-        if not nest.sizes.nonnegative(vectors.CACHE - 1 - traffic):
-            marks += [(op, kernel.TRAFFIC, traffic) for op in nest.writes if _fills_lines(nest, op)]
+        for op in nest.named("kernel.store"):
+            counted = _traffic_for(nest, op, traffic)
+            if not nest.sizes.nonnegative(vectors.CACHE - 1 - counted):
+                marks.append((op, kernel.TRAFFIC, counted))
     for each in marks:
         attributes.put(*each)
     return set(large)
