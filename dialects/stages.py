@@ -65,6 +65,17 @@ def of(nest: Nest) -> list[Stage]:
     return _stages(nest, nest.writes, depth=0)
 
 
+def _with_scans_innermost(
+    nest: Nest, axis: str, tasks: list[ir.Operation]
+) -> list[list[ir.Operation]]:
+    """The tasks of each loop along an axis. One that scans it has no other loop inside."""
+    deeper = [task for task in tasks if nest.domain(task)[-1] != axis] if nest.scans else []
+    rest = [task for task in tasks if task not in deeper]
+    if not deeper or not nest.scans_in(axis, rest):
+        return [tasks]
+    return sorted([rest, deeper], key=lambda group: any(map(nest.is_in_place, group)))
+
+
 def _stages(nest: Nest, tasks: list[ir.Operation], depth: int) -> list[Stage]:
     def level(op: ir.Operation) -> int:
         return len(nest.axes[op].intersection(nest.inner))
@@ -94,6 +105,10 @@ def _stages(nest: Nest, tasks: list[ir.Operation], depth: int) -> list[Stage]:
         for op in due:
             by_axis[nest.domain(op)[depth : depth + 1]].append(op)
         direct = by_axis.pop((), [])
-        loops = [Loop(axis, _stages(nest, group, depth + 1)) for (axis,), group in by_axis.items()]
+        loops = [
+            Loop(axis, _stages(nest, sharing, depth + 1))
+            for (axis,), group in by_axis.items()
+            for sharing in _with_scans_innermost(nest, axis, group)
+        ]
         stages.append(Stage([op for op in due if op in local], loops, direct))
     return stages

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import build, device_of, duplicate, natively, report_of
+from harness import assert_same, build, device_of, duplicate, natively, report_of
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -308,3 +308,27 @@ def test_the_bfloat16_dot_instruction_emulated(rows):
     with on_that_machine, mock.patch.object(dots, "control", emulated):
         check(F.linear, *inputs)
     assert emulated.intrinsic.called
+
+
+@pytest.mark.parametrize("rows", [1, 5, 48])
+def test_a_product_of_one_column_that_gates_a_row_as_long_as_its_depth(rows):
+    """As a mixture's shared expert is gated. The store runs along the product's own inner axis."""
+
+    def f(x, gate, y):
+        return x + F.linear(x, gate).sigmoid() * y
+
+    given = torch.randn(rows, 256), torch.randn(1, 256) / 16, torch.randn(rows, 256)
+    assert_same(build(f, given, products="fused", kernels=1)(*given), f(*given))
+
+
+@pytest.mark.parametrize("wrong", [3, 250])
+def test_every_index_along_a_products_depth_is_checked(wrong):
+    def f(x, index, weight):
+        return F.linear(x[:, index], weight)
+
+    x, index, weight = torch.randn(1, 300), torch.randint(300, (256,)), torch.randn(8, 256) / 16
+    fast = build(f, (x, index, weight), products="fused")
+    assert_same(fast(x, index, weight), f(x, index, weight))
+    index[wrong] = 300
+    with pytest.raises(IndexError):
+        fast(x, index, weight)

@@ -34,13 +34,15 @@ def assert_matches(got, want, dtype):
     assert (got - want).abs().max() <= steps * torch.finfo(dtype).eps * want.abs().max()
 
 
-def run(name, dtype, dynamic, target):
+def run(name, dtype, dynamic, target, **options):
     if dynamic and torch.__version__ < "2.14":
         pytest.skip("this torch cannot export attention with a named dynamic length")
     module, inputs = zoo.MODELS[name](dtype)
     module, inputs = module.to(device_of(target)), [x.to(device_of(target)) for x in inputs]
     shapes = zoo.DYNAMIC[name] if dynamic else None
-    fast = fxmlir.compile(module, inputs, dynamic_shapes=shapes, target=target, strict=True)
+    fast = fxmlir.compile(
+        module, inputs, dynamic_shapes=shapes, target=target, strict=True, **options
+    )
     assert len(fast.meta["fxmlir_report"].calls) >= 4
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for args in resized(name, inputs) if dynamic else [inputs]:
@@ -68,6 +70,20 @@ def test_static_float32_and_what_is_left_in_the_profile(every):
 @pytest.mark.parametrize("name", sampled("gemma2"))
 def test_matches_eager(name, dtype, dynamic, target):
     run(name, dtype, dynamic, target)
+
+
+@pytest.mark.parametrize(
+    ("option", "dynamic"),
+    [
+        pytest.param({"products": "fused"}, False, id="fused"),
+        pytest.param({"freeze": True}, False, id="frozen", marks=pytest.mark.sweep),
+        pytest.param({"freeze": True}, True, id="frozen, dynamic", marks=pytest.mark.sweep),
+    ],
+)
+@pytest.mark.parametrize("name", sampled("qwen3_next", "mamba2"))
+@torch.no_grad()
+def test_with_its_products(name, option, dynamic):
+    run(name, torch.float32, dynamic, "cpu", **option)
 
 
 @pytest.mark.parametrize("name", sampled("llama_sdpa"))

@@ -152,11 +152,13 @@ class Space:
 
     @property
     def only_multiplies(self) -> bool:
-        """Whether its reductions are all products, which give one element for each of its own."""
+        """Whether its reductions are all products, and nothing else runs along their depth."""
         reductions, parallel = self.reductions, self.independent_axes()
         inner = self.extents.keys() - parallel
         in_one_loop = all(r.axes == parallel and set(r.reduces) == inner for r in reductions)
         is_plain = not self.in_order and not any(store.place for store in self.stores)
+        checks = (point for point in self.unique_points() if point.definition.name == "fx.check")
+        in_one_loop &= all(task.axes <= parallel for task in (*self.stores, *checks))
         return bool(reductions) and reductions == self.products and in_one_loop and is_plain
 
     @property
