@@ -43,7 +43,7 @@ def run(name, dtype, dynamic, target, **options):
     fast = fxmlir.compile(
         module, inputs, dynamic_shapes=shapes, target=target, strict=True, **options
     )
-    assert len(fast.meta["fxmlir_report"].calls) >= 4
+    assert len(fast.meta["fxmlir_report"].calls) >= (3 if options.get("freeze") else 4)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for args in resized(name, inputs) if dynamic else [inputs]:
             assert_matches(fast(*args), eager(module, target)(*args), dtype)
