@@ -108,3 +108,11 @@ def test_topk_with_dynamic_sizes_along_another_dimension(target):
 def test_what_topk_leaves_to_pytorch(shape, k, why):
     fast = check(lambda x: (x * 2).topk(k).values, torch.randn(shape), native=["topk"])
     assert why in report_of(fast).native[0].reason
+
+
+@on_every_target
+def test_a_scan_across_the_reductions_of_other_scans(target):
+    def f(x):
+        return (x.cumsum(0) - x.cumsum(0)[-1:]).amax(0).cumsum(0)
+
+    check(f, torch.randint(-3, 4, (17, 70)).float(), target=target, exact=True)

@@ -164,3 +164,13 @@ def test_indices_from_a_dynamic_arange_that_descends(target):
     fast = build(f, (torch.randn(5, 3),), target, dynamic_shapes=({0: torch.export.Dim.AUTO},))
     for rows in (5, 6, 40):
         compare(fast, f, (torch.randn(rows, 3),), target, exact=True)
+
+
+@on_every_target
+@pytest.mark.parametrize("columns", [1, 40])
+def test_a_single_addition_that_needs_a_reduction_is_made_once(columns, target):
+    def f(x, index):
+        return x.index_add(0, index.amax(0, keepdim=True), x.sum(0, keepdim=True))
+
+    given = torch.randint(9, (4, columns)), torch.tensor([0, 2, 1, 2, 0])
+    compare(build(f, given, target), f, given, target, exact=True)

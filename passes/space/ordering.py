@@ -24,7 +24,7 @@ def order_loops(space: Space) -> None:
     space.parallel = [axis for axis in order if axis in independent]
     space.inner = [axis for axis in order if axis not in independent]
     _check_nesting(space)
-    if space.in_order:
+    if space.in_order or space.accumulates:
         _check_scans(space)
 
 
@@ -43,7 +43,8 @@ def _check_scans(space: Space) -> None:
         found |= {point.scans} if point.scans else set()
         if point.reduces or point.scans:
             check(found, point.axes.union(point.reduces))
-        if point.reduces and not found <= set(point.reduces):
+        is_in_a_scan = not point.axes.isdisjoint(space.in_order)
+        if point.reduces and (is_in_a_scan or not found <= set(point.reduces)):
             raise Illegal("a scan would have other loops inside its own")
         scanned[point] = frozenset() if point.reduces else found
     for store in space.stores:
