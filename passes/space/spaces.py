@@ -157,8 +157,8 @@ class Space:
         inner = self.extents.keys() - parallel
         in_one_loop = all(r.axes == parallel and set(r.reduces) == inner for r in reductions)
         is_plain = not self.in_order and not any(store.place for store in self.stores)
-        checks = (point for point in self.unique_points() if point.definition.name == "fx.check")
-        in_one_loop &= all(task.axes <= parallel for task in (*self.stores, *checks))
+        checked = (p.axes for p in self.unique_points() if p.definition.name == "fx.check")
+        in_one_loop &= parallel >= frozenset[str]().union(*checked, *(s.axes for s in self.stores))
         return bool(reductions) and reductions == self.products and in_one_loop and is_plain
 
     @property
