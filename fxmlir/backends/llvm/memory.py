@@ -200,8 +200,10 @@ class Buffers:
 
     def finish(self, here: Position) -> None:
         """After a thread's last store."""
-        if op := next((op for op in self.nest.accesses if kernel.traffic(op) != 0), None):
-            with control.only_if(self._overflows(op, here)):
+        if tests := [
+            self._overflows(op, here) for op in self.nest.accesses if kernel.traffic(op) != 0
+        ]:
+            with control.only_if(functools.reduce(Lanes.__or__, tests)):
                 control.fence()
 
 
