@@ -21,6 +21,7 @@ from fxmlir.dialects.ops import require
 TAILS = ("none", "overlapped", "masked")
 MOST_INTERLEAVED = 4  # elements: up to this stride, a vector is moved whole and then shuffled
 TRANSPOSED = 8  # so many loads of neighbouring elements, with lanes far apart, are taken together
+CACHE_LINE = 64  # bytes
 # The bytes of last-level cache that a kernel can count on: in all, or else for each of its threads.
 CACHE, CACHE_PER_THREAD = 32 << 20, 4 << 20
 

@@ -17,7 +17,7 @@ from fxmlir.backends.executor.arguments import Packed
 from fxmlir.dialects import expr
 from fxmlir.dialects.expr import Expr
 from fxmlir.dialects.ops import require
-from fxmlir.dialects.types import SymInt, Tensor, span
+from fxmlir.dialects.types import SymInt, Tensor
 from fxmlir.runtime import assembly, kernels, memory
 from fxmlir.runtime.assembly import Allocator, Assembly, Function, KernelCall, Key, Place
 from fxmlir.runtime.packing import PackedWeights
@@ -87,8 +87,7 @@ class Binding:
         offsets = [0]
         for type_, role in zip(interface.buffers, interface.roles, strict=True):
             if role == "scratch":
-                elements = span(concrete(type_.shape, sizes), concrete(type_.strides, sizes))
-                offsets.append(offsets[-1] + _aligned(elements * type_.dtype.bytes))
+                offsets.append(offsets[-1] + _aligned(memory.bytes_of(type_, sizes)))
         self.most_scratch = max(self.most_scratch, offsets.pop())
         header = launch.function, launch.data, len(offsets), len(launch.words)
         words = (*header, *offsets, *launch.words)

@@ -120,13 +120,13 @@ def rounded_up(size: int) -> int:
     return size if size < _SMALLEST else size + -size % (1 << size.bit_length() - 4)
 
 
-def _bytes(type_: Tensor, sizes: Mapping[str, int]) -> int:
+def bytes_of(type_: Tensor, sizes: Mapping[str, int]) -> int:
     return span(concrete(type_.shape, sizes), concrete(type_.strides, sizes)) * type_.dtype.bytes
 
 
 def malloc_will_do(blocks: Mapping[Tensor, int], sizes: Mapping[str, int]) -> bool:
     """For a call that allocates so many blocks of each type, and nothing else."""
-    large = {type_: size for type_ in blocks if (size := _bytes(type_, sizes)) >= _SMALLEST}
+    large = {type_: size for type_ in blocks if (size := bytes_of(type_, sizes)) >= _SMALLEST}
     return sum(blocks[type_] for type_ in large) <= 1 and sum(large.values()) < _SMALLEST_ALONE
 
 
@@ -134,7 +134,7 @@ def special_allocator(
     type_: Tensor, sizes: Mapping[str, int], device: torch.device
 ) -> Callable[[], torch.Tensor] | None:
     """None where torch's own allocator will do."""
-    if device.type != "cpu" or (size := _bytes(type_, sizes)) < _SMALLEST or not pool.capacity:
+    if device.type != "cpu" or (size := bytes_of(type_, sizes)) < _SMALLEST or not pool.capacity:
         return None
     shape, strides = concrete(type_.shape, sizes), concrete(type_.strides, sizes)
     return functools.partial(

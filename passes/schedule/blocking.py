@@ -26,6 +26,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
 from fxmlir.dialects.target import Target
+from fxmlir.dialects.vectors import CACHE_LINE
 from fxmlir.passes.schedule import reshaping, scalars
 from fxmlir.passes.schedule.dots import Dot, Dots
 from fxmlir.passes.schedule.styles import Lengths
@@ -33,7 +34,6 @@ from fxmlir.passes.schedule.styles import Lengths
 _MOST_ROWS = 4
 _STREAMS = 4  # of weights, for one row
 _UNROLLED = 4  # vectors of the depth in one step, where that is worth unrolling
-_CACHE_LINE = 64  # bytes
 _LANE, _REST = "l", "t"  # new inner axes: within a vector, and after the last whole step
 
 Places = dict[str, Size]  # an expression for each axis that is replaced
@@ -217,7 +217,7 @@ class _Block:
                 copier = _Copier(self, self.places(0, column) | copy)
                 at = copier.offset(weight) * kernel.dtype_moved(weight).bytes
                 gaps = (at - other for other in asked)
-                if not any(isinstance(gap, int) and abs(gap) < _CACHE_LINE for gap in gaps):
+                if not any(isinstance(gap, int) and abs(gap) < CACHE_LINE for gap in gaps):
                     asked.append(at)
                     found[copier.value(weight)] = ahead or 0
         return found

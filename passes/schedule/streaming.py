@@ -13,7 +13,7 @@ from fxmlir.dialects.kernel import Nest
 
 _AHEAD = 1024  # bytes
 _NEAR_CACHE = 1 << 20  # bytes; with no more than these, a prefetch only takes a load's turn
-_LINE, _LONG_RUN = 64, 4096  # bytes
+_LONG_RUN = 4096  # bytes
 _LITTLE_WORK = 8  # additions for each element
 
 
@@ -32,7 +32,7 @@ def _traffic_for(nest: Nest, op: ir.Operation, traffic: Size) -> Size:
     points = (nest.sizes.upper(extent) or 0) if nest.is_chunked(extent) else extent
     length, size = nest.for_each_row(points)[0], kernel.dtype_moved(op).bytes
     ends = (length, *nest.breakpoints(along, nest.body))
-    if all(expr.exact_quotient(end * size, _LINE) is not None for end in ends):
+    if all(expr.exact_quotient(end * size, vectors.CACHE_LINE) is not None for end in ends):
         return traffic
     return expr.minimum(traffic, length * size * (vectors.CACHE // _LONG_RUN))
 

@@ -21,9 +21,7 @@ from fxmlir.dialects import expr, kernel, vectors
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BOOL, I8, I64, DType
 from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.vectors import MOST_INTERLEAVED, TRANSPOSED
-
-_CACHE_LINE = 64  # bytes
+from fxmlir.dialects.vectors import CACHE_LINE, MOST_INTERLEAVED, TRANSPOSED
 
 
 @dataclass(frozen=True)
@@ -184,8 +182,8 @@ class Buffers:
 
     def _store_run(self, op: ir.Operation, here: Position, access: Access, bits: Lanes) -> None:
         with contextlib.ExitStack() as usual:
-            size = min(bits.width * bits.dtype.bytes, _CACHE_LINE)
-            if kernel.traffic(op) != 0 and access.mask is None and size >= _CACHE_LINE // 2:
+            size = min(bits.width * bits.dtype.bytes, CACHE_LINE)
+            if kernel.traffic(op) != 0 and access.mask is None and size >= CACHE_LINE // 2:
                 must_be_clear = where(self._overflows(op, here), constant(size - 1, I64), -1)
                 low_bits = make("llvm.ptrtoint", I64, 0, access.address) & must_be_clear
                 with control.only_if(apply("eq", low_bits, 0)) as branch:
@@ -225,6 +223,6 @@ def _prefetch(
 ) -> None:
     distance = kernel.prefetch_distance(op)
     if distance != 0 and not isinstance(access.address.type, ir.VectorType):
-        for line in range(0, access.width * dtype.bytes, _CACHE_LINE):
+        for line in range(0, access.width * dtype.bytes, CACHE_LINE):
             ahead = control.element(access.address, I8, here.index(distance + line, lane0=True))
             control.prefetch(ahead, write=write)
