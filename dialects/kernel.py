@@ -324,6 +324,15 @@ class Nest:
         has_lanes = self.parallel and self.style not in ("rows", "scalar")
         return self.parallel[-1] if has_lanes else None
 
+    def lane_stride(self, access: ir.Operation) -> Size | None:
+        """How far apart the elements lie that neighbouring lanes of a CPU load or store."""
+        return expr.stride_of(offset(access), self.lane_axis)
+
+    @property
+    def lane_axis(self) -> str:
+        """The axis that a CPU's innermost loop runs along; empty if it has no axes."""
+        return self.across or next(reversed(self.extents), "")
+
     @cached_property
     def updated(self) -> set[ir.Value]:
         """The buffers that it loads and stores at an index from data."""

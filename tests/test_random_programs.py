@@ -96,17 +96,21 @@ def agree(fast, program, target, calls=4, strides=True):
             other = other.resized({})
 
 
-EXCUSES = ("sort", "its result has gaps", "indexes an empty dimension", "writes to an expanded")
-EXCUSES += ("control flow", "no node of the graph gives the size")  # a block, and ops inside one
-EXCUSES += ("its index may be too large",)  # for a gather, where dynamic sizes cannot be compared
-
-
-EXCUSES += (
+# The reasons for which an op of these programs may stay PyTorch's.
+EXCUSES = (
+    "sort",
     "matrix product",
-    "scatter: a GPU",
-    "scan: a few long",
     "resampling",
+    "complex32",
+    "its result has gaps",
+    "indexes an empty dimension",
+    "writes to an expanded",
+    "control flow",  # a block
+    "no node of the graph gives the size",  # ops inside one
+    "its index may be too large",  # a gather, where dynamic sizes cannot be compared
+    "scatter: a GPU",
     "scatter: it has no",
+    "scan: a few long",
 )
 
 

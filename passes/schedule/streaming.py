@@ -23,15 +23,14 @@ def _traffic_for(nest: Nest, op: ir.Operation, traffic: Size) -> Size:
     Where its runs may end within a line, that line gets both kinds of store, which is slow. So the
     traffic then counts only as far as a run is long.
     """
-    along = nest.across or next(reversed(nest.extents), "")
     is_plain = not (kernel.index_operands(op) or kernel.conditions(op) or nest.is_in_place(op))
-    is_run = nest.axes[op] == set(nest.extents) and expr.stride_of(kernel.offset(op), along) == 1
+    is_run = nest.axes[op] == set(nest.extents) and nest.lane_stride(op) == 1
     if not (is_plain and is_run):
         return 0
-    extent = nest.extents[along]
+    extent = nest.extents[nest.lane_axis]
     points = (nest.sizes.upper(extent) or 0) if nest.is_chunked(extent) else extent
     length, size = nest.for_each_row(points)[0], kernel.dtype_moved(op).bytes
-    ends = (length, *nest.breakpoints(along, nest.body))
+    ends = (length, *nest.breakpoints(nest.lane_axis, nest.body))
     if all(expr.exact_quotient(end * size, vectors.CACHE_LINE) is not None for end in ends):
         return traffic
     return expr.minimum(traffic, length * size * (vectors.CACHE // _LONG_RUN))

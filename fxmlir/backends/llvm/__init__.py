@@ -227,8 +227,7 @@ def _work(nest: Nest) -> expr.Size:
     """Roughly how many scalar ops a nest performs."""
     costs = {op: traits.of(op.name).cost for op in nest.body}
     costs |= dict.fromkeys(nest.named("arith.truncf"), 4)
-    along = nest.across or next(reversed(nest.extents), "")
     for op in nest.accesses:
-        costs[op] = 4 if expr.stride_of(kernel.offset(op), along) in (0, 1) else 32
+        costs[op] = 4 if nest.lane_stride(op) in (0, 1) else 32
     each = sum(nest.reach(op) * cost for op, cost in costs.items() if nest.axes[op])
     return sum(nest.for_each_row(each))
