@@ -223,7 +223,8 @@ SCANS = [
 WINDOWS = [
     *steps("F.max_pool2d(x, ({k}, {n}), {n}, ({k} // 2, 0), ceil_mode={keep}) + 0"),
     *steps(
-        "F.max_pool2d(x, {k}, {n}, return_indices=True)[1]", "F.max_pool1d(x, {k}, 1, 0, {n}) + 0"
+        "F.max_pool2d(x, {k}, {n}, return_indices=True)[1]",
+        "F.max_pool1d(x, {k}, 1, 0, {n}).contiguous() + 0",
     ),
     *steps("F.adaptive_max_pool2d(x, ({k}, {n}), True)[1]", "F.interpolate(x, scale_factor={n})"),
     *steps("F.interpolate(x, size={k} + {n})", "x.unfold({a}, {k}, {n}).amax(-1) + 0"),
@@ -357,7 +358,7 @@ class Program:
 
     def up_to(self, value):
         """The program that ends with this value."""
-        lines = self.lines[: value + 1 - len(self.inputs)]
+        lines = self.lines[: max(value + 1 - len(self.inputs), 0)]
         return dataclasses.replace(self, lines=lines, exact=(value,), close=())
 
     def with_inputs(self, change):

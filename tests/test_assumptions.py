@@ -122,6 +122,15 @@ def test_the_report_names_just_the_sizes_that_matter(name):
     assert "no kernel runs where" in str(report)
 
 
+def test_an_empty_example_hides_no_error_at_other_sizes(make):
+    def upsample(x):
+        return F.interpolate(x, scale_factor=2) * 2
+
+    fast = make(upsample, (randn(0, 4, 3, 3),), ({1: Dim("channels")},))
+    for channels in (4, 0, 1):
+        assert_as_eager(fast, upsample, randn(0, channels, 3, 3))
+
+
 def test_one_row_stays_fused_where_nothing_depends_on_that(tmp_path):
     def f(x):
         return F.layer_norm(x[-1:] + x.t().reshape(3, -1).t(), (3,)).amax(0)
@@ -329,6 +338,17 @@ def test_results_have_eagers_memory_format(name):
         atol=1e-4,
         rtol=1e-4,
     )
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_max_pool1d_has_the_strides_of_the_kernel_that_eager_chooses(trains):
+    def pool(x):
+        return F.max_pool1d(x, 2) * 2
+
+    x = randn(2, 5, 12).mT
+    compare(build(pool, (x,)), pool, (x,))
+    fast = torch.compile(pool, backend="fxmlir", options={"strict": True})
+    assert_same(fast(x.requires_grad_(trains)), pool(x))
 
 
 # Autocast

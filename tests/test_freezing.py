@@ -169,6 +169,47 @@ def test_dynamic_rows_with_either_library(features):
             assert_runs_natively(fast, block, torch.randn(*shape, 64))
 
 
+LAYOUTS = {
+    "gaps": lambda x: torch.stack([x, x + 1], -1)[..., 0],
+    "expanded": lambda x: x[:1].expand_as(x),
+    "reversed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+}
+
+
+class Libraries(nn.Module):
+    def __init__(self, lay_out):
+        super().__init__()
+        shapes = {"matrix": (24, 16), "row": (24,), "filters": (8, 4, 3, 3), "levels": (8,)}
+        for name, shape in shapes.items():
+            self.register_buffer(name, lay_out(torch.randn(shape)))
+
+    def forward(self, x, image, residual):
+        convolved = F.conv2d(image, self.filters, self.levels, padding=1)
+        return F.linear(x, self.matrix, self.row), (convolved + residual).relu()
+
+
+@pytest.mark.parametrize("features", [(), (products.FAST_ONEDNN,)])
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_librarys_operands_may_have_any_strides(layout, freeze, features):
+    model, shapes = Libraries(LAYOUTS[layout]), [(40, 16), (2, 4, 9, 9), (2, 8, 9, 9)]
+    inputs = [LAYOUTS[layout](torch.randn(shape)) for shape in shapes]
+    with mock.patch.object(machine, "features", lambda: features):
+        fast = frozen(model, *inputs, freeze=freeze, products="fused")
+    assert sorted(native_ops(fast)) == [CONV2D, LINEAR]
+    assert_runs_natively(fast, model, *inputs)
+
+
+def test_a_bias_with_gaps_in_a_graph_that_is_already_rewritten():
+    def linear(x, weight, biases):
+        return torch.ops.fxmlir_library.linear(x, weight, biases[:, 0])
+
+    inputs = torch.randn(40, 16), torch.randn(24, 16), torch.randn(24, 2)
+    fast = fxmlir.compile(linear, inputs, strict=True)
+    assert_same(fast(*inputs), linear(*inputs), **CLOSE)
+    assert "its bias is not one contiguous row" in str(report_of(fast))
+
+
 def test_without_freeze_weights_stay_shared():
     block, x = Block(), torch.randn(40, 64)
     fast = frozen(block, x, freeze=False, products="fused")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import os
+import re
 import tempfile
 import warnings
 import zlib
@@ -158,6 +159,17 @@ def raises(function, program, target):
     return False
 
 
+def indexes_nothing(program, value, target):
+    """Whether an op's only fault is an index into a tensor with no elements, which none reads."""
+    line = program.lines[value - len(program.inputs)]
+    ((operand,), _), _ = outcome(program.up_to(line.x).function, program, target)
+    try:
+        outcome(program.up_to(value).function, program, target)
+    except (IndexError, RuntimeError) as error:
+        return not operand.numel() and re.search("out of (DATA )?(bounds|range)", str(error))
+    return False
+
+
 def is_faithful(graph, program, target):
     """Whether the exported graph takes these inputs, and gives eager's answer."""
     for node, given in zip(graph.graph.find_nodes(op="placeholder"), program.inputs, strict=True):
@@ -208,6 +220,7 @@ def check_dynamic(program, target):
             other in small
             and other.needs(stop)
             and raises(other.up_to(stop).function, other, target)
+            and not indexes_nothing(other, stop, target)
         ):
             assert raises(fast, other, target)
     with torch.autocast(device_of(target), torch.bfloat16):

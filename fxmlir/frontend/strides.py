@@ -25,7 +25,7 @@ _KEEP_FORMAT = frozenset(
         *("reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
     }
 )
-_CONTIGUOUS = frozenset({"nll_loss_nd", "cross_entropy_loss"})
+_CONTIGUOUS = frozenset({"nll_loss_nd", "cross_entropy_loss", "max_pool1d"})
 # These lay their result out as `mul` does.
 _ELEMENTWISE = frozenset(
     {
@@ -51,6 +51,8 @@ def _memory_format(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         name = "reflection_pad2d" if is_spatial else name
     if not args or not torch_types.is_ordinary(x := args[0]) or not x.is_cpu:
         return None
+    if name == "max_pool1d" and x.requires_grad and torch.is_grad_enabled():
+        return None  # eager then pools in two dimensions, as tracing always does
     if name in _CONTIGUOUS:
         return torch.contiguous_format
     example = _example(x) if name in _KEEP_FORMAT else None

@@ -117,11 +117,11 @@ def _undisturbed() -> Iterator[None]:
 # Sizes 0 and 1
 
 
-def _agrees(call: Call, sizes: Mapping[str, int], shares: bool | None) -> bool:
+def _agrees(call: Call, sizes: Mapping[str, int], shares: bool | None, device: str) -> bool:
     """Whether it gives the shapes of its type and, unless that is None, shares storage or not."""
     try:
-        tensors = call.empties(sizes, "meta")
-        found = [x for x in tree_leaves(call.run(tensors, sizes, "meta")) if torch.is_tensor(x)]
+        tensors = call.empties(sizes, device)
+        found = [x for x in tree_leaves(call.run(tensors, sizes, device)) if torch.is_tensor(x)]
         declared = types.tensors_in(call.result)
         shapes = [tuple(expr.evaluate(n, sizes) for n in type_.shape) for type_ in declared]
     except Exception:  # the op's own error, or a size that divides by 0
@@ -138,11 +138,16 @@ def _agrees(call: Call, sizes: Mapping[str, int], shares: bool | None) -> bool:
 @functools.lru_cache(maxsize=1 << 12)
 def breaking_sizes(call: Call, names: tuple[str, ...], shares: bool | None) -> list[dict[str, int]]:
     """The values of those symbols, among 0, 1 and `MORE`, at which the op's type does not hold."""
+    # Some meta functions fail on an empty tensor that the op takes. A real one then costs little.
+    is_empty = all(x.numel == 0 for x in (*call.operands, *types.tensors_in(call.result)))
+    device = "cpu" if is_empty and torch.Tag.nondeterministic_seeded not in call.op.tags else "meta"
 
     def breaks(small: Mapping[str, int]) -> bool:
         sizes = {**call.examples, **{name: n for name, n in small.items() if n != MORE}}
         # Meta tensors let some errors pass, such as that for a maximum of nothing.
-        return not _agrees(call, sizes, shares) or bool(refusal(replace(call, examples=sizes)))
+        return not _agrees(call, sizes, shares, device) or bool(
+            refusal(replace(call, examples=sizes))
+        )
 
     singles = [{name: n} for name in names for n in (0, 1)]
     with _undisturbed():

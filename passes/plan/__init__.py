@@ -174,6 +174,7 @@ class _Planner:
         require(self.settings.device == "cpu", "its libraries are for the CPU")
         for type_ in (*operands, result := types.type_of(op.result)):
             forms.check_type(type_)
+        libraries.check_bias(op, operands)
         source = ops.producer(self.values[op.operands[1]])
         is_given = source is None or source.name in plan.LOOKUPS
         is_held = is_given and attributes.get(op, "frozen", False)

@@ -1,5 +1,6 @@
 """Chooses this machine's library for an op of `fxmlir_library`, and says how to call it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import F32
 from fxmlir.dialects.ops import require
+from fxmlir.dialects.types import Tensor
 
 # MKL packs a weight in each call, and then runs a little faster. It takes so many rows to gain.
 _ROWS_FOR_MKL = 256
@@ -32,11 +34,24 @@ def prefers_onednn(op: ir.Operation, settings: program.Settings, *, is_held: boo
     return is_there and is_faster and result.dtype is F32
 
 
+def _arguments(op: ir.Operation) -> dict[str, Any]:
+    named = native.arguments(op)
+    leading = zip(("x", "weight", "bias", "residual"), native.leading(op, named), strict=False)
+    return dict(leading) | named
+
+
+def check_bias(op: ir.Operation, operands: Sequence[types.Type]) -> None:
+    """Raises unless it is one contiguous row, which oneDNN takes it for without looking."""
+    if (given := _arguments(op).get("bias")) is not None:
+        bias = operands[given.position]
+        is_row = isinstance(bias, Tensor) and (bias.shape == (1,) or bias.strides == (1,))
+        require(is_row, "its bias is not one contiguous row")
+
+
 def onednn_call(step: ir.Operation) -> Call:
     """For a `plan.library` whose callee is one of those ops."""
-    named = native.arguments(step)
-    x, weight, *rest = native.leading(step, named)
-    given: dict[str, Any] = dict(zip(("bias", "residual"), rest, strict=False)) | named
+    given = _arguments(step)
+    x, weight = given["x"], given["weight"]
 
     def optional(value: OperandRef | str | None) -> Argument:
         return 0 if value is None else Present(value)

@@ -150,11 +150,14 @@ class Rewriter:
                 self.hoist(operand, user)
             op.move_before(user)
 
+    def contiguous(self, x: ir.Value, role: str) -> ir.Value:
+        if is_contiguous(type_ := types.tensor_of(x)):
+            return x
+        return self.copy(x, Tensor(type_.shape, type_.dtype, device=type_.device), role)
+
     def reshape(self, x: ir.Value, shape: Sequence[Size], role: str) -> ir.Value:
         """`x` as a contiguous tensor of another shape, copied only if it must be."""
-        type_ = types.tensor_of(x)
-        if not is_contiguous(type_):
-            x = self.copy(x, Tensor(type_.shape, type_.dtype, device=type_.device), role)
+        x, type_ = self.contiguous(x, role), types.tensor_of(x)
         if type_.shape == tuple(shape):
             return x
         operands, sizes = size_arguments(shape, x)

@@ -9,7 +9,8 @@ Copies are values like any other, so `fuse` folds them into whatever is between 
 One that only undoes another is never made. A network is thus converted only at its edges.
 
 A linear layer takes in only its bias. With an activation, oneDNN leaves its fastest code for AVX2,
-and MKL has no post-ops, so that is left to a kernel.
+and MKL has no post-ops, so that is left to a kernel. oneDNN ignores the strides of a bias, so one
+that is not contiguous is copied.
 """
 
 from dataclasses import dataclass, field
@@ -150,7 +151,7 @@ class _Caller:
                 "convolution",
                 _with_channels_last(types.tensor_of(fused.last.result)),
                 [self.channels_last(conv.x), conv.weight],
-                bias=conv.bias,
+                bias=conv.bias and self.rewriter.contiguous(conv.bias, "bias"),
                 residual=residual,
                 activation=fused.activation,
                 frozen=conv.weight in self.frozen,
@@ -181,7 +182,8 @@ class _Caller:
         if not decompose.accepts(op, self.settings):
             with self.rewriter.in_place_of(op):
                 weight = linear.rows_of_weight(self.rewriter)
-                operands, frozen = [linear.x, weight, *linear.parameters[1:]], weight in self.frozen
+                bias = [self.rewriter.contiguous(x, "bias") for x in linear.parameters[1:]]
+                operands, frozen = [linear.x, weight, *bias], weight in self.frozen
                 made = self.rewriter.call(native.LIBRARY_LINEAR, "", type_, operands, frozen=frozen)
                 self.rewriter.replace(op, made)
 
