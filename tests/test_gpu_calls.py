@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import CUDA, assert_same, build, check, compare, report_of
+from harness import CUDA, assert_same, build, check, compare, on_every_target, report_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 
@@ -151,6 +151,18 @@ def test_bfloat16_beyond_the_range_of_float16_is_not_narrowed_early(target):
 @pytest.mark.parametrize("target", ["simulate", CUDA])
 def test_a_sum_over_axes_whose_warps_lie_in_another_order(target):
     check(lambda x: F.layer_norm(x.transpose(2, 0), (2, 32, 33)), randn(33, 32, 2), target=target)
+
+
+@on_every_target
+@pytest.mark.parametrize("shift", [-1, -7, 2])
+def test_parts_whose_sizes_are_remainders_of_negative_numbers(shift, target):
+    def f(x):
+        return x.roll(shift, 0), x.amax(1)
+
+    shapes = ({0: Dim("rows"), 1: Dim("columns")},)
+    fast = build(f, (torch.randn(4, 32),), target, kernels=1, dynamic_shapes=shapes)
+    for shape in [(4, 32), (5, 600), (2, 3)]:
+        compare(fast, f, (torch.randn(shape),), target, exact=True)
 
 
 def test_every_tile_that_autotuning_tries_gives_the_same_bits():

@@ -14,6 +14,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import I32, I64
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects.ranges import Ranges
 from fxmlir.dialects.tables import ROW_SIZE
 from fxmlir.dialects.tiles import Tile
 
@@ -52,20 +53,24 @@ def _signature(interface: Interface, *, wide: bool) -> dict[str, str]:
     return signature | dict.fromkeys(interface.symbols, "i64" if wide else "i32")
 
 
-def _spell(atom: expr.Atom) -> str:
-    args = [expr.grouped(arg, _spell) for arg in atom.args]
-    if atom.kind in ("min", "max"):
-        return f"tl.{atom.kind}imum({', '.join(args)})"
-    return f"({f' {atom.kind} '.join(args)})" if args else atom
+def _inline(size: Size, ranges: Ranges) -> str:
+    """As one operand, with no lines before it."""
+
+    def spell(atom: expr.Atom) -> str:
+        if atom.kind == "symbol":
+            return atom
+        return spelling.index_op(atom, spell, ranges, define="({})".format)
+
+    return expr.grouped(size, spell)
 
 
-def _by_halves(starts: Sequence[Size], cases: Sequence[list[str]], depth: int = 1) -> list[str]:
+def _by_halves(starts: Sequence[str], cases: Sequence[list[str]], depth: int = 1) -> list[str]:
     """Runs the lines of the case in whose range of programs this one lies."""
     indent, half = "    " * depth, len(cases) // 2
     if not half:
         return [indent + line for line in cases[0]]
     return [
-        f"{indent}if program < {expr.render(starts[half], _spell)}:",
+        f"{indent}if program < {starts[half]}:",
         *_by_halves(starts[:half], cases[:half], depth + 1),
         f"{indent}else:",
         *_by_halves(starts[half:], cases[half:], depth + 1),
@@ -93,17 +98,15 @@ class _Part:
         )
 
     def call(self, start: Size, *, wide: bool) -> list[str]:
+        ranges = self.nest.sizes
         if (table := self.nest.table) is None:
-            own = f"program - {expr.grouped(start, _spell)}"
+            own = f"program - {_inline(start, ranges)}"
             return [f"{self.name}({', '.join([own, *self.buffers, *self.symbols])})"]
         names = [f"{self.name}_{role}" for role in ("start", "size", *range(len(self.buffers)))]
-        starts, zero = (
-            [start + at for at in _starts(self.counts)],
-            spelling.constant(0, I64 if wide else I32),
-        )
-        rows = []
+        starts = [_inline(start + at, ranges) for at in _starts(self.counts)]
+        zero, rows = spelling.constant(0, I64 if wide else I32), []
         for first, size, positions in zip(starts, table.sizes, table.buffers, strict=False):
-            values = [f"{zero} + {expr.grouped(n, _spell)}" for n in (first, size)]
+            values = [f"{zero} + {n}" for n in (first, _inline(size, ranges))]
             values += [self.signature[at] for at in positions]
             rows.append([f"{name} = {value}" for name, value in zip(names, values, strict=True)])
         arguments = ", ".join([f"program - {names[0]}", *names[2:], *self.symbols, names[1]])
@@ -145,7 +148,8 @@ def write(
             for part, tile in zip(parts, tiles, strict=True):
                 define(part.name, part.parameters, body(part.nest, tile))
             calls = [part.call(at, wide=wide) for part, at in zip(parts, starts, strict=False)]
-            define(name, arguments, start + _by_halves(starts, calls))
+            firsts = [_inline(at, nests[0].sizes) for at in starts]
+            define(name, arguments, start + _by_halves(firsts, calls))
         warps = max(tiles, key=lambda tile: (bool(tile.inner), tile.warps)).warps
         phases.append(Phase(name, starts[-1], warps))
     has_checks = any(nest.named("kernel.check") for nest in kernel.nests(function))

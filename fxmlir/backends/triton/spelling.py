@@ -2,11 +2,11 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fxmlir.backends.interface import e4m3_saturates
-from fxmlir.dialects import attributes, fx, kernel
+from fxmlir.dialects import attributes, expr, fx, kernel
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import (
     BF16,
@@ -23,6 +23,7 @@ from fxmlir.dialects.dtypes import (
     U8,
     DType,
 )
+from fxmlir.dialects.ranges import Ranges
 
 # In source, and in a signature.
 TYPES = {
@@ -84,6 +85,19 @@ class Flags:
     fast: bool  # numerics
     ptx: bool
     has_float16: bool  # whether any value of the kernel has that type
+
+
+def index_op(
+    atom: expr.Atom, spell: Callable[[expr.Atom], str], ranges: Ranges, define: Callable[[str], str]
+) -> str:
+    """A minimum, maximum, quotient or remainder. `define` makes an operand of each step."""
+    a, b = (expr.grouped(arg, spell) for arg in atom.args)
+    if atom.kind in ("min", "max"):
+        return define(f"tl.{atom.kind}imum({a}, {b})")
+    if ranges.nonnegative(atom.args[0]):
+        return define(f"{a} {atom.kind} {b}")
+    rest = define(f"({a} % {b} + {b}) % {b}")  # Triton's division truncates
+    return rest if atom.kind == "%" else define(f"({a} - {rest}) // {b}")
 
 
 def constant(value: float, dtype: DType, shape: str = "[]") -> str:

@@ -118,13 +118,7 @@ class NestWriter:
             if atom.kind == "symbol":
                 name = extra[atom] if extra and atom in extra else str(atom)
                 return f"{name}.to(tl.int64)" if wide and not self.flags.wide else name
-            a, b = (expr.grouped(arg, spell) for arg in atom.args)
-            if atom.kind in ("min", "max"):
-                return self.define("index", f"tl.{atom.kind}imum({a}, {b})")
-            if not self.ranges.nonnegative(atom.args[0]):  # Triton's division truncates
-                rest = self.define("index", f"({a} % {b} + {b}) % {b}")
-                return rest if atom.kind == "%" else self.define("index", f"({a} - {rest}) // {b}")
-            return self.define("index", f"{a} {atom.kind} {b}")
+            return spelling.index_op(atom, spell, self.ranges, lambda x: self.define("index", x))
 
         return expr.render(self.ranges.substitute(e, self.axes), spell)
 
