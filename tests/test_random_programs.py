@@ -159,14 +159,14 @@ def raises(function, program, target):
     return False
 
 
-def indexes_nothing(program, value, target):
-    """Whether an op's only fault is an index into a tensor with no elements, which none reads."""
+def addresses_nothing(program, value, target):
+    """Whether an op fails only for an index or a stride of a tensor that has no elements."""
     line = program.lines[value - len(program.inputs)]
     ((operand,), _), _ = outcome(program.up_to(line.x).function, program, target)
     try:
         outcome(program.up_to(value).function, program, target)
     except (IndexError, RuntimeError) as error:
-        return not operand.numel() and re.search("out of (DATA )?(bounds|range)", str(error))
+        return not operand.numel() and re.search("out of (DATA )?(bounds|range)|stride", str(error))
     return False
 
 
@@ -220,7 +220,7 @@ def check_dynamic(program, target):
             other in small
             and other.needs(stop)
             and raises(other.up_to(stop).function, other, target)
-            and not indexes_nothing(other, stop, target)
+            and not addresses_nothing(other, stop, target)
         ):
             assert raises(fast, other, target)
     with torch.autocast(device_of(target), torch.bfloat16):
