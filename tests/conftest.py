@@ -45,6 +45,12 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.sweep)
 
 
+@pytest.fixture(autouse=True)
+def same_draws():
+    """Weights would otherwise depend on which tests the worker ran before."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     """AOTAutograd's entries would otherwise outlive a run of the tests."""

@@ -268,7 +268,7 @@ class Layers(torch.nn.Module):
     def forward(self, x):
         with torch.no_grad():
             y = self.norm(self.first(x).sin()) * self.table
-        return torch.cond(y.sum() > 0, lambda y: y.exp() + 1, lambda y: y.abs() * 2, (y,))
+        return torch.cond(y.sum() > 0, lambda y: y.tanh() + 1, lambda y: y.abs() * 2, (y,))
 
 
 @pytest.fixture
