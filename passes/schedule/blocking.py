@@ -192,8 +192,9 @@ class _Block:
     def ahead(self) -> tuple[Size | None, int]:
         """How many bytes ahead to ask for weights, and for how many of a block's columns.
 
-        For one row the processor's own prefetcher does better. Where a block of columns takes
-        several passes, each asks for its share of the next block, so that memory is never idle.
+        The processor's own prefetcher does better for one row, and for one pass whose every load
+        takes a whole cache line. Where a block of columns takes several passes, each asks for its
+        share of the next block, so that memory is never idle.
         """
         dots, passes = self.dots, self.row_blocks
         if self.nest.style == "columns":
@@ -202,7 +203,8 @@ class _Block:
         if self.rows == 1 or self.column is None or not (stride := dots.weight_stride(self.column)):
             return None, 0
         if self.is_spread:
-            return stride, self.columns
+            takes_lines = self.target.vector_bits == 8 * CACHE_LINE and not dots.is_quantised
+            return (None, 0) if takes_lines and not dots.are_bytes else (stride, self.columns)
         if not isinstance(passes, int) or passes == 1:
             return self.columns * stride, self.columns
         share = math.ceil(self.columns / passes)
