@@ -10,6 +10,7 @@ import torch
 from harness import CUDA, build, report_of
 from torch.export import Dim
 from torch.nn import functional as F
+from torch.utils import _pytree as pytree
 
 import fxmlir
 from fxmlir.diagnosis import timing
@@ -95,6 +96,29 @@ def test_it_names_a_slow_op_in_a_nested_graph():
     slowest = profile(f, (torch.randn(4, requires_grad=True),)).rows[0]
     assert (slowest.name, slowest.kernel) == ("test_profile.nap.default", None)
     assert min(slowest.seconds, slowest.eager_seconds) >= 0.03
+
+
+class SlowToUnpack:
+    def __init__(self, x):
+        self.x = x
+
+    def unpack(self):
+        time.sleep(0.03)
+        return [self.x], None
+
+
+pytree.register_pytree_node(
+    SlowToUnpack,
+    SlowToUnpack.unpack,
+    lambda leaves, _: SlowToUnpack(*leaves),
+    flatten_with_keys_fn=lambda box: ([(pytree.GetAttrKey("x"), box.x)], None),
+)
+
+
+def test_the_first_step_does_not_pay_for_entering_the_call():
+    found = profile(lambda box: box.x.exp(), (SlowToUnpack(torch.randn(4)),))
+    (step,) = found.steps
+    assert max(step.seconds, step.eager_seconds) < 0.03 <= min(found.seconds, found.eager_seconds)
 
 
 def test_the_command_takes_programs_archives_and_inputs(exported, capsys):

@@ -29,6 +29,7 @@ from fxmlir.runtime.module import lean
 from fxmlir.runtime.original import Code, Original
 
 Lap = Callable[[int], None]
+ENTRY = -1  # the lap before the first step, in which a call checks its inputs and finds its weights
 _LAP = "_fxmlir_lap"  # its name in the source of the original ops
 
 
@@ -115,7 +116,10 @@ def fused_twin(root: GraphModule, steps: Sequence[Step], lap: Lap) -> GraphModul
 
     def twin(module: GraphModule, path: str) -> GraphModule:
         graph, copied = copies.copy_graph(module.graph)
-        bodies = {}
+        bodies, first = {}, next((n for n in copied if (path, n.name) in positions), None)
+        if first is not None and not path:
+            with graph.inserting_before(copied[first]):
+                graph.call_function(mark_lap, (ENTRY,))
         for node, copy in copied.items():
             for inner, body in effects.bodies(node, module).items():
                 bodies[inner] = twin(body, f"{path}.{inner}".removeprefix("."))
@@ -131,12 +135,12 @@ def fused_twin(root: GraphModule, steps: Sequence[Step], lap: Lap) -> GraphModul
     return lean(result, strict=False)
 
 
-def _with_laps(code: Code, owners: Mapping[str, int], lap: Lap) -> Code:
+def _with_laps(code: Code, owners: Mapping[str, int], lap: Lap, *, is_root: bool) -> Code:
     """A node that no step stands for, such as a view, counts towards the first step to use it."""
     tree = ast.parse(code.source)
     forward = next(s for s in tree.body if isinstance(s, ast.FunctionDef))
     lines = [list(line) for _, line in itertools.groupby(forward.body, lambda s: s.lineno)]
-    found = dict(owners)
+    found, first = dict(owners), list[ast.stmt]()
     for line in reversed(lines):  # each is a node, and then what can be freed
         match line[0]:
             case ast.Assign([ast.Name(node)], value) | ast.AnnAssign(ast.Name(node), _, value) if (
@@ -146,6 +150,9 @@ def _with_laps(code: Code, owners: Mapping[str, int], lap: Lap) -> Code:
                 found |= {name: found[node] for name in used if name not in owners}
                 if isinstance(value, ast.Call):
                     line += ast.parse(f"{_LAP}({found[node]})").body
+                    first = line
+    if is_root:
+        first[:0] = ast.parse(f"{_LAP}({ENTRY})").body
     forward.body = [statement for line in lines for statement in line]
     return Code(ast.unparse(tree), code.names | {_LAP: lap})
 
@@ -155,5 +162,8 @@ def eager_twin(original: Original, steps: Sequence[Step], lap: Lap) -> Original:
     owners: dict[str, dict[str, int]] = defaultdict(dict)
     for position, step in reversed(list(enumerate(steps))):
         owners[step.path] |= dict.fromkeys(step.replaces, position)
-    graphs = {path: _with_laps(code, owners[path], lap) for path, code in original.graphs.items()}
+    graphs = {
+        path: _with_laps(code, owners[path], lap, is_root=not path)
+        for path, code in original.graphs.items()
+    }
     return dataclasses.replace(original, graphs=graphs)

@@ -119,7 +119,7 @@ def measure(module: GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any])
             head_start = _warm_up(watch, call, undo) * name.endswith("steps")
             timers[name] = functools.partial(watch.laps, call, head_start)
         found = _medians(timers, undo)
-    total = sum(found["steps"].values())
+    total = sum(seconds for lap, seconds in found["steps"].items() if lap != laps.ENTRY)
     timings = tuple(
         Timing(
             step.name,
