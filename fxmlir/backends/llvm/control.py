@@ -44,7 +44,7 @@ class FirstLanes(Lanes):
 
 
 def has_fast_masks() -> bool:
-    """Without AVX-512, shorter or single accesses beat masked ones, gathers and scatters."""
+    """Without AVX-512, shorter or single accesses beat masked ones."""
     return machine.vector_bits() == 512
 
 

@@ -55,11 +55,14 @@ class Buffers:
         return self._load(op, access)
 
     def _far_apart(self, op: ir.Operation, here: Position, indices: Indices) -> list[ir.Value]:
-        """The address of each lane, if they are evenly spaced and best moved one by one."""
+        """The address of each lane, if they are evenly spaced. Those are best moved one by one.
+
+        Even with AVX-512, a gather or a scatter takes up to three times as long on AMD's cores.
+        """
         at, tail = kernel.offset(op), here.mask
         step = expr.stride_of(at, here.axis) if here.axis else None
         is_indirect = any(index.width for index in indices.values())
-        if step is None or step in (0, 1) or is_indirect or control.has_fast_masks():
+        if step is None or step in (0, 1) or is_indirect:
             return []
         stored, base = narrow.in_memory(kernel.dtype_moved(op)), self.addresses[op.operands[0]]
         first = control.element(base, stored, here.index(at, indices, lane0=True))
