@@ -179,6 +179,16 @@ def test_short_runs_that_end_within_a_cache_line_are_stored_as_usual(tmp_path):
     assert "traffic" not in nests_of(tmp_path)[0]
 
 
+def test_evenly_spaced_lanes_take_no_gather_or_scatter(tmp_path):
+    def f(x):
+        return x.cumsum(-1)
+
+    x = torch.randint(-9, 9, (1000, 7)).float()
+    assert torch.equal(build(f, (x,), dump_dir=tmp_path)(x), f(x))
+    code = next(tmp_path.rglob("*.vector.mlir")).read_text()
+    assert "masked.gather" not in code and "masked.scatter" not in code
+
+
 def test_small_tensors_are_neither_prefetched_nor_stored_past_the_caches(tmp_path):
     text = schedule_of(lambda x: x * 3, torch.randn(100, 100), tmp_path)
     assert "prefetch" not in text and "traffic" not in text

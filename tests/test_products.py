@@ -298,6 +298,16 @@ def as_dpbf16ps(name, result, total, a, b):
     return fma((a << 16).as_float(), (b << 16).as_float(), total).ir
 
 
+@pytest.mark.parametrize(
+    ("bits", "rows", "prefetches"), [(256, 4, True), (512, 4, False), (512, 8, True)]
+)
+def test_one_pass_over_whole_cache_lines_is_not_prefetched(bits, rows, prefetches, tmp_path):
+    that_machine = replace(HERE, vector_bits=bits, features=())
+    with mock.patch.object(machine, "actual", lambda *_: that_machine):
+        check(F.linear, randn(rows, 256), randn(64, 256), dump_dir=tmp_path)
+    assert ("llvm.prefetch" in next(tmp_path.rglob("*.ll")).read_text()) == prefetches
+
+
 @pytest.mark.parametrize("rows", [1, 5])
 def test_the_bfloat16_dot_instruction_emulated(rows):
     """It runs on any CPU, since LLVM splits vectors that are too wide."""
