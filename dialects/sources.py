@@ -72,14 +72,18 @@ def model_line(location: ir.Location) -> str | None:
 
 
 def _main_ops(kernel: ir.Operation) -> str:
-    """The ops that cost the most, in their order. They go by the names of their nodes."""
+    """The ops that cost the most, in their order. They go by the names of their nodes.
+
+    The node of one tensor of a list op is a `getitem`, so there an op goes by its own name.
+    """
     costs: Counter[str] = Counter()
     for op in ops.children(kernel):
         node = _OP_OF_NODE.match(ops.node_name(op.location) or "")
         row = traits.TABLE.get(op.name)  # a listing may be of invalid IR
         if node and row and row.computes and not row.is_load:
             is_free = row.is_index_map or row.converts or op.name == "fx.constant"
-            costs[node[1]] += 0 if is_free else max(row.cost, 1) + _REDUCTION_COST * row.reduces
+            name = op.name.removeprefix("fx.") if node[1] == "getitem" else node[1]
+            costs[name] += 0 if is_free else max(row.cost, 1) + _REDUCTION_COST * row.reduces
     ranked = costs.most_common(_MOST_OPS)
     chosen = {name for name, cost in ranked if cost} or set(dict(ranked))
     return "_".join(name for name in costs if name in chosen) or "copy"

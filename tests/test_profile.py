@@ -258,6 +258,14 @@ def test_a_gpu_function_is_named_for_its_ops():
     torch.testing.assert_close(fast(*inputs), add_and_norm(*inputs))
 
 
+def test_a_list_ops_kernel_is_labelled_by_what_it_computes():
+    def f(a, b):
+        return torch._foreach_sqrt(torch._foreach_mul([a, b], [a, b]))
+
+    (call,) = report_of(build(f, (torch.randn(5), torch.randn(9)))).calls
+    assert re.fullmatch(r"mul_sqrt_[0-9a-f]{4}", call.label)
+
+
 def test_labels_differ_and_hold_none_of_a_users_punctuation():
     text = kernels.named(
         report_of(build(lambda x: x.asin(), (torch.ones(5),))).calls[0].kernel

@@ -57,7 +57,7 @@ class Buffers:
     def _far_apart(self, op: ir.Operation, here: Position, indices: Indices) -> list[ir.Value]:
         """The address of each lane, if they are evenly spaced. Those are best moved one by one.
 
-        Even with AVX-512, a gather or a scatter takes up to three times as long on AMD's cores.
+        Even with AVX-512, a gather or a scatter takes up to three times as long on a Zen 4.
         """
         at, tail = kernel.offset(op), here.mask
         step = expr.stride_of(at, here.axis) if here.axis else None
