@@ -301,6 +301,8 @@ class Line:
             if self.step.holds(x, y):
                 with warnings.catch_warnings(action="ignore"):
                     result = eval(self.step.text, {**NAMES, "x": x, "y": y})
+                if self.step.text.startswith("x.view(torch.") and result.isnan().any():
+                    return None  # a write through it would show a NaN's payload in the integers
                 most = max(_MOST_ELEMENTS, 3 * values[0].numel())
                 return result if result.numel() <= most and result.dim() <= 6 else None
         return None

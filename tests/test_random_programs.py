@@ -170,6 +170,15 @@ def addresses_nothing(program, value, target):
     return False
 
 
+def divides_by_zero_on_a_gpu(program, value, target):
+    """Eager raises for that only on the CPU, where the simulator's reference runs."""
+    try:
+        outcome(program.up_to(value).function, program, target)
+    except Exception as error:
+        return target == "simulate" and "ZeroDivisionError" in str(error)
+    return False
+
+
 def is_faithful(graph, program, target):
     """Whether the exported graph takes these inputs, and gives eager's answer."""
     for node, given in zip(graph.graph.find_nodes(op="placeholder"), program.inputs, strict=True):
@@ -221,6 +230,7 @@ def check_dynamic(program, target):
             and other.needs(stop)
             and raises(other.up_to(stop).function, other, target)
             and not addresses_nothing(other, stop, target)
+            and not divides_by_zero_on_a_gpu(other, stop, target)
         ):
             assert raises(fast, other, target)
     with torch.autocast(device_of(target), torch.bfloat16):
