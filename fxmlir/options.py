@@ -14,6 +14,8 @@ from fxmlir.dialects.program import Settings
 from fxmlir.dialects.target import CHOICES
 from fxmlir.torch_internals import OpOverload, OpOverloadPacket
 
+KEY = "fxmlir_options"  # in a fused module's `meta`: `Options.portable`
+
 # Names that users bring from other compilers, or from another of our functions.
 _ELSEWHERE = {
     "dynamic": "fxmlir.compile takes dynamic_shapes, and torch.compile takes dynamic itself.",
@@ -73,6 +75,12 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     @property
     def fuses_products(self) -> bool:
         return self.freeze or self.products == "fused"
+
+    @property
+    def portable(self) -> dict[str, Any]:
+        """Those by which a graph is fused again for another device, if they are not the default."""
+        names = {"numerics", "products", "freeze", "bypass_ops", "autotune", "cuda_graphs"}
+        return self.model_dump(mode="json", include=names, exclude_defaults=True)
 
     @property
     def settings(self) -> Settings:

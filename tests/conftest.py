@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from stand_in import library
 
 from fxmlir.backends.triton import internals
 
@@ -49,6 +50,15 @@ def pytest_itemcollected(item):
 def same_draws():
     """Weights would otherwise depend on which tests the worker ran before."""
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_cuda_faults(request):
+    """Under the stand-in for a GPU: a call that CUDA would refuse, or a use of freed memory."""
+    library.faults.clear()
+    yield
+    library.take_log()
+    assert not library.faults or request.node.get_closest_marker("expects_fault")
 
 
 @pytest.fixture(autouse=True, scope="session")

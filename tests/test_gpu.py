@@ -2,52 +2,15 @@
 
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
-import torch.nn.functional as F
 from harness import assert_same, build, natively, needs_gpu
+from test_cuda_calls import block, inputs
 
-import fxmlir
 from fxmlir.diagnosis.cuda_eager import CudaArithmetic
 
 pytestmark = needs_gpu
-
-
-def block(x, w):
-    hidden = F.rms_norm(x + 1, x.shape[-1:]) @ w
-    return F.silu(hidden).log_softmax(0), hidden.sum()
-
-
-def inputs():
-    return torch.randn(600, 256, device="cuda"), torch.randn(256, 256, device="cuda") / 256
-
-
-def test_capture_and_replay():
-    x, w = inputs()
-    fast, graph = build(block, (x, w), "cuda", native=["matmul"]), torch.cuda.CUDAGraph()
-    block(x, w)  # cuBLAS cannot start up under capture, but our first launch can
-    with natively(), torch.cuda.graph(graph):
-        results = fast(x, w)
-    for _ in range(3):
-        x.normal_()
-        graph.replay()
-        assert_same(results, fast(x, w), exact=True)
-        assert_same(results[0], block(x, w)[0])
-
-
-def test_the_arena_is_torchs_and_is_given_back():
-    x, w = inputs()
-    fast = build(lambda x, w: block(block(x, w)[0], w), (x, w), "cuda", native=["matmul"])
-    fast(x, w)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    with natively():
-        fast(x, w)
-    assert torch.cuda.max_memory_allocated() >= before + 2 * x.nbytes
-    assert torch.cuda.memory_allocated() == before
 
 
 def test_a_call_never_synchronises():
@@ -80,16 +43,6 @@ def test_overlapped_launches_wait_for_their_inputs():
     assert torch.equal(result, x + 200)
 
 
-def test_call_from_a_new_thread():
-    x = torch.randn(1000, device="cuda")
-    fast, results = build(lambda x: x * 2, (x,), "cuda"), []
-    fast(x)
-    thread = threading.Thread(target=lambda: results.append(fast(x)))
-    thread.start()
-    thread.join()
-    assert torch.equal(results[0], x * 2)
-
-
 def test_past_two_to_the_31_elements():
     def f(x):
         return x + 1, x.amax(1)
@@ -98,34 +51,6 @@ def test_past_two_to_the_31_elements():
     x[-1, -1] = 120
     for got, want in zip(build(f, (x,), "cuda")(x), f(x), strict=True):
         assert torch.equal(got, want)
-
-
-def test_autotuning_is_remembered_and_never_runs_under_capture(tmp_path, monkeypatch):
-    monkeypatch.setenv("FXMLIR_CACHE_DIR", str(tmp_path))
-    x = torch.randn(1 << 22, device="cuda")
-    fast = build(lambda x: x * 2 + 1, (x,), "cuda", autotune=True)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        fast(x)
-    assert not list(tmp_path.iterdir())
-    assert torch.equal(fast(x), x * 2 + 1)
-    (record,) = tmp_path.iterdir()
-    written = record.stat().st_mtime_ns
-    assert torch.equal(build(lambda x: x * 2 + 1, (x,), "cuda", autotune=True)(x), x * 2 + 1)
-    assert record.stat().st_mtime_ns == written
-
-
-@pytest.mark.parametrize("last", [False, True])
-def test_autotuning_beside_a_thread_that_allocates(last, tmp_path, monkeypatch):
-    """On the first GPU and on the last. A new block ends a capture in the mode "global"."""
-    monkeypatch.setenv("FXMLIR_CACHE_DIR", str(tmp_path))
-    x = torch.randn(1 << 22, device=f"cuda:{(torch.cuda.device_count() - 1) * last}")
-    fast, held = fxmlir.compile(lambda x: x * 3 + 1, (x,), autotune=True, strict=True), []
-    with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(fast, x)
-        while not wait([result], timeout=0.005).done and len(held) < 1000:
-            held.append(torch.empty(4 << 20, dtype=torch.int8, device=x.device))
-    assert torch.equal(result.result(), x * 3 + 1)
-    assert len(list(tmp_path.iterdir())) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
@@ -154,9 +79,3 @@ def test_index_out_of_range_is_a_device_assert():
         [sys.executable, "-c", script], capture_output=True, text=True, check=False
     )
     assert "device-side assert" in done.stderr
-
-
-def test_cpu_tensor_beside_gpu_tensors_is_named():
-    x = torch.randn(8, device="cuda")
-    with pytest.raises(RuntimeError, match="argument 1 is on cpu"):
-        build(lambda a, b: a + b, (x, x + 1), "cuda")(x, x.cpu())

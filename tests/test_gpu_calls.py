@@ -13,7 +13,7 @@ from torch.export import Dim
 
 import fxmlir
 from fxmlir.backends.interface import words
-from fxmlir.backends.triton import autotuning, driver, internals
+from fxmlir.backends.triton import driver, internals
 from fxmlir.backends.triton.tuning import CANDIDATES
 from fxmlir.diagnosis.cuda_eager import CudaArithmetic
 from fxmlir.dialects.target import SIMULATE
@@ -174,24 +174,6 @@ def test_every_tile_that_autotuning_tries_gives_the_same_bits():
         variant, result = dataclasses.replace(program.variant({}), tuning=tuning), x * 0
         program.bind_variant(variant, {}, x.device)(words([x.data_ptr(), result.data_ptr()]))
         assert torch.equal(result, x * x + 1)
-
-
-def test_autotuning_captures_on_a_stream_of_its_own_device():
-    """With a stand-in for `torch.cuda`. tests/test_gpu.py does it beside another thread."""
-    device, launched = torch.device("cuda", 1), []
-    launches = {name: lambda _, name=name: launched.append(name) for name in "abc"}
-    with mock.patch.object(torch, "cuda") as cuda:
-        cuda.Event().elapsed_time.side_effect = [3, 1, 2]
-        assert autotuning.fastest(launches, device, b"") == "b"
-    cuda.Stream.assert_called_once_with(device)
-    cuda.Stream().wait_stream.assert_called_once_with(cuda.current_stream(device))
-    cuda.stream.assert_called_once_with(cuda.Stream())
-    assert (
-        cuda.CUDAGraph().capture_begin.call_args_list
-        == [mock.call(capture_error_mode="thread_local")] * 3
-    )
-    assert sorted(set(launched)) == ["a", "b", "c"]
-    assert not (cuda.synchronize.called or cuda.graph.called)
 
 
 class Scaled(torch.nn.Module):

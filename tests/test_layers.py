@@ -58,5 +58,5 @@ def test_who_may_name_a_dependency():
         return name[0] == "torch" and name[1:2] != ["ops"] and hidden
 
     assert files(lambda name: name[0] == "torch_mlir") == {"dialects/bindings"}
-    assert files(is_private) == {f"fxmlir/torch_internals/{n}" for n in ("__init__", "compilers")}
+    assert {file.rpartition("/")[0] for file in files(is_private)} == {"fxmlir/torch_internals"}
     assert not any(file.startswith("dialects/") for file in files(lambda name: name[0] == "torch"))

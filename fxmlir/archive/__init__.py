@@ -15,8 +15,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from fxmlir import torch_internals, torch_types
-from fxmlir.archive import container, exporting, manifest, mending, moving, streams
+from fxmlir import options, torch_internals, torch_types
+from fxmlir.archive import container, exporting, manifest, mending, moving, retargeting, streams
 from fxmlir.archive.manifest import FORMAT as FORMAT
 from fxmlir.archive.manifest import Manifest
 from fxmlir.dialects import errors, program
@@ -69,6 +69,7 @@ def save(module: GraphModule, file: streams.File) -> None:
         autocast=state,
         original=ops if ops and ops.can_be_saved else None,
         cuda_graphs=module.meta.get(replay.ENABLED, False),
+        options=module.meta.get(options.KEY),
     )
     extra = {manifest.NAME: contents.model_dump_json()}
     with streams.writing(file) as stream, ir_context():
@@ -132,8 +133,8 @@ def load(
 ) -> GraphModule:
     """Reads what `save` wrote, onto `device` if given. An archive is code: load only one you trust.
 
-    Nothing is fused again. Each kernel is compiled for this machine at its first call or, with
-    `warm`, now.
+    Each kernel is compiled for this machine at its first call or, with `warm`, now. Only a move
+    between a CPU and a GPU fuses the graph again.
     """
     streams.check(file, "read")
     path, target = streams.name_of(file), None if device is None else moving.resolve(device)
@@ -152,6 +153,9 @@ def load(
         module.meta[guarded.AUTOCAST] = contents.autocast
     if contents.original is not None:
         contents.original.attach(module)
+    module.meta[options.KEY] = retargeting.options_of(contents, module)
+    if move is not None and move.changes_kind:
+        module = retargeting.for_its_device(module)
     if warm:
         assert isinstance(module, CompiledModule)
         warming.warm(module, module.native_runs)

@@ -2,9 +2,10 @@
 
 import ast
 import copy
+import functools
 import inspect
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,16 @@ def _twin(module: Any, made: dict[int, Any]) -> Any:
             made[id(module)] = copies.shallow_copy(module)
             torch_internals.children(made[id(module)]).update(children)
     return made.get(id(module))
+
+
+def _with_forward(module: GraphModule, function: Callable[..., Any]) -> Any:
+    """A plain module with the same attributes. Export would trace a graph module's graph."""
+
+    @functools.wraps(type(module).forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return copies.shallow_copy(module, type("Original", (torch.nn.Module,), {"forward": forward}))
 
 
 def _example(value: Any, shapes: ShapesCollection, device: torch.device | None) -> Any:
@@ -92,16 +103,20 @@ def _give_blocks_a_result(exported: ExportedProgram) -> None:
             node.meta["val"] = None
 
 
-def export(module: GraphModule) -> ExportedProgram:
-    """The input guards are traced with the rest, so the ranges of sizes carry over."""
+def export(module: GraphModule, instead: Callable[..., Any] | None = None) -> ExportedProgram:
+    """The input guards are traced with the rest, so the ranges of sizes carry over.
+
+    `instead` is traced in the place of the module's `forward`, and takes the same arguments.
+    """
     module, shapes = _twin(module, {}), ShapesCollection()
     torch_internals.make_guards_thread_safe(module)  # so that it shares no patch with the original
     device = next((weight.device for weight in module.state_dict().values()), None)
     inputs = module.graph.find_nodes(op="placeholder")
     flat = [_example(node.meta.get("val"), shapes, device) for node in inputs]
     convention = torch_internals.CallingConvention(module.graph)
+    traced = module if instead is None else _with_forward(module, instead)
     with torch_internals.annotating_only_this_thread():
-        exported = torch.export.export(module, *convention.unflatten(flat), dynamic_shapes=shapes)
+        exported = torch.export.export(traced, *convention.unflatten(flat), dynamic_shapes=shapes)
     numbers = (torch_internals.example_size(node.meta.get("val")) for node in inputs)
     flat = [x if torch.is_tensor(x) else number for x, number in zip(flat, numbers, strict=True)]
     _keep_guards_of(module, flat, exported)

@@ -4,12 +4,14 @@ Whatever changes the manifest or the IR of kernels needs a new `FORMAT`. Every o
 load, so give a new field the default that describes them.
 """
 
+from typing import Any
+
 import pydantic
 
 from fxmlir.report import Report
 from fxmlir.runtime.original import Original
 
-FORMAT = 2
+FORMAT = 3
 NAME = "fxmlir.json"
 
 
@@ -24,6 +26,8 @@ class Manifest(_Version):
     autocast: dict[str, str] | None = None  # the state that it was traced under
     original: Original | None = None
     cuda_graphs: bool = False
+    # Since format 3:
+    options: dict[str, Any] | None = None  # of its fusion, as `Options.portable` gives them
 
 
 def parse(text: bytes, path: str) -> Manifest:

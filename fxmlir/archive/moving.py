@@ -62,6 +62,11 @@ class Move:
             )
         return cls(frozenset(sources), target) if sources - {target} else None
 
+    @property
+    def changes_kind(self) -> bool:
+        """Whether it goes between a CPU and a GPU."""
+        return {self.target.type, *(device.type for device in self.sources)} >= {"cpu", "cuda"}
+
     def device(self, device: str | torch.device) -> torch.device:
         return self.target if torch.device(device) in self.sources else torch.device(device)
 

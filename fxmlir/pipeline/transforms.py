@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch.fx import GraphModule
 
+from fxmlir import options as option_parsing
 from fxmlir.driver import Compilation
 from fxmlir.frontend import effects, modes
 from fxmlir.options import Options
@@ -40,6 +41,7 @@ def fuse(compilation: Compilation, root: GraphModule, path: str, options: Option
     compilation.rewrite(root, path, "split-ops", options, may_split)
     fused, report = compilation.fuse(root, path, options)
     fused.meta[REPORT] = report = report + weights + training
+    fused.meta[option_parsing.KEY] = options.portable
     if options.cuda_graphs:
         fused.meta[replay.ENABLED] = True
     return fused, TransformInfo(num_matches=len(report.calls), report=report)

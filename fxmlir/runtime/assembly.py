@@ -107,14 +107,13 @@ class Assembly:
     conditions: list[Size] = field(default_factory=list)
     slots: list[list[Size]] = field(default_factory=list)
     allocations: Counter[Tensor] = field(default_factory=Counter)
-    has_library_steps: bool = False  # which allocate for themselves
+    library_nodes: list[Node] = field(default_factory=list)  # which allocate for themselves
+    random_nodes: list[Node] = field(default_factory=list)
     kernels: dict[KernelCall, None] = field(default_factory=dict)
     packed: dict[Packed, None] = field(default_factory=dict)  # each of one of the run's operands
     product_dtypes: set[DType] = field(default_factory=set)
     written: set[int] = field(default_factory=set)  # the positions of such tensor operands
     written_by_kernels: set[int] = field(default_factory=set)
-    with_gaps_or_repeats: set[int] = field(default_factory=set)
-    has_fresh_results: bool = True  # each is dense, and overlaps no operand or other result
 
 
 _reach = functools.lru_cache(maxsize=1 << 12)(plan.reach)
@@ -226,8 +225,6 @@ class _Assembler:
             self.define(value, Place(block, block.type), born=-1)
             self.emit("borrow", block.handle.address, OPERANDS, position)
             self.check(value, block)
-            if not block.type.is_dense:
-                self.out.with_gaps_or_repeats.add(position)
             taken += [(value, block)] * (value in dispatched or value in given_up)
         for value, block in taken:
             self.make_handle(self.place(value), handle := self.program.handles())
@@ -349,7 +346,11 @@ class _Assembler:
                     self.emit("torch_list_push_back", target, cell)
 
     def library(self, step: ir.Operation) -> None:
-        operands, self.out.has_library_steps = list(step.operands), True
+        operands = list(step.operands)
+        node = self.nodes[native.node_of(step)]
+        self.out.library_nodes.append(node)
+        if attributes.get(step, native.EFFECT) == native.RANDOM:
+            self.out.random_nodes.append(node)
         if plan.callee(step).startswith("aten."):
             call = arguments.call_of(plan.callee(step), step, list(map(types.type_of, operands)))
         else:
@@ -403,20 +404,12 @@ class _Assembler:
                 self.emit("release", block.handle.address)
 
     def finish(self, step: ir.Operation) -> None:
-        seen: set[Block] = set()
         for value in step.operands:
             if isinstance(place := self.values[value].place, SymInt):
                 self.out.integer_results.append(place.value)
                 continue
             if place.block.handle != self.results[value]:
                 self.make_view(place, self.results[value])
-            if (
-                self.operands_behind([value])
-                or seen & self.origins[value]
-                or not place.type.is_dense
-            ):
-                self.out.has_fresh_results = False
-            seen |= self.origins[value]
 
     def last_to_need_arena(self) -> int:
         """A kernel may need it for scratch."""

@@ -54,7 +54,7 @@ class Binding:
         self.launches = {call: self.bind_kernel(call) for call in run.kernels}
         self.lay_out_arena()
         has_one_block = memory.malloc_will_do(run.allocations, self.sizes)
-        self.uses_pool = run.has_library_steps or not has_one_block
+        self.uses_pool = bool(run.library_nodes) or not has_one_block
         self.integer_results = concrete(tuple(run.integer_results), self.sizes)
         self.execute = executor.runner(run.program.frame(self.look_up))
 

@@ -58,7 +58,7 @@ class _Kind:
     matches: Callable[..., bool]
     device: torch.device | None = None  # None if they run in Python
     is_tracked: bool = False  # whether any tensor requires grad
-    cuda: replay.Cuda | None = None  # if they are replayed
+    is_replayed: bool = False
     only_executes: bool = False  # whether nothing is to be done around the native call
     bindings: dict[tuple[int, ...], Binding | None] = field(default_factory=dict)
 
@@ -87,7 +87,7 @@ class RunSite:
     @property
     def is_repeatable(self) -> bool:
         """Whether a call that stops halfway can simply be made again."""
-        return not (self.assembly.written or self.assembly.has_library_steps)
+        return not (self.assembly.written or self.assembly.library_nodes)
 
     def call(
         self, integers: tuple[int, ...], tensors: list[Any], test: Callable[..., bool] | None = None
@@ -137,8 +137,10 @@ class RunSite:
         if written := self.assembly.written_by_kernels:
             torch.autograd.graph.increment_version(map(tensors.__getitem__, written))
         with binding.on_its_device():
-            replayed = kind.cuda and self.replays.call(kind.cuda, binding, tensors)
-            results = binding.execute(tensors) if replayed is None else replayed
+            if kind.is_replayed:
+                results = self.replays.call(binding, tensors)
+            else:
+                results = binding.execute(tensors)
         return results + binding.integer_results if type(results) is tuple else results
 
     def _identify(self, tensors: Sequence[Any]) -> _Kind:
@@ -157,9 +159,10 @@ class RunSite:
         if not self._can_run_on(device):
             return _Kind(matches)
         # `meta` is read only now, since a deep copy sets that last.
-        cuda = replay.graphs_on(device) if self.module.meta.get(replay.ENABLED) else None
-        has_more = cuda or device.type != "cpu" or run.written_by_kernels or run.integer_results
-        return _Kind(matches, device, any(x.requires_grad for x in tensors), cuda, not has_more)
+        is_replayed = device.type == "cuda" and self.module.meta.get(replay.ENABLED, False)
+        is_tracked = any(x.requires_grad for x in tensors)
+        has_more = device.type != "cpu" or run.written_by_kernels or run.integer_results
+        return _Kind(matches, device, is_tracked, is_replayed, not has_more)
 
     def _can_run_on(self, device: torch.device) -> bool:
         """A product that is given its result's memory is not seen by autocast."""

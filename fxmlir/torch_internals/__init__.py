@@ -1,6 +1,6 @@
 """Every private name of torch that fxmlir uses, so that a new release breaks one package.
 
-Those of AOTAutograd and Inductor are in `compilers`.
+Those of AOTAutograd and Inductor are in `compilers`, and those of CUDA in `cuda`.
 """
 
 import contextlib
@@ -33,6 +33,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 tree_map, tree_leaves, tree_flatten = _pytree.tree_map, _pytree.tree_leaves, _pytree.tree_flatten
 without_dispatch_modes = _disable_current_modes
+without_function_modes = torch._C.DisableTorchFunction
 is_profiling = torch._C._autograd._profiler_enabled
 below_autograd = torch._C._AutoDispatchBelowAutograd
 python_dispatcher = enable_python_dispatcher  # which C++ kernels need for symbolic sizes
@@ -164,11 +165,6 @@ def without_bases(inputs: Any) -> Any:
     return tree_map(lambda x: detached.get(id(x), x), inputs) if detached else inputs
 
 
-def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources))
-
-
 def stamp(tensor: torch.Tensor) -> tuple[int, int]:
     """Differs after a visible change. A write to `.data` or to an inference tensor is unseen."""
     return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()
@@ -180,11 +176,6 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def storage_users(storage: torch.UntypedStorage) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata))
-
-
-def cuda_state() -> tuple[Callable[[], int], Callable[[int], int]]:
-    """Functions that give the current device, and the handle of a device's current stream."""
-    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
 
 def sympy_of(size: torch.SymInt) -> Any:

@@ -24,10 +24,15 @@ def all_steps(place: Place) -> list[Step]:
         functions[f"pattern {name}"] = functools.partial(probes.pattern, name)
     for name in probes.MODELS:
         functions[f"model {name}"] = functools.partial(probes.model, name)
+    functions["frozen quantised model"] = probes.frozen_quantised
+    functions["scatters"] = probes.scatters
+    functions["float8"] = probes.float8
     functions["training step"] = probes.training
     functions["threads"] = probes.threads
     functions["streams"] = probes.streams
     functions["graph capture"] = probes.graph_capture
+    functions["CUDA graphs"] = probes.cuda_graphs
+    functions["moved archive"] = probes.moved_archive
     for name in _TIMED:
         functions[f"speed of {name}"] = functools.partial(probes.speed, name)
     return [Step(name, functools.partial(f, place), _LIMIT) for name, f in functions.items()]

@@ -1,7 +1,10 @@
 """The steps of `fxmlir check`. Each raises if something is wrong, and returns what it saw."""
 
 import copy
+import gc
+import io
 import platform
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -183,6 +186,95 @@ def graph_capture(place: Place) -> str:
         graph.replay()
         _require_equal(found, function(x))
     return "a captured call replays on new values"
+
+
+def cuda_graphs(place: Place) -> str:
+    place.require_gpu()
+    torch.manual_seed(0)
+    module, (x, _), _ = _encoder()
+    module = module.to(place.device).eval()
+    x = x.to(place.device)
+    with torch.no_grad(), timing.without_tf32(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*without a CUDA graph")
+        modules = [place.compile(module, (x,), cuda_graphs=True) for _ in range(2)]
+        while modules:
+            for fast in modules * (_CALLS - 1):
+                x = torch.randn_like(x)
+                timing.require_agreement("a replay", fast(x), module(x), 1e-4)
+            del modules[0]
+            gc.collect()
+            torch.cuda.empty_cache()
+    return "two modules replay with cuda_graphs=True, and one outlives the other"
+
+
+def moved_archive(place: Place) -> str:
+    place.require_gpu()
+    torch.manual_seed(0)
+    module, (x, _), _ = _encoder()
+    with torch.no_grad(), timing.without_tf32():
+        expected = module.eval()(x)
+        for freeze in (False, True):
+            stream = io.BytesIO()
+            fxmlir.save(fxmlir.compile(module, (x,), freeze=freeze, strict=True), stream)
+            loaded = fxmlir.load(io.BytesIO(stream.getvalue()), place.device)
+            if loaded.meta["fxmlir_report"].host_steps:
+                raise RuntimeError("the moved module is not one native call")
+            found = loaded(x.to(place.device)).cpu()
+            timing.require_agreement("the moved module", found, expected, 1e-4)
+    return "saved on the CPU, frozen and not, and loaded on the GPU"
+
+
+class _Quantised(nn.Module):
+    """A linear layer whose weight is codes of so many bits, with a scale for each group of 32."""
+
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(self, bits: int) -> None:
+        super().__init__()
+        limit = 1 << bits - 1
+        self.register_buffer("codes", torch.randint(-limit, limit, (128, 128), dtype=torch.int8))
+        self.register_buffer("scales", torch.rand(128, 4, 1) / (8 * limit))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.codes.to(x.dtype).unflatten(1, (-1, 32)) * self.scales
+        return nn.functional.linear(x, weight.flatten(1))
+
+
+def frozen_quantised(place: Place) -> str:
+    torch.manual_seed(0)
+    layers = nn.RMSNorm(128), _Quantised(8), nn.SiLU(), _Quantised(4)
+    module = nn.Sequential(*layers).to(place.device).eval()
+    x = torch.randn(2, 128, device=place.device)
+    with torch.no_grad():
+        report = _against_eager(place, module, [(x,)], 1e-4, freeze=True)
+    if report.native:
+        raise RuntimeError(f"{report.native[0].op} is not fused")
+    return "products with int8 and int4 weights are kernels, with eager's answer"
+
+
+def scatters(place: Place) -> str:
+    def update(cache: Tensor, rows: Tensor, x: Tensor, bins: Tensor) -> tuple[Tensor, ...]:
+        counts = torch.zeros(_ROWS, 8, device=x.device).scatter_add(1, bins, x.round())
+        return cache.index_copy(0, rows, x * 2), counts
+
+    torch.manual_seed(0)
+    inputs = torch.randn(64, 40), torch.randperm(64)[:_ROWS], torch.randn(_ROWS, 40) * 9
+    given = [x.to(place.device) for x in (*inputs, torch.randint(8, (_ROWS, 40)))]
+    _against_eager(place, update, [given], 0)
+    return "a copy to rows and a sum into bins have eager's values"
+
+
+def float8(place: Place) -> str:
+    every = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(torch.bfloat16)
+    x = every.to(place.device)
+
+    def convert(x: Tensor) -> list[Tensor]:
+        return [x.to(dtype).float() for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
+
+    found = place.compile(convert, (x,))(x)
+    torch.testing.assert_close(found, convert(x), rtol=0, atol=0, equal_nan=True)
+    return "every bfloat16 rounds to e4m3 and e5m2 as in eager"
 
 
 def speed(name: str, place: Place) -> str:

@@ -16,6 +16,7 @@ import triton
 
 from fxmlir import files
 from fxmlir.backends.interface import Launch, NativeLaunch, Program
+from fxmlir.backends.triton import capture
 from fxmlir.backends.triton.programs import GpuProgram, Variant
 from fxmlir.backends.triton.tuning import CANDIDATES
 
@@ -35,15 +36,9 @@ def _record(name: str, sizes: Mapping[str, int], device: torch.device) -> Path:
 
 def _time(launch: Launch, addresses: bytes) -> float:
     """On the current stream, under a CUDA graph, so that Python's cost hides no difference."""
-    graph = torch.cuda.CUDAGraph()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # Not `torch.cuda.graph`: it waits for the whole device, which ends another thread's capture.
-    graph.capture_begin(capture_error_mode="thread_local")
-    try:
-        for _ in range(_REPEATS):
-            launch(addresses)
-    finally:
-        graph.capture_end()
+    graph, _ = capture.current().capture(lambda: [launch(addresses) for _ in range(_REPEATS)])
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     graph.replay()
     start.record()
     graph.replay()
@@ -52,11 +47,8 @@ def _time(launch: Launch, addresses: bytes) -> float:
     return float(start.elapsed_time(end))
 
 
-def fastest(launches: Mapping[str, Launch], device: torch.device, addresses: bytes) -> str:
-    """Times them on a stream of their own, once the work that makes their inputs is done."""
-    stream = torch.cuda.Stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with _timing, torch.cuda.device(device), torch.cuda.stream(stream):
+def _fastest(launches: Mapping[str, Launch], device: torch.device, addresses: bytes) -> str:
+    with _timing, torch.cuda.device(device):
         return min(launches, key=lambda name: _time(launches[name], addresses))
 
 
@@ -95,7 +87,7 @@ def bind(
         with torch.cuda.device(device):
             if torch.cuda.is_current_stream_capturing():
                 return program.bind(sizes, device), False
-        choice = fastest({choice: bound(choice) for choice in _CHOICES}, device, addresses)
+        choice = _fastest({choice: bound(choice) for choice in _CHOICES}, device, addresses)
         try:
             record.parent.mkdir(parents=True, exist_ok=True)
             files.write(record, choice)

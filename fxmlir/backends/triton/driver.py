@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from fxmlir import torch_internals
 from fxmlir.backends import executor
 from fxmlir.backends.executor import symbols
 from fxmlir.backends.interface import Launch, NativeLaunch
+from fxmlir.torch_internals import cuda as torch_cuda
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
@@ -90,7 +90,7 @@ class Gpu:
 
 @functools.cache
 def gpu(index: int) -> Gpu:
-    return Gpu(index, ctypes.CDLL("libcuda.so.1"), *torch_internals.cuda_state())
+    return Gpu(index, ctypes.CDLL("libcuda.so.1"), *torch_cuda.state())
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""A stand-in for two GPUs. `run.py` says how to use it."""

@@ -1,0 +1,154 @@
+"""Allocation, streams, devices, capture and autotuning, through torch's CUDA build."""
+
+import ctypes
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, build, natively, needs_cuda_host
+from stand_in import library
+
+import fxmlir
+from fxmlir.tools import check
+
+pytestmark = needs_cuda_host
+needs_stand_in = pytest.mark.skipif(not library.IS_PRESENT, reason="it reads the stand-in's log")
+
+
+def block(x, w):
+    hidden = F.rms_norm(x + 1, x.shape[-1:]) @ w
+    return F.silu(hidden).log_softmax(0), hidden.sum()
+
+
+def inputs():
+    return torch.randn(120, 256, device="cuda"), torch.randn(256, 256, device="cuda") / 256
+
+
+def test_capture_and_replay():
+    x, w = inputs()
+    fast, graph = build(block, (x, w), "cuda", native=["matmul"]), torch.cuda.CUDAGraph()
+    block(x, w)  # cuBLAS cannot start up under capture, but our first launch can
+    with natively(), torch.cuda.graph(graph):
+        results = fast(x, w)
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert_same(results, fast(x, w), exact=True)
+        assert_same(results[0], block(x, w)[0])
+
+
+def test_the_arena_is_torchs_and_is_given_back():
+    x, w = inputs()
+    fast = build(lambda x, w: block(block(x, w)[0], w), (x, w), "cuda", native=["matmul"])
+    fast(x, w)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with natively():
+        fast(x, w)
+    assert torch.cuda.max_memory_allocated() >= before + 2 * x.nbytes
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_call_from_a_new_thread():
+    x = torch.randn(1000, device="cuda")
+    fast, results = build(lambda x: x * 2, (x,), "cuda"), []
+    fast(x)
+    thread = threading.Thread(target=lambda: results.append(fast(x)))
+    thread.start()
+    thread.join()
+    assert torch.equal(results[0], x * 2)
+
+
+def test_autotuning_is_remembered_and_never_runs_under_capture(tmp_path, monkeypatch):
+    monkeypatch.setenv("FXMLIR_CACHE_DIR", str(tmp_path))
+    x = torch.randn(1 << 12, device="cuda")
+    fast = build(lambda x: x * 2 + 1, (x,), "cuda", autotune=True)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        fast(x)
+    assert not list(tmp_path.iterdir())
+    assert torch.equal(fast(x), x * 2 + 1)
+    (record,) = tmp_path.iterdir()
+    written = record.stat().st_mtime_ns
+    assert torch.equal(build(lambda x: x * 2 + 1, (x,), "cuda", autotune=True)(x), x * 2 + 1)
+    assert record.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_autotuning_beside_a_thread_that_allocates(last, tmp_path, monkeypatch):
+    """On the first GPU and on the last. A new block ends a capture in the mode "global"."""
+    monkeypatch.setenv("FXMLIR_CACHE_DIR", str(tmp_path))
+    x = torch.randn(1 << 12, device=f"cuda:{(torch.cuda.device_count() - 1) * last}")
+    fast, held = fxmlir.compile(lambda x: x * 3 + 1, (x,), autotune=True, strict=True), []
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(fast, x)
+        while not wait([result], timeout=0.005).done and len(held) < 200:
+            held.append(torch.empty(4 << 20, dtype=torch.int8, device=x.device))
+    assert torch.equal(result.result(), x * 3 + 1)
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_cpu_tensor_beside_gpu_tensors_is_named():
+    x = torch.randn(8, device="cuda")
+    with pytest.raises(RuntimeError, match=r"argument 1 \('b'\) is on cpu"):
+        build(lambda a, b: a + b, (x, x + 1), "cuda")(x, x.cpu())
+
+
+@needs_stand_in
+def test_a_call_is_on_the_current_stream_and_never_waits():
+    x, w = inputs()
+    fast, side = build(block, (x, w), "cuda", native=["matmul"]), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        fast(x, w)
+        library.take_log()
+        with natively():
+            fast(x, w)
+    calls = library.take_log()
+    assert {call.split()[0] for call in calls} >= {"cuLaunchKernelEx", "cublas"}
+    assert all(call.endswith(f"on stream {side.cuda_stream:#x}") for call in calls)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_one_module_on_two_devices(cuda_graphs):
+    fast = build(block, inputs(), "cuda", native=["matmul"], cuda_graphs=cuda_graphs)
+    for device in ["cuda:1", "cuda:0"] * 3:
+        x, w = (x.to(device) for x in inputs())
+        with natively():
+            found = fast(x, w)
+        assert_same(found, block(x, w), atol=1e-3, rtol=1e-3)
+        assert torch.cuda.current_device() == 0
+
+
+@needs_stand_in
+@pytest.mark.expects_fault
+def test_the_stand_in_sees_freed_memory_and_illegal_calls():
+    x, w = inputs()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x @ w  # which allocates the stream's workspace
+        graph.capture_begin()
+        x @ w
+        graph.capture_end()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    with pytest.raises(RuntimeError):
+        graph.replay()
+    stream = ctypes.c_void_p()
+    library.cuda.cudaStreamCreate(ctypes.byref(stream))
+    library.cuda.cudaStreamBeginCapture(stream, 0)
+    assert library.cuda.cudaFree(None)
+    assert library.cuda.cudaStreamEndCapture(stream, ctypes.byref(ctypes.c_void_p()))
+    library.cuda.cudaGetLastError()
+    library.take_log()
+    assert library.faults == [
+        "fault: cublas uses memory that has been freed",
+        "fault: cudaFree is illegal during a capture",
+    ]
+
+
+@pytest.mark.parametrize("name", ["CUDA graphs", "scatters", "frozen quantised model"])
+def test_steps_of_the_check(name):
+    (step,) = (step for step in check.all_steps(check.Place("cuda")) if step.name == name)
+    assert step.function()
