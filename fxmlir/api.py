@@ -1,23 +1,22 @@
 """`fuse` and `compile`."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fxmlir import options as option_parsing
 from fxmlir import pipeline as pipelines
-from fxmlir import torch_internals
+from fxmlir import tracing
 from fxmlir.dialects.context import ir_context
 from fxmlir.driver import Compilation
-from fxmlir.frontend import strides
 from fxmlir.pipeline import transforms as own_transforms
 from fxmlir.report import TransformInfo
+from fxmlir.runtime import preconditions, source
 from fxmlir.runtime.module import lean
+from fxmlir.tracing.wrapping import as_module as as_module
 
 
 def fuse(
@@ -30,7 +29,7 @@ def fuse(
     """
     parsed = option_parsing.parse(options)
     if isinstance(graph_module, ExportedProgram):
-        graph_module = graph_module.module()
+        graph_module = preconditions.module_of(graph_module)
     if not isinstance(graph_module, GraphModule):
         raise TypeError(
             f"fuse takes a torch.fx.GraphModule or an ExportedProgram, not a "
@@ -59,17 +58,25 @@ def compile(
     of its transforms, or adds others to it.
     """
     steps = pipelines.for_options(options, transforms, pipeline)
+    strict = pipelines.fusion_options(steps, options).strict
     with ir_context():  # for its lock: export keeps its modes and patches in globals
-        if not isinstance(module, ExportedProgram):
-            module = _export(module, args, kwargs, dynamic_shapes)
-        elif dynamic_shapes is not None:
-            raise TypeError(
-                "an ExportedProgram has its sizes already; give dynamic_shapes to its export"
-            )
-        return lean(steps.run(module)[0], strict=pipelines.fusion_options(steps, options).strict)
+        if isinstance(module, ExportedProgram):
+            if dynamic_shapes is not None:
+                raise TypeError(
+                    "an ExportedProgram has its sizes already; give dynamic_shapes to its export"
+                )
+            return lean(steps.run(module)[0], strict=strict)
+        traced = tracing.trace(module, _checked_inputs(module, args, kwargs), dynamic_shapes)
+        fused = steps.run(traced.program)[0]
+        default_dtype = preconditions.of(fused).default_dtype
+        fused.meta[preconditions.KEY] = replace(traced.preconditions, default_dtype=default_dtype)
+        result = lean(fused, strict=strict, is_training=traced.is_training)
+    if traced.roots:
+        result.meta[source.KEY] = source.Source(result, traced.roots, traced.used)
+    return result
 
 
-def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+def _checked_inputs(module: Any, args: Any, kwargs: Any) -> tracing.Inputs:
     if not callable(module):
         raise TypeError(
             "compile takes a module, a function or an ExportedProgram, "
@@ -81,22 +88,4 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Exporte
         raise TypeError(
             f"args must be a tuple, not a {type(args).__name__}; write (x,) for one input"
         )
-    wrapped = module if isinstance(module, torch.nn.Module) else as_module(module)
-    inputs = tuple(args or ()), dict(kwargs or {})
-    if isinstance(dynamic_shapes, Mapping | Sequence):  # the other forms know the very tensors
-        inputs = torch_internals.without_bases(inputs)
-    with torch_internals.annotating_only_this_thread(), strides.KeepContiguous():
-        return torch.export.export(wrapped, *inputs, dynamic_shapes=dynamic_shapes)
-
-
-def as_module(function: Any) -> torch.nn.Module:
-    module = torch.nn.Module()
-    module.forward = function
-    if isinstance(function, FunctionType):  # export records the lines only of a `forward`
-        code = function.__code__.replace(co_name="forward")
-        twin = FunctionType(
-            code, function.__globals__, None, function.__defaults__, function.__closure__
-        )
-        twin.__kwdefaults__ = function.__kwdefaults__
-        module.forward = functools.update_wrapper(twin, function)
-    return module
+    return tuple(args or ()), dict(kwargs or {})

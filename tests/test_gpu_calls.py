@@ -169,7 +169,7 @@ def test_every_tile_that_autotuning_tries_gives_the_same_bits():
     x = randn(3001).bfloat16()
     fast = check(lambda x: x * x + 1, x, target="simulate", exact=True)
     kernel = kernels.named(report_of(fast).calls[0].kernel)
-    program = kernel.program(SIMULATE, frozenset(), {})
+    program = kernel.code().program(SIMULATE, frozenset(), {})
     for tuning in CANDIDATES:
         variant, result = dataclasses.replace(program.variant({}), tuning=tuning), x * 0
         program.bind_variant(variant, {}, x.device)(words([x.data_ptr(), result.data_ptr()]))

@@ -14,7 +14,7 @@ LAYERS = [
     {"runtime"},
     {"diagnosis"},
     {"driver"},
-    {"pipeline"},
+    {"pipeline", "tracing"},
     {"api", "archive", "dynamo"},
     {"profiling"},
     {"__init__"},

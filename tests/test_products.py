@@ -251,7 +251,7 @@ def test_a_dynamic_row_count_chooses_at_run_time(dtype, example, name):
     for rows in (1, 2, 3, 9, 32, 33, 70, 1):
         with natively():
             assert_as_accurate(fast, layer, (x[:, :rows].clone(), *held))
-        program = kernel_of(fast).program(HERE, frozenset(), {"s0": rows})
+        program = kernel_of(fast).code().program(HERE, frozenset(), {"s0": rows})
         assert ("aoti_torch" in program.listings()["vector.mlir"]) == (rows > 32)
     assert torch.equal(fast(x[:, :1].clone(), *held), fast(x[:, :9].clone(), *held)[:, :1])
     assert fast(x[:, :0].clone(), *held).shape == (1, 0, 40)

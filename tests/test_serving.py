@@ -155,7 +155,7 @@ def test_warm_leaves_nothing_to_compile_or_pack_and_runs_nothing(freeze, rows, m
         build(model, (randn(rows, 256),), native=None, freeze=freeze, dynamic_shapes=shapes)
     )
     for kernel in kernels._kernels.values():  # as in a new process
-        monkeypatch.setattr(kernel, "_programs", {})
+        monkeypatch.setattr(kernel, "_code", lambda: None)
     generator = torch.get_rng_state()
     loaded = fxmlir.load(io.BytesIO(data), warm=True)
     assert loaded.calls == 0 and torch.equal(torch.get_rng_state(), generator)

@@ -104,7 +104,7 @@ def test_no_name_that_the_compiler_makes_up_can_be_a_symbol(run):
     fast = build(f, inputs, "interpret", dynamic_shapes=({0: Dim.DYNAMIC}, None, None, None))
     used = set()
     for made in map(kernels.named, report_of(fast).by_kernel()):
-        compiled = made.program(INTERPRET, frozenset(), {})
+        compiled = made.code().program(INTERPRET, frozenset(), {})
         nodes = ast.walk(ast.parse(compiled.listings()["py"]))
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
         names |= {argument.name for argument in made.op._schema.arguments}

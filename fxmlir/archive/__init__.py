@@ -8,6 +8,7 @@ of `ir_context`.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar, cast
 
@@ -16,7 +17,16 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fxmlir import options, torch_internals, torch_types
-from fxmlir.archive import container, exporting, manifest, mending, moving, retargeting, streams
+from fxmlir.archive import (
+    container,
+    exporting,
+    manifest,
+    mending,
+    migrations,
+    moving,
+    retargeting,
+    streams,
+)
 from fxmlir.archive.manifest import FORMAT as FORMAT
 from fxmlir.archive.manifest import Manifest
 from fxmlir.dialects import errors, program
@@ -24,7 +34,16 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
 from fxmlir.frontend import autocast
 from fxmlir.report import REPORT, Report
-from fxmlir.runtime import frozen, guarded, kernels, original, replay, warming
+from fxmlir.runtime import (
+    frozen,
+    guarded,
+    kernels,
+    original,
+    preconditions,
+    replay,
+    warming,
+    weights,
+)
 from fxmlir.runtime.module import CompiledModule, lean
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,12 +59,6 @@ def _also_as_path(function: F) -> F:
     return cast(F, call)
 
 
-def _kernels_called(root: GraphModule) -> list[str]:
-    graphs = (part.graph for part in root.modules() if isinstance(part, GraphModule))
-    called = {kernels.behind(node.target): None for graph in graphs for node in graph.nodes}
-    return [kernel.text for kernel in called if kernel is not None]
-
-
 @_also_as_path
 def save(module: GraphModule, file: streams.File) -> None:
     """Writes a fused module with its weights. If that fails, what was at a path is still there.
@@ -58,18 +71,20 @@ def save(module: GraphModule, file: streams.File) -> None:
             f"not a {type(module).__name__}"
         )
     streams.check(file, "write")
-    frozen.check(module)
+    guarded.bring_up_to_date(module)
     state, ops = module.meta.get(guarded.AUTOCAST), original.find(module)
     with ir_context(), torch_internals.autocast_as(autocast.current() if state is None else state):
         exported = exporting.export(module)
     contents = Manifest(
         format=FORMAT,
-        kernels=_kernels_called(exported.graph_module),
+        kernels=[kernel.text for kernel in kernels.called_by(exported.graph_module)],
         report=module.meta.get(REPORT, Report()),
         autocast=state,
         original=ops if ops and ops.can_be_saved else None,
         cuda_graphs=module.meta.get(replay.ENABLED, False),
         options=module.meta.get(options.KEY),
+        preconditions=preconditions.of(module),
+        folded={watch.folder: watch.kept for watch in frozen.watches(module) if watch.kept},
     )
     extra = {manifest.NAME: contents.model_dump_json()}
     with streams.writing(file) as stream, ir_context():
@@ -84,6 +99,8 @@ def _register_kernels(contents: Manifest, path: str) -> dict[str, str]:
             parsed = ir.Module.parse(text)
             (function,) = program.kernels(parsed.operation)
             stored, name = program.name_of(function), kernels.register(function).signature.name
+        except MemoryError:
+            raise
         except Exception as error:
             raise ValueError(f"{path} has an invalid kernel: {errors.describe(error)}") from error
         if name != stored:
@@ -91,25 +108,34 @@ def _register_kernels(contents: Manifest, path: str) -> dict[str, str]:
     return renamed
 
 
-def _copy_single_bytes(exported: ExportedProgram) -> None:
-    """Torch 2.11 leaves a weight in a `bytes`, and Python has only one of each of length 1."""
+def _own_memory(exported: ExportedProgram, contents: Manifest) -> None:
+    """Torch leaves each weight in a `bytes`. Those that cannot stay there are copied.
+
+    A write to a `bytes` cannot be noticed cheaply, which a frozen module needs. And Python has only
+    one `bytes` of each of length 1.
+    """
+    is_frozen = contents.folded or any(node.kwargs.get("frozen") for node in exported.graph.nodes)
+    by_storage = defaultdict(list)
     held: list[Any] = [*exported.state_dict.values(), *exported.constants.values()]
-    weights = filter(torch_types.is_ordinary, held)
-    tiny = [
-        (w, torch_internals.storage_id(w)) for w in weights if w.untyped_storage().nbytes() == 1
-    ]
-    copies = {key: weight.untyped_storage().clone() for weight, key in tiny}
-    for weight, key in tiny:
-        weight.data = weight.new_empty(0).set_(copies[key], 0, weight.shape, weight.stride())
+    for weight in filter(torch_types.is_ordinary, held):
+        if (is_frozen and weight.is_cpu) or weight.untyped_storage().nbytes() == 1:
+            by_storage[torch_internals.storage_id(weight)].append(weight)
+    for alike in by_storage.values():
+        copy = alike[0].untyped_storage().clone()
+        for weight in alike:
+            layout = weight.storage_offset(), weight.shape, weight.stride()
+            weight.data = weight.new_empty(0).set_(copy, *layout)
 
 
-def _load_module(stream: BinaryIO, path: str) -> GraphModule:
+def _load_module(stream: BinaryIO, path: str, contents: Manifest) -> GraphModule:
     try:
         stream.seek(0)
         exported = torch_internals.load_exported(stream)
-        _copy_single_bytes(exported)
+        _own_memory(exported, contents)
         return exported.module()
     except Exception as error:
+        if errors.is_out_of_memory(error):
+            raise
         raise ValueError(
             f"torch {torch.__version__} cannot load {path}: {error.__cause__ or error}\n"
             "note: import whatever defines its custom ops and its input and output classes first, "
@@ -145,15 +171,16 @@ def load(
         with ir_context():
             renamed = _register_kernels(contents, path)
             with mending.mended(stream, path, renamed, move) as readable:
-                module = _load_module(readable, path)
+                module = _load_module(readable, path, contents)
             module.meta[REPORT] = mending.with_new_names(contents.report, renamed)
             module.meta[replay.ENABLED] = contents.cuda_graphs
+            module.meta[kernels.CODE] = [kernel.code() for kernel in kernels.called_by(module)]
+            migrations.complete(module, contents)
             module = lean(module, strict=False)
-    if contents.autocast is not None:
-        module.meta[guarded.AUTOCAST] = contents.autocast
+    for folder, paths in contents.folded.items():
+        frozen.add_watch(module, weights.find(module, paths), folder)
     if contents.original is not None:
         contents.original.attach(module)
-    module.meta[options.KEY] = retargeting.options_of(contents, module)
     if move is not None and move.changes_kind:
         module = retargeting.for_its_device(module)
     if warm:

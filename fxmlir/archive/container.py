@@ -13,10 +13,12 @@ from fxmlir.dialects import errors
 
 @contextlib.contextmanager
 def opened(stream: BinaryIO, path: str) -> Iterator[zipfile.ZipFile]:
-    """Any failure within it is a ValueError. A damaged header can raise almost anything."""
+    """A failure within it is a ValueError, since a damaged header can raise almost anything."""
     try:
         with zipfile.ZipFile(stream) as archive:
             yield archive
+    except MemoryError:
+        raise
     except Exception as error:
         raise ValueError(
             f"{path} is truncated, damaged or not an fxmlir archive: {errors.describe(error)}"

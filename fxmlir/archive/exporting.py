@@ -88,10 +88,27 @@ def _keep_guards_of(module: GraphModule, inputs: Sequence[Any], exported: Export
     may_branch = any(_may_branch(node) for graph in graphs for node in graph.nodes)
     is_replaced = (_LAYOUT if may_branch else _LAYOUT_OR_SIZE).search
     parameters = inspect.signature(module.forward).parameters
-    own = filter(is_replaced, torch_internals.input_conditions(module, inputs))
+    conditions = (text for text, _ in torch_internals.input_conditions(module, inputs))
+    own = filter(is_replaced, conditions)
     guards = torch_internals.guards_of(exported)
     guards[:] = [guard for guard in guards if not is_replaced(guard)]
     guards.extend(_as_guard(condition, parameters) for condition in dict.fromkeys(own))
+    if not may_branch:
+        _keep_ranges_of(list(module.graph.find_nodes(op="placeholder")), exported)
+
+
+def _keep_ranges_of(inputs: Sequence[Node], exported: ExportedProgram) -> None:
+    """Tracing raises the least size of an input, so that no size computed from it is 1."""
+    new_inputs = exported.graph.find_nodes(op="placeholder")[-len(inputs) :]
+    for old, new in zip(inputs, new_inputs, strict=False):
+        shapes = (getattr(node.meta.get("val"), "shape", ()) for node in (old, new))
+        for before, after in zip(*shapes, strict=True):
+            if isinstance(before, torch.SymInt) and isinstance(after, torch.SymInt):
+                least = torch_internals.symbol_facts(before, torch_internals.sympy_of(before))[0]
+                ranges = exported.range_constraints
+                traced = ranges.get(symbol := torch_internals.sympy_of(after))
+                if least is not None and traced is not None and traced.lower > max(least, 2):
+                    ranges[symbol] = type(traced)(max(least, 2), traced.upper)
 
 
 def _give_blocks_a_result(exported: ExportedProgram) -> None:

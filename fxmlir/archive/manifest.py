@@ -10,6 +10,7 @@ import pydantic
 
 from fxmlir.report import Report
 from fxmlir.runtime.original import Original
+from fxmlir.runtime.preconditions import Preconditions
 
 FORMAT = 3
 NAME = "fxmlir.json"
@@ -28,6 +29,8 @@ class Manifest(_Version):
     cuda_graphs: bool = False
     # Since format 3:
     options: dict[str, Any] | None = None  # of its fusion, as `Options.portable` gives them
+    preconditions: Preconditions | None = None
+    folded: dict[str, list[str]] = {}  # the weights that it holds and has made others of, by what
 
 
 def parse(text: bytes, path: str) -> Manifest:

@@ -19,35 +19,15 @@ from torch.fx import GraphModule, Node
 
 from fxmlir import api, options, torch_internals, torch_types
 from fxmlir.archive import exporting
-from fxmlir.archive.manifest import Manifest
 from fxmlir.dialects import errors
 from fxmlir.dialects.context import ir_context
 from fxmlir.frontend import effects
 from fxmlir.report import REPORT
-from fxmlir.runtime import guarded, original
+from fxmlir.runtime import guarded, original, preconditions
 from fxmlir.torch_internals import OpOverload
 
 _ATEN = torch.ops.aten
 _log = logging.getLogger("fxmlir")
-
-
-def options_of(contents: Manifest, module: GraphModule) -> dict[str, Any]:
-    """Those of its fusion. Before format 3, they show only in what that made."""
-    if contents.options is not None:
-        return contents.options
-    report = contents.report
-    kernels = "\n".join(contents.kernels)
-    nodes = module.graph.nodes
-    has_products = '"fx.contract"' in kernels or "fxmlir_library" in module.code
-    found = options.Options(
-        numerics="fast" if 'numerics = "fast"' in kernels else "eager",
-        products="fused" if has_products else "native",
-        freeze=bool(report.folded_bytes) or any(node.kwargs.get("frozen") for node in nodes),
-        bypass_ops=tuple({entry.op for entry in report.native if "bypass_ops" in entry.reason}),
-        autotune=any(node.kwargs.get("autotune") for node in nodes),
-        cuda_graphs=contents.cuda_graphs,
-    )
-    return found.portable
 
 
 def _is_a_view(x: torch.Tensor, shape: Sequence[Any]) -> bool:
@@ -80,6 +60,8 @@ def _fused_again(module: GraphModule, ops: original.Original) -> GraphModule:
         with _CopyingWhereNoViewFits():
             exported = exporting.export(module, instead=ops.run)
         result = api.compile(exported, **module.meta[options.KEY])
+    result.meta[preconditions.KEY] = preconditions.of(module)
+    result.training = module.training
     old = module.meta[REPORT]
     result.meta[REPORT] = dataclasses.replace(
         result.meta[REPORT], folded_bytes=old.folded_bytes, dropped_bytes=old.dropped_bytes

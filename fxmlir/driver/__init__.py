@@ -26,7 +26,7 @@ from fxmlir.dumps import Dumps
 from fxmlir.frontend import autocast, copies, effects, exporter, inference, overlap, strides
 from fxmlir.options import Options
 from fxmlir.report import Report
-from fxmlir.runtime import guarded
+from fxmlir.runtime import guarded, kernels
 from fxmlir.runtime.original import Original
 
 FROM_DYNAMO = "fxmlir_from_dynamo"  # in the `meta` of a graph whose inputs Dynamo guards
@@ -230,4 +230,6 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         children |= self._export_nested(root, path, without=children) | checks
         is_guarded = outer is None and not step.settings.inputs_are_guarded
         cls = guarded.class_for(root) if is_guarded else None
-        return _Fused(copies.with_graph(root, result, children, cls), report, left)
+        module = copies.with_graph(root, result, children, cls)
+        module.meta[kernels.CODE] = tuple(fusion.code.values())
+        return _Fused(module, report, left)

@@ -105,6 +105,7 @@ class Fusion:
         known = {program.name_of(f): kernels.register(f) for f in program.kernels(self.module)}
         for name, label in sources.kernel_labels(program.kernels(self.module)).items():
             known[name].label = label
+        self.code = {name: kernel.code() for name, kernel in known.items()}
         examples = program.kernel_examples(self.module)
         calls: dict[str, list[ir.Operation]] = {}
         for call in filter(program.is_call, ops.children(self.function)):
@@ -115,7 +116,7 @@ class Fusion:
                 device = attributes.get(sites[0], program.DEVICE, self.settings.device)
                 if (target := self.target_for(device)) is not None:
                     with self.noting_failure(known[name], target, sites):
-                        compiled = known[name].program(target, frozenset(), examples[name])
+                        compiled = self.code[name].program(target, frozenset(), examples[name])
                         started.append((name, target, compiled))
         for name, target, compiled in started:
             with self.noting_failure(known[name], target, calls[name]):

@@ -7,8 +7,9 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxmlir import pipeline
-from fxmlir.dynamo import caching, saving
+from fxmlir.dynamo import saving, sharing
 from fxmlir.dynamo.compiler import Compiler
+from fxmlir.dynamo.traced_graph import TracedGraph
 from fxmlir.frontend import statistics, strides, upsampling
 from fxmlir.options import unknown
 from fxmlir.torch_internals import compilers
@@ -43,13 +44,20 @@ def backend(
     compiler = _compiler_for(mode or "default", options or {})
     strides.before_tracing(graph_module)
     upsampling.before_tracing(graph_module)
-    with caching.compiling_with(compiler):
-        return compilers.through_aot_autograd(
-            graph_module,
-            example_inputs,
-            caching.TracedGraph,
-            statistics.DECOMPOSITIONS,
-            before_partition=functools.partial(saving.choose, settings=compiler.options.settings),
-            cache_tag=caching.tag(graph_module, compiler),
-            may_cache=not pipeline.has_fx_transforms(compiler.steps),
-        )
+    writes = []
+
+    def compile_traced(graph: GraphModule, inputs: Sequence[Any], *, kind: str) -> TracedGraph:
+        writes.append(compilers.writes_inputs())
+        return TracedGraph(graph, inputs, compiler, kind=kind)
+
+    function = compilers.through_aot_autograd(
+        graph_module,
+        example_inputs,
+        compile_traced,
+        TracedGraph,
+        statistics.DECOMPOSITIONS,
+        before_partition=functools.partial(saving.choose, settings=compiler.options.settings),
+    )
+    if any(writes) and not compilers.is_ahead_of_time():
+        return sharing.guarded(function, graph_module, example_inputs)
+    return function

@@ -48,6 +48,12 @@ def check_strides(x: torch.Tensor, strides: Sequence[int], message: str) -> None
         raise BrokenAssumption(message)
 
 
+def check_order(x: torch.Tensor, order: Sequence[int], message: str) -> None:
+    """That it is dense, with its dimensions in this order from the outermost in."""
+    if not x.permute(list(order)).is_contiguous():
+        raise BrokenAssumption(message)
+
+
 def check_apart(
     written: Sequence[torch.Tensor], read: Sequence[torch.Tensor], message: str
 ) -> None:
@@ -71,6 +77,7 @@ def _define(schema: str, function: Callable[..., None]) -> Any:
 
 _SIZES = _define("sizes(SymInt[] sizes, str cases, bool of_inputs) -> ()", check_sizes)
 _STRIDES = _define("strides(Tensor x, SymInt[] strides, str message) -> ()", check_strides)
+_ORDER = _define("order(Tensor x, int[] order, str message) -> ()", check_order)
 _APART = _define("apart(Tensor[] written, Tensor[] read, str message) -> ()", check_apart)
 
 
@@ -159,3 +166,23 @@ def insert(sizes: SizeNodes, cases: Sequence[Case]) -> None:
     """Checks each case, in the graph of these nodes, as soon as its sizes are known."""
     if cases:
         _Inserter(sizes).run(cases)
+
+
+def insert_on_inputs(inputs: Sequence[Node], *, strides: bool) -> None:
+    """For a fused graph: stops dynamic sizes of 0 and 1, and other strides if asked."""
+    for x in inputs:
+        graph = x.graph
+        value = x.meta["val"]
+        with graph.inserting_before(graph.find_nodes(op="placeholder")[-1].next):
+            for dim, size in enumerate(value.shape):
+                if isinstance(size, torch.SymInt):
+                    problem = f"the graph was traced for {x.name}.shape[{dim}] of {MORE} or more"
+                    cases = json.dumps([([small], problem) for small in range(MORE)])
+                    read = graph.call_function(torch.ops.aten.sym_size.int, (x, dim))
+                    read.meta["val"] = size
+                    graph.call_function(_SIZES, ([read], cases, True)).meta["val"] = None
+            if strides and getattr(torch_types.type_of(value, ""), "is_dense", False):
+                examples = list(map(torch_internals.example_size, value.stride()))
+                order = sorted(range(value.dim()), key=lambda dim: -examples[dim])
+                problem = f"the graph was traced for other strides than {x.name} has"
+                graph.call_function(_ORDER, (x, order, problem)).meta["val"] = None

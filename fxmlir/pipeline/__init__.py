@@ -26,6 +26,7 @@ from fxmlir.pipeline import graphs, transforms
 from fxmlir.pipeline.config import STAGES, PipelineFile, TransformConfig
 from fxmlir.pipeline.registry import TRANSFORMS, Transform
 from fxmlir.report import Report, TransformInfo
+from fxmlir.runtime import preconditions
 
 _log = logging.getLogger("fxmlir")
 
@@ -158,7 +159,8 @@ class Pipeline:
         with Compilation(ends_in_plan=self._ends_in_plan) as compilation:
             if isinstance(graph_module, Module):
                 return self._run(_State(graph_module, compilation))
-            return self._run(_State(graph_module.module(), compilation, has_valid_shapes=True))
+            module = preconditions.module_of(graph_module)
+            return self._run(_State(module, compilation, has_valid_shapes=True))
 
     def _run(self, state: _State) -> tuple[Any, dict[str, TransformInfo]]:
         infos = {}
@@ -233,8 +235,3 @@ def fusion_options(pipeline: Pipeline, options: Mapping[str, Any]) -> Options:
 def keys_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
     """Those of each transform, as they were validated, without `dump_dir`."""
     return {step.name: step.config.model_dump(exclude={"dump_dir"}) for step in pipeline._steps}
-
-
-def has_fx_transforms(pipeline: Pipeline) -> bool:
-    """Whether it runs one from `register_transform`, which may read anything of a graph."""
-    return any(s.config.enabled and not s.transform.takes_options for s in pipeline._steps)

@@ -1,15 +1,18 @@
 """Computes what the pass `fold-constants` marks. That takes the weights, which only FX has."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from fxmlir import torch_internals, torch_types
 from fxmlir.driver import Compilation
 from fxmlir.frontend import copies
 from fxmlir.options import Options
 from fxmlir.pipeline import graphs
+from fxmlir.runtime import frozen
 
 Marked = Mapping[str, Sequence[str]]  # the names of nodes, by the path of their graph
 
@@ -18,7 +21,7 @@ def evaluate(root: GraphModule, wanted: Sequence[Node]) -> list[torch.Tensor]:
     needed = graphs.ancestors(wanted)
     graph, nodes = copies.copy_nodes(filter(needed.__contains__, root.graph.nodes))
     graph.output([nodes[node] for node in wanted])
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), torch_internals.without_dispatch_modes():
         return list(Interpreter(root, graph=graph).run())
 
 
@@ -50,8 +53,14 @@ def _fold(marked: Marked, root: GraphModule, path: str) -> GraphModule:
     if not marked.get(path):
         return root
     result: GraphModule = graphs.duplicate(root)
-    as_buffers(result, [n for n in result.graph.nodes if n.name in marked[path]], persistent=False)
-    return graphs.clean(result)
+    nodes = [node for node in result.graph.nodes if node.name in marked[path]]
+    paths = [str(node.target) for node in graphs.ancestors(nodes) if node.op == "get_attr"]
+    as_buffers(result, nodes, persistent=False)
+    result = graphs.clean(result)
+    weights = {path: operator.attrgetter(path)(result) for path in sorted(paths)}
+    watched = {path: x for path, x in weights.items() if torch_types.is_ordinary(x)}
+    frozen.add_watch(result, watched, "fold_constants")
+    return result
 
 
 def fold(compilation: Compilation, root: GraphModule, path: str, marked: Marked) -> GraphModule:

@@ -128,7 +128,7 @@ def freeze(
     dropped = {name: value for name, value in before.items() if id(value) not in after}
     _drop(result, dropped.values())
     watched = {name: x for name, x in (sources | dropped).items() if torch_types.is_ordinary(x)}
-    result.meta[frozen.KEY] = (*result.meta.get(frozen.KEY, ()), frozen.Watch(watched))
+    frozen.add_watch(result, watched, "freeze=True")
     result.meta.pop(original.KEY, None)  # those ops read the weights that are gone
     old, new = _storages(before.values()), _storages(after.values())
     added, removed = (

@@ -13,7 +13,7 @@ from fxmlir.pipeline import folding, freezing
 from fxmlir.pipeline.config import Stage, TransformConfig
 from fxmlir.pipeline.registry import TRANSFORMS, Transform
 from fxmlir.report import REPORT, Report, TransformInfo
-from fxmlir.runtime import replay
+from fxmlir.runtime import preconditions, replay
 from fxmlir.torch_internals import OpOverload
 
 FUSION = "mlir_elementwise_fusion"
@@ -31,7 +31,9 @@ class UsersConfig(Config, frozen=True):
 
 
 def fuse(compilation: Compilation, root: GraphModule, path: str, options: Options) -> Result:
-    weights, training = Report(), Report(training_nodes=modes.training_nodes(root))
+    weights = Report()
+    training = Report(training_nodes=modes.training_nodes(root))
+    assumed = preconditions.with_those_of_graph(root)
     if options.freeze:
         root, weights = freezing.freeze(compilation, root, path, options)
     if options.fuses_products:
@@ -41,6 +43,7 @@ def fuse(compilation: Compilation, root: GraphModule, path: str, options: Option
     compilation.rewrite(root, path, "split-ops", options, may_split)
     fused, report = compilation.fuse(root, path, options)
     fused.meta[REPORT] = report = report + weights + training
+    fused.meta[preconditions.KEY] = assumed
     fused.meta[option_parsing.KEY] = options.portable
     if options.cuda_graphs:
         fused.meta[replay.ENABLED] = True

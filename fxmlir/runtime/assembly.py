@@ -47,6 +47,13 @@ class Function:
 
 
 @dataclass(frozen=True)
+class AddressGetter:
+    """Torch's function for an operand's address. `writes` takes a writable one for a write."""
+
+    operand: int | None  # its position, or None for an op's result
+
+
+@dataclass(frozen=True)
 class Allocator:
     type: Tensor
 
@@ -174,7 +181,8 @@ class _Assembler:
 
     def check(self, value: ir.Value, block: Block) -> None:
         described = self.description(block.type, is_exact=value in self.exact)
-        self.emit("check", block.handle, block.address.address, described, Key.DEVICE)
+        getter = AddressGetter(block.operand)
+        self.emit("check", block.handle, block.address.address, described, Key.DEVICE, getter)
 
     def allocate(self, block: Block) -> None:
         self.out.allocations[block.type] += 1

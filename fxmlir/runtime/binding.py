@@ -108,6 +108,11 @@ class Binding:
                 return self.value(key)
             case Function(name):
                 return executor.address(name.format(device=self.device.type))
+            case assembly.AddressGetter(operand):
+                is_only_read = operand is not None and operand not in self.run.written
+                return symbols.address(
+                    f"torch_get_{'const' if is_only_read else 'mutable'}_data_ptr"
+                )
             case KernelCall():
                 return self.launches[key]
             case Packed():

@@ -42,7 +42,7 @@ def fail(status: int) -> NoReturn:
     raise RuntimeError("ZeroDivisionError")
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1 << 10)
 def _template(
     signature: Signature, roles: tuple[str, ...], alignment: int, *, watch_grad: bool
 ) -> Callable[..., Callable[..., Any]]:
@@ -120,7 +120,7 @@ class CallSite:
     def __init__(
         self,
         signature: Signature,
-        programs: Callable[..., Program],  # as `Kernel.program`
+        programs: Callable[..., Program],  # as `Code.program`
         through_dispatcher: Callable[..., Any] | None,
         *,
         target: str = "auto",

@@ -1,5 +1,6 @@
 """Checks a module's inputs against what it was traced with, in the caller's own terms."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from fxmlir import torch_internals, torch_types
 from fxmlir.dialects import types
 from fxmlir.runtime.signature import ArgumentError
 
-_CONSTANTS = (type(None), bool, int, float, str)
+_CONSTANTS = (type(None), bool, int, float, str, enum.Enum)
 
 
 class InputError(RuntimeError, AssertionError):
@@ -28,6 +29,8 @@ def _describe(value: Any) -> str:
 
 def _is_same_constant(value: Any, example: Any) -> bool:
     """Unlike `==`, this tells 1 from True and from 1.0, and 0.0 from -0.0."""
+    if isinstance(example, enum.Enum) or isinstance(value, enum.Enum):
+        return value is example
     if isinstance(example, float):
         return isinstance(value, float) and value.hex() == example.hex()
     same_kind = isinstance(value, type(example)) and (type(value) is bool) == (
@@ -45,6 +48,16 @@ class Inputs:
         }
         tensors = (x for x in self.examples.values() if isinstance(x, torch.Tensor))
         self.all_floats = all(x.is_floating_point() for x in tensors)
+        # Export's guards check the other constants.
+        self.constants = [
+            (at, x) for at, x in self.examples.items() if x is None or isinstance(x, enum.Enum)
+        ]
+
+    def check_constants(self, values: Sequence[Any]) -> None:
+        """Dynamo can trace this."""
+        for at, example in self.constants:
+            if at < len(values) and values[at] is not example:
+                raise self.error(at, f"must be {example!r}, as when the module was compiled")
 
     def error(self, position: int, problem: str) -> InputError:
         return InputError(f"argument {position} ({self.names[position]!r}) {problem}")

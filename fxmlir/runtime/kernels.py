@@ -7,10 +7,12 @@ label too, which says what it computes.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from fxmlir import targets, torch_internals, torch_types
 from fxmlir.backends.interface import Program
@@ -22,8 +24,11 @@ from fxmlir.passes.fuse.outline import kernel_name
 from fxmlir.runtime.calls import CallSite
 from fxmlir.runtime.signature import Signature
 
+CODE = "fxmlir_code"  # in a module's `meta`: that of the kernels that it calls
+
 _library = torch.library.Library("fxmlir", "FRAGMENT")
 _kernels: dict[str, Kernel] = {}
+_kept_for_good: list[Code] = []
 
 
 class _NoBackward(torch.autograd.Function):
@@ -45,35 +50,13 @@ class _NoBackward(torch.autograd.Function):
         )
 
 
-class Kernel:
-    op: torch_internals.OpOverload  # absent until `define_op` has finished
-    label: str  # of the latest graph that has it
+class Code:
+    """A kernel's compiled programs. The modules that call it hold this, and the kernel does not."""
 
-    def __init__(self, function: ir.Operation) -> None:
-        self.signature = signature = Signature.read(function)
-        read = len(signature.inputs) - len(signature.written)
-        are_last = not signature.takes_lists or min(signature.written, default=read) == read
-        ops.require(are_last, "calls a kernel of many tensors that does not write its last ones")
-        self.text = ops.to_text(function, locations=True)
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
         self._programs: dict[tuple[Target, frozenset[int]], list[Program]] = {}
-        self._overwrites: dict[Target, tuple[tuple[int, int], ...]] = {}
-        self._shared_site = functools.cache(self._site)
-
-    def define_op(self) -> None:
-        """After an interrupt at any point, another call finishes the job."""
-        name = self.signature.name
-        if not hasattr(torch.ops.fxmlir, name):
-            _library.define(self.signature.schema, tags=[torch.Tag.pt2_compliant_tag])
-        implementations: dict[str, Callable[..., Any]] = {
-            "CompositeExplicitAutograd": self._run,
-            "Autograd": self._run_at_autograd,
-            "Negative": torch.library.fallthrough_kernel,  # `CallSite` resolves it
-        }
-        for key, function in implementations.items():
-            if not torch_internals.has_kernel(f"fxmlir::{name}", key):
-                _library.impl(name, function, key)
-        torch_internals.register_fake(_library, name, self._fake)
-        self.op = getattr(torch.ops.fxmlir, name).default
+        self.shared_site = functools.cache(self.site)
 
     def program(
         self,
@@ -98,15 +81,72 @@ class Kernel:
 
     def _text(self, target: Target) -> str:
         """A GPU's profilers show the function's name, so there it starts with its main ops."""
-        name, main_ops = self.signature.name, self.label.rpartition("_")[0]
-        is_renamed = target.processor == "gpu"
-        return self.text.replace(f"@{name}(", f"@{main_ops}_{name}(") if is_renamed else self.text
+        kernel = self.kernel
+        name = kernel.signature.name
+        main_ops = kernel.label.rpartition("_")[0]
+        if target.processor == "gpu":
+            return kernel.text.replace(f"@{name}(", f"@{main_ops}_{name}(")
+        return kernel.text
+
+    def first_program(self, target: Target) -> Program | None:
+        return next(iter(self._programs.get((target, frozenset()), ())), None)
+
+    def site(self, detour: Callable[..., Any] | None, **options: Any) -> CallSite:
+        bound = detour and functools.partial(detour, **options)
+        return CallSite(self.kernel.signature, self.program, bound, **options)
+
+    def __deepcopy__(self, memo: Any) -> Code:
+        return self
+
+
+class Kernel:
+    op: torch_internals.OpOverload  # absent until `define_op` has finished
+    label: str  # of the latest graph that has it
+
+    def __init__(self, function: ir.Operation) -> None:
+        self.signature = signature = Signature.read(function)
+        read = len(signature.inputs) - len(signature.written)
+        are_last = not signature.takes_lists or min(signature.written, default=read) == read
+        ops.require(are_last, "calls a kernel of many tensors that does not write its last ones")
+        self.text = ops.to_text(function, locations=True)
+        self._code: Callable[[], Code | None] = lambda: None
+        self._overwrites: dict[Target, tuple[tuple[int, int], ...]] = {}
+
+    def code(self) -> Code:
+        """It is freed with its last holder."""
+        if (code := self._code()) is None:
+            code = Code(self)
+            self._code = weakref.ref(code)
+        return code
+
+    def _shared_site(self, detour: Callable[..., Any] | None, **options: Any) -> CallSite:
+        """For its op. If no module holds the code, as for a retraced graph, it stays for good."""
+        if (code := self._code()) is None:
+            code = self.code()
+            _kept_for_good.append(code)
+        return code.shared_site(detour, **options)
+
+    def define_op(self) -> None:
+        """After an interrupt at any point, another call finishes the job."""
+        name = self.signature.name
+        if not hasattr(torch.ops.fxmlir, name):
+            _library.define(self.signature.schema, tags=[torch.Tag.pt2_compliant_tag])
+        implementations: dict[str, Callable[..., Any]] = {
+            "CompositeExplicitAutograd": self._run,
+            "Autograd": self._run_at_autograd,
+            "Negative": torch.library.fallthrough_kernel,  # `CallSite` resolves it
+        }
+        for key, function in implementations.items():
+            if not torch_internals.has_kernel(f"fxmlir::{name}", key):
+                _library.impl(name, function, key)
+        torch_internals.register_fake(_library, name, self._fake)
+        self.op = getattr(torch.ops.fxmlir, name).default
 
     def overwrites(self, target: Target) -> tuple[tuple[int, int], ...]:
         """As `kernel.OVERWRITES`. It compiles nothing."""
         if target not in self._overwrites:
-            built = self._programs.get((target, frozenset()))
-            interface = built[0].interface if built else targets.interface(self.text, target)
+            built = self.code().first_program(target)
+            interface = built.interface if built else targets.interface(self.text, target)
             self._overwrites[target] = interface.overwrites
         return self._overwrites[target]
 
@@ -116,11 +156,7 @@ class Kernel:
 
     def direct_site(self, **options: Any) -> CallSite:
         """A way to call it that skips the dispatcher wherever that changes nothing."""
-        return self._site(self.call, **options)
-
-    def _site(self, detour: Callable[..., Any] | None, **options: Any) -> CallSite:
-        bound = detour and functools.partial(detour, **options)
-        return CallSite(self.signature, self.program, bound, **options)
+        return self.code().site(self.call, **options)
 
     def _run(self, *args: Any, **options: Any) -> Any:
         if self.signature.device_source is None and options["device"].type == "meta":
@@ -181,3 +217,9 @@ def behind(target: Any) -> Kernel | None:
     """The kernel that a node's target is, if it is one."""
     ours = isinstance(target, torch_internals.OpOverload) and target.namespace == "fxmlir"
     return _kernels.get(str(target).split(".")[1]) if ours else None
+
+
+def called_by(root: GraphModule) -> list[Kernel]:
+    graphs = (part.graph for part in root.modules() if isinstance(part, GraphModule))
+    called = {behind(node.target): None for graph in graphs for node in graph.nodes}
+    return [kernel for kernel in called if kernel is not None]

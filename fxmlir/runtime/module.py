@@ -24,8 +24,8 @@ from fxmlir.dialects.context import ir_context
 from fxmlir.dialects.types import SymInt, tensor_of, type_of
 from fxmlir.frontend import copies, modes
 from fxmlir.report import REPORT, NativeOp, Report
-from fxmlir.runtime import frozen, steps, warming
-from fxmlir.runtime.guarded import RECOVERABLE, Boundary, GuardedModule
+from fxmlir.runtime import preconditions, steps, warming
+from fxmlir.runtime.guarded import RECOVERABLE, Boundary, GuardedModule, HasMode
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -90,8 +90,6 @@ class _Functions:
     def check_inputs(self, boundary: str) -> list[Node]:
         """Checks them unless they are like the last. Returns the nodes that this covers."""
         graph = self.module.graph
-        for watch in getattr(self.module, "meta", {}).get(frozen.KEY, ()):
-            self.writer.lines += [f"{self.constant(watch.check)}()"] * bool(watch.names)
         nodes = graph.find_nodes(op="call_module", target=torch_internals.GUARDS)
         covered = [n for n in nodes if list(n.args) == list(graph.find_nodes(op="placeholder"))]
         guards = self.writer.attribute(torch_internals.GUARDS) if covered else "None"
@@ -105,7 +103,7 @@ class _Functions:
         rest = [
             op.name for op in steps if op.name == "plan.run" or self.writer.node(op) not in covered
         ]
-        return rest == ["plan.run"] and not getattr(self.module, "meta", {}).get(frozen.KEY)
+        return rest == ["plan.run"]
 
     def shortcut(self, result: str) -> list[str]:
         """For a plan of one run: repeats the last call, if the inputs are like its own."""
@@ -143,7 +141,7 @@ class _Functions:
         body = (self.shortcut(body[-1]) if self.writer.test else []) + body
         positional = self.convention.is_positional
         simple = f"not kwargs and len(args) == {count}" if positional else "False"
-        flatten = f"{self.constant(self.convention.flatten)}(args, kwargs)"
+        flatten = f"{self.constant(boundary.flatten)}(args, kwargs)"
         recover = f"return {edge}.recover(error, args, kwargs)"
         lines = [
             f"[{self.inputs}] = args if {simple} else {flatten}",
@@ -151,10 +149,9 @@ class _Functions:
             *(f"    {line}" for line in body),
             f"except {self.constant(RECOVERABLE)} as error: {recover}",
         ]
-        maybe = (
-            f"{self.constant(torch_internals.is_any_autocast_enabled)}() or {edge}.expects_autocast"
-        )
-        other_autocast = f"({maybe}) and not {edge}.is_fine_with_autocast()"
+        has_autocast = f"{self.constant(torch_internals.is_any_autocast_enabled)}()"
+        maybe = f"{edge}.has_preconditions or {has_autocast}"
+        other_autocast = f"({maybe}) and not {edge}.check_preconditions()"
         hooks = list(map(self.constant, torch_internals.call_hooks(self.module)))
         own, instead = self.constant(vars(self.module)), self.constant(torch.nn.Module.__call__)
         unless = [*hooks, f"'forward' in {own}", other_autocast]
@@ -187,7 +184,7 @@ def _from_plan(module: GraphModule, make: Callable[[_Functions], T], *, strict: 
         return None
 
 
-class CompiledModule(GuardedModule):
+class CompiledModule(GuardedModule, HasMode):
     native_runs: Sequence[warming.Run]
 
     def install(self, boundary: Boundary) -> None:
@@ -204,7 +201,7 @@ class CompiledModule(GuardedModule):
         _from_plan(self, follow, strict=meta.get(_STRICT, False))
 
     def train(self, mode: bool = True) -> Self:
-        """Sets only the flag: the graph computes what its model did when it was compiled."""
+        """Sets only the flag. If the model would compute something else, a call then raises."""
         fused = self.meta.get(REPORT, Report()).training_nodes
         if not mode and (nodes := fused or modes.training_nodes(self)):
             raise RuntimeError(
@@ -221,13 +218,19 @@ def _log_report(module: GraphModule) -> None:
         _log.debug("%s", report, extra={"report": report})
 
 
-def lean(module: GraphModule, *, strict: bool = True) -> GraphModule:
-    """An exported module as a `CompiledModule`, without the hooks that export gave it."""
+def lean(module: GraphModule, *, strict: bool = True, is_training: bool = False) -> GraphModule:
+    """An exported module as a `CompiledModule`, without the hooks that export gave it.
+
+    It starts in the mode that it needs and, if it needs neither, as `is_training` says.
+    """
     result: GraphModule = copies.shallow_copy(module, CompiledModule)
     for name in ("train", "eval"):  # export's own, which raise
         vars(result).pop(name, None)
     result.meta[_STRICT] = strict
     result.meta.setdefault(REPORT, Report())
+    if (mode := preconditions.of(module).mode) is not None:
+        is_training = mode.is_training
+    result.training = is_training
     result.graph = module.graph  # which recompiles it
     torch_internals.drop_call_hooks(result)  # its own `forward` checks the inputs
     torch_internals.make_guards_thread_safe(result)

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fxmlir import torch_internals
 from fxmlir.dialects.locks import cached_property
 from fxmlir.frontend import effects
 
@@ -132,6 +133,12 @@ class Original:
     def run(self, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         attributes = _Attributes(module, {**self.graphs, **self.unread})
         return self.graphs[""].function(attributes, *args, **kwargs)
+
+    def run_unguarded(self, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        """Without export's guards on the sizes of the inputs."""
+        nothing = Code("def forward(*args): pass", {})
+        graphs = {**self.graphs, torch_internals.GUARDS: nothing}
+        return dataclasses.replace(self, graphs=graphs).run(module, *args, **kwargs)
 
     def __deepcopy__(self, memo: Any) -> Original:
         return self

@@ -54,7 +54,7 @@ def _share_storage(some: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
 def _is_within(x: Tensor, whole: Tensor) -> bool:
     start = x.storage_offset() - whole.storage_offset()
     fits = 0 <= start <= span(whole.shape, whole.stride()) - span(x.shape, x.stride())
-    return fits and x.dtype == whole.dtype and _share_storage([x], [whole])
+    return bool(fits) and x.dtype == whole.dtype and _share_storage([x], [whole])
 
 
 @dataclass(frozen=True)

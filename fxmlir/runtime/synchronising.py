@@ -42,5 +42,5 @@ def may_wait(node: Node) -> bool:
     if "index_put" in name:
         return _has_mask(named.get("indices"))
     if name == "histc":
-        return named.get("min", 0) == named.get("max", 0)
+        return bool(named.get("min", 0) == named.get("max", 0))
     return name in _ALWAYS

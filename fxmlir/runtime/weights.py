@@ -1,7 +1,8 @@
 """Looks up the weights of a run on each call, in a few Python steps however many there are."""
 
+import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import getitem, is_
 from typing import Any
@@ -78,3 +79,12 @@ class Weights:
             pass
         self._places = _Places(root, self.paths)
         return [operator.attrgetter(path)(root) for path in self.paths]
+
+
+def find(root: torch.nn.Module, paths: Iterable[str]) -> dict[str, Any]:
+    """What it has at these paths. A copy, or an archive, lacks what its graph does not read."""
+    found = {}
+    for path in paths:
+        with contextlib.suppress(AttributeError):
+            found[path] = operator.attrgetter(path)(root)
+    return found

@@ -26,12 +26,15 @@ from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.export import _unlift
+from torch.fx import _pytree as fx_pytree
 from torch.nn.modules import module as _module
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 tree_map, tree_leaves, tree_flatten = _pytree.tree_map, _pytree.tree_leaves, _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
+is_copy_on_write: Callable[[torch.Tensor], bool] = cast(Any, torch._C)._is_cow_tensor
 without_dispatch_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 is_profiling = torch._C._autograd._profiler_enabled
@@ -40,6 +43,7 @@ python_dispatcher = enable_python_dispatcher  # which C++ kernels need for symbo
 is_transforming = torch._C._are_functorch_transforms_active
 without_autocast = torch._C._DisableAutocast
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+GUARD_FAILED = "Guard failed: "  # how the message of an exported graph's guard starts
 GUARDS = "_guards_fn"  # the submodule with which an exported graph checks its inputs
 
 _guards: Any = torch._C._dynamo.guards
@@ -66,9 +70,47 @@ def has_tangents() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
+def is_tracing() -> bool:
+    """Whether Dynamo or export is tracing the caller. `is_compiling` is true in every thread."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return torch.compiler.is_compiling() and fake_mode is not None
+
+
+@contextlib.contextmanager
+def outside_any_trace() -> Iterator[None]:
+    """For work on real tensors that no mode of this thread may see."""
+    pre_dispatch = torch._C.DispatchKeySet(torch._C.DispatchKey.PreDispatch)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(without_function_modes())
+        stack.enter_context(torch._C._ExcludeDispatchKeyGuard(pre_dispatch))
+        stack.enter_context(torch._C._DisableTorchDispatch())
+        yield
+
+
+def leaves_by_path(tree: Any) -> list[tuple[str, Any]]:
+    return [(_pytree.keystr(path), leaf) for path, leaf in _pytree.tree_leaves_with_path(tree)]
+
+
+def register_pytree(
+    cls: type, name: str, flatten: Callable[[Any], Any], unflatten: Callable[..., Any]
+) -> None:
+    """Its context must be a string. `name` stands for it in archives."""
+
+    def with_keys(value: Any) -> Any:
+        children, context = flatten(value)
+        return [(_pytree.SequenceKey(at), child) for at, child in enumerate(children)], context
+
+    _pytree.register_pytree_node(
+        cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+    )
+
+
 def watched_source(constant: Callable[[Any], str]) -> str:
     """Source for whether a tracer, the profiler or forward-mode autograd needs to see every op."""
-    tests = [f"{constant(test)}()" for test in (torch.compiler.is_compiling, is_profiling)]
+    is_traced = f"{constant(torch.compiler.is_compiling)}() and {constant(is_tracing)}()"
+    tests = [is_traced, f"{constant(is_profiling)}()"]
     return " or ".join([*tests, f"{constant(torch.autograd.forward_ad)}._current_level >= 0"])
 
 
@@ -155,14 +197,17 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return exact and not lazy and not torch._is_functional_tensor(tensor)
 
 
-def without_bases(inputs: Any) -> Any:
-    """Detaches views. Export would guard on their bases' sizes, and fail on an input with none."""
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
 
-    def is_view(x: Any) -> bool:
-        return isinstance(x, torch.Tensor) and x._base is not None and not x.requires_grad
 
-    detached = {id(x): x.detach() for x in tree_leaves(inputs) if is_view(x)}
-    return tree_map(lambda x: detached.get(id(x), x), inputs) if detached else inputs
+def mark_copy_on_write(tensor: torch.Tensor) -> bool:
+    """Copies nothing, now or later. Returns False for memory that torch did not allocate."""
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
 
 
 def stamp(tensor: torch.Tensor) -> tuple[int, int]:
@@ -180,6 +225,21 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 
 def sympy_of(size: torch.SymInt) -> Any:
     return size.node.expr
+
+
+def as_python(expression: Any, names: Mapping[Any, str]) -> str:
+    """Source for a sympy expression, given source for each symbol. `holds` can evaluate it."""
+    import sympy
+    from torch.utils._sympy.printers import PythonPrinter
+
+    named = {s: sympy.Symbol(names[s], **s.assumptions0) for s in expression.free_symbols}
+    return str(PythonPrinter().doprint(expression.xreplace(named)))
+
+
+def holds(condition: str, args: Sequence[Any]) -> bool:
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    return bool(eval(condition, {**SYMPY_INTERP, "args": args}))
 
 
 def symbol_facts(size: torch.SymInt, symbol: Any) -> tuple[Any, Any, Any]:
@@ -267,6 +327,16 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def share_tables(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Gives `target` the very dicts that hold the children and weights of `source`."""
+    for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(target)[name] = vars(source)[name]
+
+
 def attribute_tables(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
     """The dicts in which a module looks an attribute up, by the name of each."""
     for name in ("_modules", "_parameters", "_buffers", "__dict__"):
@@ -303,7 +373,23 @@ class CallingConvention:
         return args, kwargs
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return [leaf for _, leaf in _unlift._check_inputs_match(args, kwargs, self._in)]
+        """A dict's items are taken by their keys. Another structure is a ValueError."""
+        leaves, spec = tree_flatten((args, kwargs))
+        if spec == self._in:
+            return leaves
+        _unlift._check_inputs_match(args, kwargs, self._in)
+        return fx_pytree.tree_flatten_spec((args, kwargs), self._in)
+
+    def has_other_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the keys of a dict, or the keywords, come otherwise than when it was traced."""
+        traced = self.unflatten(range(self._in.num_leaves))
+        paths = ([path for path, _ in leaves_by_path(x)] for x in ((args, kwargs), traced))
+        return bool(operator.ne(*paths))
+
+    @property
+    def result_type(self) -> Any:
+        """The class of the outermost container that it returns, if any."""
+        return None if self._out is None else self._out.type
 
     def result_source(self, flat: Sequence[str], constant: Callable[[Any], str]) -> str:
         """Source that gives the original result, from source for each of the flat ones."""
@@ -337,8 +423,8 @@ def guards_of(exported: torch.export.ExportedProgram) -> list[str]:
     return exported._guards_code
 
 
-def input_conditions(module: torch.nn.Module, inputs: Sequence[Any]) -> list[str]:
-    """Source for what an exported module asks of its flat inputs. They need not meet it."""
+def input_conditions(module: torch.nn.Module, inputs: Sequence[Any]) -> list[tuple[str, bool]]:
+    """Source for each thing that an exported module asks of its flat inputs, and if it holds."""
     found = []
 
     class Recorder(torch.overrides.TorchFunctionMode):
@@ -347,7 +433,7 @@ def input_conditions(module: torch.nn.Module, inputs: Sequence[Any]) -> list[str
         ) -> Any:
             if func is not torch._assert:
                 return func(*args, **(kwargs or {}))
-            found.append(args[1].removeprefix("Guard failed: "))
+            found.append((args[1].removeprefix(GUARD_FAILED), args[0]))
             return None
 
     if (guards := children(module).get(GUARDS)) is not None:

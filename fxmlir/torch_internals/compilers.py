@@ -1,4 +1,4 @@
-"""The private names of AOTAutograd and its cache, and those by which benchmarks run Inductor."""
+"""The private names of AOTAutograd, and those by which benchmarks run Inductor."""
 
 import contextlib
 import functools
@@ -6,31 +6,40 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any, cast
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fxmlir.torch_internals import FakeTensorMode, OpOverload, without_dispatch_modes
 
 
 def output_code_class() -> Any:
-    """The base of what a compiler must give AOTAutograd for that to be cached."""
+    """The base of what a compiler must give AOTAutograd for that to be stored."""
     from torch._inductor.output_code import OutputCode
 
     return OutputCode
 
 
+def is_ahead_of_time() -> bool:
+    """Whether the back end was called by `aot_compile`."""
+    from torch._functorch import config
+
+    return bool(config.bundled_autograd_cache and config.bypass_autograd_cache_key)
+
+
 def through_aot_autograd(
     graph: torch.fx.GraphModule,
     inputs: Sequence[Any],
-    compiled: Any,
+    compiled: Callable[..., Any],
+    cls: type,
     decompositions: dict[OpOverload, Any],
     *,
     before_partition: Callable[[torch.fx.GraphModule], None],
-    cache_tag: str,
-    may_cache: bool,
 ) -> Callable[..., Any]:
-    """Makes a `compiled(graph, inputs, kind=...)`, an `output_code_class()`, of each traced graph.
+    """Makes a `compiled(graph, inputs, kind=...)` of each traced graph. `cls` is its class.
 
-    The backward one is made at once too: torch caches a lazy one only for Inductor.
+    The backward one is made at once too: torch stores a lazy one only for Inductor.
+
+    AOTAutograd's cache is off, since its key is not complete. It misses a Python float that a trace
+    baked in, how inputs overlap, attention's back end, and the body of an opaque function or of a
+    custom op's backward.
     """
     from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
     from torch._dynamo.backends.common import aot_autograd
@@ -45,7 +54,7 @@ def through_aot_autograd(
         return compiled(graph, inputs, kind=kind)
 
     def compiler(kind: str) -> Any:
-        return SerializableAOTDispatchCompiler(compiled, functools.partial(compile_as, kind))
+        return SerializableAOTDispatchCompiler(cls, functools.partial(compile_as, kind))
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         before_partition(joint)
@@ -59,18 +68,13 @@ def through_aot_autograd(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    is_ahead_of_time = config.bundled_autograd_cache and config.bypass_autograd_cache_key
+    is_stored = is_ahead_of_time()
     changes = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-    # Torch would guess at a key for such a tensor subclass, with a warning.
-    subclasses = (x for x in inputs if is_traceable_wrapper_subclass(x))
-    has_keys = all(hasattr(x, "_stable_hash_for_caching") for x in subclasses)
-    if not ((may_cache and has_keys) or is_ahead_of_time):
+    if not is_stored:
         changes |= {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
-    settings: Any = torch.compiler.config
-    tagged = settings.patch(cache_key_tag=settings.cache_key_tag + cache_tag)
-    with cast(Any, config).patch(changes), tagged:
+    with cast(Any, config).patch(changes):
         function = backend(graph, inputs)
-    return BundledAOTAutogradSerializableCallable(function) if is_ahead_of_time else function
+    return BundledAOTAutogradSerializableCallable(function) if is_stored else function
 
 
 def has_memory_budget(joint: torch.fx.GraphModule) -> bool:
@@ -82,7 +86,7 @@ def has_memory_budget(joint: torch.fx.GraphModule) -> bool:
 
 
 def graph_to_bytes(graph: torch.fx.GraphModule, meta_keys: Container[str]) -> bytes:
-    """With these entries of each node's `meta`. A failure keeps the graph out of torch's cache."""
+    """With these entries of each node's `meta`."""
     from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
     from torch.fx._graph_pickler import GraphPickler, Options
 
@@ -112,6 +116,12 @@ def static_inputs() -> list[int]:
     """While AOTAutograd compiles a graph: the positions of its parameters and buffers."""
     facts: Any = torch._guards.TracingContext.get().fw_metadata
     return list(facts.static_input_indices)
+
+
+def writes_inputs() -> bool:
+    """While AOTAutograd compiles a graph: whether the function changes any of its inputs."""
+    facts: Any = torch._guards.TracingContext.get().fw_metadata
+    return any(info.mutates_data for info in facts.input_info)
 
 
 def takes_a_list(function: Any) -> Any:

@@ -477,12 +477,6 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   return 0;
 }
 
-CUresult cuModuleUnload(CUmodule module) {
-  stand_in_note("%s", __func__);
-  module->number = -1;
-  return 0;
-}
-
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
   *function = (CUfunction)module;
   return 0;

@@ -49,8 +49,6 @@ def _simulate(kernel, blocks, words, shared_bytes, overlaps, device):
 
 def _prepare(number, config, parameters):
     """A launch takes its arguments' values now, though it may run later."""
-    if number < 0:
-        raise ValueError("a kernel is launched after its module was unloaded")
     kernel = _kernels[number]
     fields = _CONFIG.unpack(ctypes.string_at(config, _CONFIG.size))
     *sizes, shared_bytes, stream, attributes, count = fields

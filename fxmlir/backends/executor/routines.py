@@ -171,15 +171,17 @@ def allocate(handle: Words, address: Words, tensor: Words, device: Lanes, alloca
 
 
 @routine
-def check(handle: Lanes, address: Words, tensor: Words, device: Lanes) -> Word:
-    """Whether it is as described, and within its storage. Gets its address."""
+def check(handle: Lanes, address: Words, tensor: Words, device: Lanes, get_address: Lanes) -> Word:
+    """Whether it is as described, and within its storage. Gets its address with that function."""
     facts = ("dtype", "dim", "sizes", "strides", "storage_offset", "storage_size", "device_index")
     found, wrong = Words.zeros(len(facts)), Words.zeros(1)
     places = {fact: found.at(index) for index, fact in enumerate(facts)}
-    places |= {"device_type": places["device_index"] + 4, "data_ptr": address.address}
+    places |= {"device_type": places["device_index"] + 4}
     for fact, place in places.items():
         with unless(wrong[0]):
             wrong[0] = status_of(f"aoti_torch_get_{fact}", handle, place)
+    with unless(wrong[0]):
+        wrong[0] = status_of(get_address, handle, address.address)
     dtype, rank, sizes, strides, offset, stored, where = found.first(len(facts))
     is_short = stored < offset * tensor[ITEM_BYTES] + tensor[REACH]
     is_other = differs(dtype, tensor[DTYPE]) | differs(rank, tensor[RANK]) | differs(where, device)

@@ -3,10 +3,11 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -51,6 +52,7 @@ class Gpu:
     library: Any  # libcuda, or a stand-in for it
     current_device: Callable[[], int]
     current_stream: Callable[[int], int]
+    _functions: dict[bytes, Function] = field(default_factory=dict)
 
     def check(self, status: int) -> None:
         if status:
@@ -79,6 +81,13 @@ class Gpu:
             self.check(self.library.cuCtxSetCurrent(context))
 
     def load(self, compiled: Any) -> Function:
+        """Once for each image. None is unloaded, since a user's CUDA graph may still launch it."""
+        key = hashlib.sha256(self.image(compiled)).digest()
+        if key not in self._functions:
+            self._functions[key] = self._load(compiled)
+        return self._functions[key]
+
+    def _load(self, compiled: Any) -> Function:
         module, handle, facts, cuda = c_void_p(), c_void_p(), compiled.metadata, self.library
         with self.made_current():
             self.bind_context()

@@ -1,61 +1,28 @@
-"""What AOTAutograd's cache, `save_cache_artifacts` and `aot_compile` keep of ours.
+"""One graph of AOTAutograd's, and what `aot_compile` keeps of it.
 
-That is each graph as it was traced, and nothing made from it. The pipeline runs again wherever the
-graph is loaded, so an entry cannot go stale through a decomposition, a pattern, a pass, a frozen
-weight or another processor.
+That is the graph as it was traced, and nothing made from it. The pipeline runs again wherever it is
+loaded, so it cannot go stale through a decomposition, a pattern, a pass, a frozen weight or another
+processor.
 """
 
 import contextlib
-import contextvars
-import functools
-import hashlib
-import importlib.metadata
-import inspect
 import pickle
-import re
-import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from fxmlir import pipeline, torch_internals
+from fxmlir import pipeline
 from fxmlir.dialects import errors
 from fxmlir.dialects.errors import CompileError
-from fxmlir.dynamo import saving
 from fxmlir.dynamo.compiler import Compiler
 from fxmlir.dynamo.freezing import Boxed
-from fxmlir.frontend import statistics, strides, upsampling
+from fxmlir.frontend import upsampling
 from fxmlir.torch_internals import compilers
 
 _META = ("val", "stack_trace", "unbacked_bindings")  # all that our transforms read of a node
-_FOLDER = re.compile(r'(?<=File ").*/')
-_compiler = contextvars.ContextVar[Compiler | None]("fxmlir_compiler", default=None)
-
-
-@contextlib.contextmanager
-def compiling_with(compiler: Compiler) -> Iterator[None]:
-    """For the graphs that are traced, or found in the cache, within it."""
-    token = _compiler.set(compiler)
-    try:
-        yield
-    finally:
-        _compiler.reset(token)
-
-
-@functools.cache
-def _version() -> str:
-    """With the source that shapes a trace or stores it, for a checkout between two releases."""
-    try:
-        parts = [importlib.metadata.version("fxmlir")]
-    except importlib.metadata.PackageNotFoundError:
-        parts = []
-    modules = saving, statistics, strides, upsampling, torch_internals, sys.modules[__name__]
-    with contextlib.suppress(OSError):
-        parts += map(inspect.getsource, modules)
-    return "\n".join(parts)
 
 
 def _settings(compiler: Compiler) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -63,19 +30,14 @@ def _settings(compiler: Compiler) -> tuple[dict[str, Any], dict[str, Any]]:
     return pipeline.keys_of(compiler.steps), compiler.options.model_dump(exclude={"dump_dir"})
 
 
-def tag(graph: GraphModule, compiler: Compiler) -> str:
-    """Our part of the cache's key. It has the model's lines, since reports quote them."""
-    lines = (_FOLDER.sub("", node.meta.get("stack_trace") or "") for node in graph.graph.nodes)
-    text = repr((_version(), _settings(compiler), *lines))
-    return f"fxmlir-{hashlib.sha256(text.encode()).hexdigest()}"
-
-
 class TracedGraph(compilers.output_code_class()):  # type: ignore[misc]
     """One graph of AOTAutograd's, which can be called and pickled."""
 
     __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__
 
-    def __init__(self, graph: GraphModule, inputs: Sequence[Any], *, kind: str) -> None:
+    def __init__(
+        self, graph: GraphModule, inputs: Sequence[Any], compiler: Compiler, *, kind: str
+    ) -> None:
         """`kind` is "inference", "forward" or "backward"."""
         super().__init__()
         compilers.takes_a_list(self)
@@ -83,11 +45,10 @@ class TracedGraph(compilers.output_code_class()):  # type: ignore[misc]
         self.weights = compilers.static_inputs() if kind == "inference" else None
         self.is_backward = kind == "backward"
         self.stored: tuple[bytes, bytes | None] | None = None  # the graph, and the settings
-        self.start(graph, _compiler.get())
+        self.start(graph, compiler)
 
-    def start(self, graph: GraphModule, compiler: Compiler | None) -> None:
+    def start(self, graph: GraphModule, compiler: Compiler) -> None:
         """A backward graph may never run, so it waits, unless it could add guards on sizes."""
-        assert compiler is not None
         self.graph, self.compiler, self.lock = graph, compiler, threading.Lock()
         self.run: Boxed = self.compile_and_run
         inputs = (node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
@@ -123,12 +84,12 @@ class TracedGraph(compilers.output_code_class()):  # type: ignore[misc]
         """It is Inductor's."""
 
     def post_compile(self, *_: Any) -> None:
-        """Compiles what was loaded. If it raises for an entry of the cache, torch traces again."""
+        """Compiles what was loaded."""
         assert self.stored is not None
         data, settings = self.stored
         graph, count_guards = compilers.graph_from_bytes(data)
         guards = count_guards()
-        self.start(graph, _compiler.get() or _restored(settings))
+        self.start(graph, _restored(settings))
         if count_guards() != guards:
             raise CompileError(
                 "a transform depends on a dynamic size in a way that it did not when the graph was "

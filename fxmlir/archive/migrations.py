@@ -1,0 +1,92 @@
+"""Works out what an older archive does not say, from its graph, its kernels and its report."""
+
+import re
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxmlir import options, torch_internals, torch_types
+from fxmlir.archive.manifest import Manifest
+from fxmlir.frontend import autocast, checks, effects, modes
+from fxmlir.report import short_op
+from fxmlir.runtime import guarded, preconditions
+from fxmlir.runtime.preconditions import DefaultDtype, Mode, Preconditions
+
+_READS_LAYOUT = re.compile(r"as_strided|resize|set_|is_set_to")
+
+
+def _options(contents: Manifest, module: GraphModule) -> dict[str, Any]:
+    """Those of its fusion, as they show in what that made."""
+    report = contents.report
+    kernels = "\n".join(contents.kernels)
+    nodes = module.graph.nodes
+    has_products = '"fx.contract"' in kernels or "fxmlir_library" in module.code
+    found = options.Options(
+        numerics="fast" if 'numerics = "fast"' in kernels else "eager",
+        products="fused" if has_products else "native",
+        freeze=bool(report.folded_bytes) or any(node.kwargs.get("frozen") for node in nodes),
+        bypass_ops=tuple({entry.op for entry in report.native if "bypass_ops" in entry.reason}),
+        autotune=any(node.kwargs.get("autotune") for node in nodes),
+        cuda_graphs=contents.cuda_graphs,
+    )
+    return found.portable
+
+
+def _values(module: GraphModule) -> list[torch.Tensor]:
+    values = torch_internals.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    return [x for x in values if isinstance(x, torch.Tensor)]
+
+
+def _preconditions(contents: Manifest, module: GraphModule) -> Preconditions:
+    """The default dtype is taken to have been float32, or one that the graph has."""
+    floats = {str(x.dtype).removeprefix("torch.") for x in _values(module) if x.is_floating_point()}
+    default_dtype = DefaultDtype(tuple(sorted({"float32", *floats})), "its graph")
+    ops = [op for call in contents.report.calls for op in call.ops]
+    minding = next((op for op in ops if re.search("dropout|batch_norm", op)), None)
+    found = modes.of_graph(module)
+    if contents.report.training_nodes:
+        found = True, f"its node '{contents.report.training_nodes[0]}'"
+    elif found is None and minding is not None:
+        found = False, minding
+    return Preconditions(found and Mode(*found), default_dtype)
+
+
+def _op_names(contents: Manifest, module: GraphModule) -> set[str]:
+    """Of the ATen ops that it calls, and of those that its kernels replaced."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    native = {str(n.target) for g in graphs for n in g.nodes if n.op == "call_function"}
+    fused = {op for call in contents.report.calls for op in call.ops}
+    return {short_op(op) for op in native | fused if op.startswith("aten.")}
+
+
+def _add_checks(contents: Manifest, module: GraphModule) -> None:
+    """Format 1 has no ops from before fusion, so a call that its kernels may get wrong raises.
+
+    Fusion dropped each `squeeze` and `reshape` that did nothing to the example, and left no trace
+    of it. So any graph may depend on a size not being 1 and, if it writes, on its inputs' strides.
+    """
+    names = _op_names(contents, module)
+    inputs = module.graph.find_nodes(op="placeholder")
+    tensors = [node for node in inputs if torch_types.is_ordinary(node.meta.get("val"))]
+    writes = any(map(effects.count_writes, module.graph.nodes))
+    checks.insert_on_inputs(tensors, strides=writes or any(map(_READS_LAYOUT.match, names)))
+    packets = (getattr(torch.ops.aten, name, None) for name in names)
+    overloads = [getattr(p, each) for p in packets if callable(p) for each in p.overloads()]
+    devices = {x.device.type for x in _values(module)} & {"cpu", "cuda"}
+    is_cast = any(torch_internals.has_autocast_rule(op, d) for op in overloads for d in devices)
+    if is_cast or any(entry.op.partition(".")[0] != "aten" for entry in contents.report.native):
+        with torch_internals.autocast_as({}):
+            module.meta[guarded.AUTOCAST] = autocast.of_graph(module)
+
+
+def complete(module: GraphModule, contents: Manifest) -> None:
+    """Gives a loaded module all that its manifest says, or would say in today's format."""
+    module.meta[options.KEY] = contents.options
+    if contents.options is None:
+        module.meta[options.KEY] = _options(contents, module)
+    module.meta[preconditions.KEY] = contents.preconditions or _preconditions(contents, module)
+    if contents.autocast is not None:
+        module.meta[guarded.AUTOCAST] = contents.autocast
+    if contents.format == 1:
+        _add_checks(contents, module)
