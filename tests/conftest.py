@@ -62,14 +62,6 @@ def no_cuda_faults(request):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def own_cache(tmp_path_factory):
-    """AOTAutograd's entries would otherwise outlive a run of the tests."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("torch")))
-        yield
-
-
-@pytest.fixture(autouse=True, scope="session")
 def limit_compiles(pytestconfig):
     """No signal interrupts LLVM, so a compile that hangs ends its process, with a traceback."""
     compile_for = internals.compile_for

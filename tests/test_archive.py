@@ -8,12 +8,13 @@ import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from archives import every_op, newer_ops
+from archives import every_op, newer_ops, released
 from archives.writing_blocks import WritingBlocks
-from harness import assert_same, build, compare, report_of
+from harness import assert_same, build, compare, natively, report_of
 from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -166,6 +167,51 @@ def test_format_1_with_every_op():
     compare(loaded, every_op.every_op, inputs)
     with pytest.raises(IndexError):
         loaded(x, y, ids + 7, cache)
+
+
+@pytest.mark.parametrize("name", ["network-format-1", "network-format-2", "frozen-format-2"])
+@torch.no_grad()
+def test_what_each_release_wrote(name, tmp_path):
+    loaded, model = fxmlir.load(ARCHIVES / f"released-{name}.pt2"), released.network()
+    assert report_of(loaded).calls and not loaded.training
+    for module in (loaded, saved_and_loaded(loaded, tmp_path)):
+        with natively():
+            assert_same(module(x := randn(4, 3, 6, 6)), model(x))
+    if name == "network-format-2":
+        assert_same(loaded(x[:1]), model(x[:1]))
+    if name != "frozen-format-2":
+        with pytest.raises(RuntimeError, match="compiled in eval mode"):
+            loaded.train()(x)
+
+
+@pytest.mark.parametrize("is_saved_again", [False, True])
+def test_format_1_refuses_a_call_that_it_cannot_answer(is_saved_again, tmp_path):
+    def load(name):
+        loaded = fxmlir.load(ARCHIVES / f"released-{name}-format-1.pt2")
+        return saved_and_loaded(loaded, tmp_path) if is_saved_again else loaded
+
+    squeezed, reshaped, network = map(load, ("squeezed", "reshaped", "network"))
+    compare(squeezed, released.Squeezed(), (randn(2, 6),))
+    compare(reshaped, released.Reshaped(), (randn(4, 6),))
+    for rows in (0, 1):
+        with pytest.raises(RuntimeError, match=r"x.shape\[0\] of 2 or more.* format 1"):
+            squeezed(randn(rows, 6))
+    with pytest.raises(RuntimeError, match="other strides than x has"):
+        reshaped(randn(6, 4).T)
+    with torch.autocast("cpu"), pytest.raises(RuntimeError, match=r"no autocast.* format 1"):
+        network(randn(4, 3, 6, 6))
+
+
+@pytest.mark.parametrize(
+    "step", ["zipfile.ZipFile.testzip", "fxmlir.torch_internals.load_exported"]
+)
+def test_a_load_that_runs_out_of_memory_says_so(step):
+    def allocate(*_):
+        return bytearray(1 << 60) if "zip" in step else torch.empty(1 << 50)
+
+    with mock.patch(step, allocate), pytest.raises((MemoryError, RuntimeError)) as caught:
+        fxmlir.load(ARCHIVES / "format-2.pt2")
+    assert isinstance(caught.value, MemoryError) or "can't allocate memory" in str(caught.value)
 
 
 def saved_and_loaded(module, folder):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from archives import released
 from harness import build, host_steps, native_ops, natively, needs_cuda_host, report_of
 from torch import nn
 from torch.export import Dim
@@ -85,6 +86,15 @@ def test_a_frozen_archive_reaches_cublas(rows):
     with natively():
         assert_close(loaded(x.cuda()), model(x))
     assert_close(moved(loaded, "cpu")(x), model(x))
+
+
+@torch.no_grad()
+def test_what_each_release_wrote():
+    x = torch.randn(4, 3, 6, 6)
+    for name in ("network-format-1", "network-format-2", "frozen-format-2"):
+        loaded = fxmlir.load(ARCHIVES / f"released-{name}.pt2", "cuda")
+        assert not any("fxmlir" in op for op in native_ops(loaded))
+        assert_close(loaded(x.cuda()), released.network()(x))
 
 
 @torch.no_grad()

@@ -15,8 +15,8 @@ LAYERS = [
     {"diagnosis"},
     {"driver"},
     {"pipeline", "tracing"},
-    {"api", "archive", "dynamo"},
-    {"profiling"},
+    {"api", "dynamo"},
+    {"archive", "profiling"},
     {"__init__"},
     {"tools"},
 ]

@@ -1,11 +1,14 @@
 """Memory, stacks, locks and thread pools. What could end a process runs in one of its own."""
 
+import copy
 import ctypes
+import gc
 import os
 import re
 import subprocess
 import sys
 import textwrap
+import weakref
 from pathlib import Path
 
 import pytest
@@ -13,9 +16,12 @@ import torch
 from harness import assert_same, build
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fxmlir import torch_internals
+import fxmlir
+from fxmlir import machine, torch_internals
+from fxmlir.api import as_module
 from fxmlir.backends.llvm import host
-from fxmlir.runtime import memory
+from fxmlir.dialects.target import CPU
+from fxmlir.runtime import kernels, memory
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, /proc or LD_PRELOAD")
 MB = 1 << 20
@@ -223,3 +229,28 @@ def test_no_openmp_runtime_is_a_warning(monkeypatch):
     x = torch.rand(1 << 18)
     with pytest.warns(RuntimeWarning, match="no OpenMP runtime"):
         assert_same(build(f, (x,))(x), f(x))
+
+
+@pytest.mark.parametrize("way", ["compile", "fuse", "load"])
+def test_a_kernels_code_is_freed_with_its_last_module(way, tmp_path):
+    def f(x):
+        return (x * len(way) / 1234).tanh()
+
+    def make():
+        if way == "fuse":
+            return fxmlir.fuse(torch.export.export(as_module(f), (x,)), strict=True)[0]
+        fxmlir.save(fast := build(f, (x,)), tmp_path / "f.pt2")
+        return fast if way == "compile" else fxmlir.load(tmp_path / "f.pt2")
+
+    x = torch.randn(4, 8)
+    modules = [make(), make()]
+    modules.append(copy.deepcopy(modules[0]))
+    (kernel,) = kernels.called_by(modules[0])
+    modules[0](x)
+    engine = weakref.ref(kernel.code().first_program(machine.actual(CPU, x.device))._code)
+    while modules:
+        assert_same(modules.pop()(x), f(x))
+        assert engine() is not None or not modules
+        gc.collect()
+    assert engine() is None
+    assert_same(kernel.op(x), f(x))  # as a graph that was traced from one of them would call it

@@ -191,4 +191,4 @@ def test_thousand_compiles_keep_only_their_kernels():
     assert len(kernels._kernels) == kept + 1
     assert objects < 2 * theirs + 100 and size < 16 << 20
     _, size = growth(lambda i: compile_and_call(1.5 + i), 100)
-    assert size < 100 * (2 << 20)  # each of these is a new kernel, with its own JIT engine
+    assert size < 100 * (256 << 10)  # each of these is a new kernel, whose op and text stay

@@ -3,7 +3,6 @@
 import copy
 import functools
 import gc
-import itertools
 import random
 import types
 import weakref

@@ -73,6 +73,7 @@ def _add_checks(contents: Manifest, module: GraphModule) -> None:
     checks.insert_on_inputs(tensors, strides=writes or any(map(_READS_LAYOUT.match, names)))
     packets = (getattr(torch.ops.aten, name, None) for name in names)
     overloads = [getattr(p, each) for p in packets if callable(p) for each in p.overloads()]
+    overloads = list(filter(torch_internals.is_dispatched, overloads))
     devices = {x.device.type for x in _values(module)} & {"cpu", "cuda"}
     is_cast = any(torch_internals.has_autocast_rule(op, d) for op in overloads for d in devices)
     if is_cast or any(entry.op.partition(".")[0] != "aten" for entry in contents.report.native):

@@ -91,7 +91,7 @@ class Binding:
         self.most_scratch = max(self.most_scratch, offsets.pop())
         header = launch.function, launch.data, len(offsets), len(launch.words)
         words = (*header, *offsets, *launch.words)
-        self.owners += (launch, array := (ctypes.c_int64 * len(words))(*words))
+        self.owners += (site, launch, array := (ctypes.c_int64 * len(words))(*words))
         return ctypes.addressof(array)
 
     def lay_out_arena(self) -> None:

@@ -24,7 +24,6 @@ class PackedWeights:
 
     def __init__(self, wanted: Sequence[Packed], operands: Sequence[Any]) -> None:
         self._positions = [recipe.weight.position for recipe in wanted]
-        self._watch = Watch({str(n): operands[at] for n, at in enumerate(self._positions)})
         self.handles: dict[Packed, int] = {}
         weakref.finalize(self, _delete, self.handles).atexit = False
         for recipe, position in zip(wanted, self._positions, strict=True):
@@ -33,6 +32,7 @@ class PackedWeights:
                 copy = pack(operands[position].detach().contiguous(), *recipe.options)
             symbols.new_handle(copy, ctypes.addressof(handle := ctypes.c_uint64()))
             self.handles[recipe] = handle.value
+        self._watch = Watch({str(n): operands[at] for n, at in enumerate(self._positions)})
 
     def are_of(self, operands: Sequence[Any]) -> bool:
         return self._watch.holds([operands[at] for at in self._positions])

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import gc
 import io
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -54,8 +56,21 @@ def lower(module: ir.Module) -> None:
     manager.run(module.operation)
 
 
+def _trim_heap(phase: str, _: object) -> None:
+    if phase == "stop":
+        gc.callbacks.remove(_trim_heap)
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
+def _trim_after_this_collection() -> None:
+    """An engine is 0.7 MiB of small blocks, which glibc would keep from the system for good."""
+    if _trim_heap not in gc.callbacks:
+        gc.callbacks.append(_trim_heap)
+
+
 def _compile(module: ir.Module, externals: Mapping[str, int | None], opt_level: int) -> MachineCode:
     engine = ExecutionEngine(module, opt_level)
+    weakref.finalize(engine, _trim_after_this_collection).atexit = False
     for name, address in externals.items():
         engine.define(name, address)
     # The engine exposes only wrappers that take their arguments and results by reference.
