@@ -234,7 +234,7 @@ def test_no_openmp_runtime_is_a_warning(monkeypatch):
 @pytest.mark.parametrize("way", ["compile", "fuse", "load"])
 def test_a_kernels_code_is_freed_with_its_last_module(way, tmp_path):
     def f(x):
-        return (x * len(way) / 1234).tanh()
+        return (x * ord(way[0]) / 1234).tanh()
 
     def make():
         if way == "fuse":

@@ -319,6 +319,15 @@ def test_a_change_that_it_cannot_follow_is_an_error(change, message):
         fast(x)
 
 
+def test_it_follows_them_under_torch_compile():
+    model, x = network(), randn(4, 8)
+    torch.compiler.reset()
+    again = torch.compile(compiled(model, x), backend="eager")
+    for _ in range(3):
+        assert_same([again(x), again(x)], [model(x), model(x)])
+        assign(model)
+
+
 def test_tied_weights():
     model, x = network(), randn(4, 8)
     model[3].weight = model[0].weight

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals
 from fxmlir.frontend import copies, effects
+from fxmlir.runtime import kernels
 from fxmlir.torch_internals import HigherOrderOperator, OpOverload
 
 _LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")
@@ -126,6 +127,7 @@ def export(module: GraphModule, instead: Callable[..., Any] | None = None) -> Ex
     `instead` is traced in the place of the module's `forward`, and takes the same arguments.
     """
     module, shapes = _twin(module, {}), ShapesCollection()
+    module.meta.pop(kernels.CODE, None)  # torch keeps its latest export, `meta` included
     torch_internals.make_guards_thread_safe(module)  # so that it shares no patch with the original
     device = next((weight.device for weight in module.state_dict().values()), None)
     inputs = module.graph.find_nodes(op="placeholder")

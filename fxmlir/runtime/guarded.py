@@ -193,6 +193,8 @@ class Boundary:
 
     def _traced(self, plain: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
         """Within another's trace, whose own guards cover the tensors."""
+        if torch.compiler.is_dynamo_compiling():
+            source.follow_under_dynamo(module)
         if self.inputs.constants and self.convention.is_positional and not kwargs:
             self.inputs.check_constants(args)
         return plain(module, *args, **kwargs)

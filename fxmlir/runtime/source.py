@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+from torch.fx import GraphModule
 from torch.nn import Module
 
 from fxmlir import torch_internals
@@ -79,11 +80,12 @@ class Source:
         }
         # A transform may have made other weights of these.
         folded = {name for watch in frozen.watches(module) for name in watch.names}
-        self._derived = set[int]()
+        derived = set()
         for path in used & entries.keys():
             weight = entries[path].value
             if path in folded or not _is_same_memory(_held(module, path), weight):
-                self._derived.add(id(weight))
+                derived.add(id(weight))
+        self._derived = {path for path, entry in entries.items() if id(entry.value) in derived}
         parts = (part for root in roots.values() for part in root.modules())
         self._nested = weakref.WeakSet(part for part in parts if of(part))
         self._index()
@@ -115,6 +117,11 @@ class Source:
             with _lock:
                 self._update(module)
 
+    def has_changed(self) -> bool:
+        """Dynamo can trace this, and so guards on each entry."""
+        entries = zip(*self.last, strict=True)
+        return any([table.get(key) is not value for table, key, value in entries])  # noqa: C419
+
     def _update(self, module: Module) -> None:
         now = self._survey()
         if any(isinstance(entry.value, torch_internals.FakeTensor) for entry in now.values()):
@@ -134,7 +141,7 @@ class Source:
         self._index()
 
     def _check_replacement(self, module: Module, path: str, old: Any, new: Any) -> None:
-        if isinstance(old, torch.Tensor) and id(old) in self._derived:
+        if path in self._derived:
             folder = next((w.folder for w in frozen.watches(module)), "a transform")
             raise frozen.changed_after_folding([path], folder)
         if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
@@ -157,3 +164,10 @@ def of(module: Module) -> Source | None:
 def follow(module: Module) -> None:
     if (source := of(module)) is not None:
         source.follow(module)
+
+
+def follow_under_dynamo(module: GraphModule) -> None:
+    """A change breaks its graph."""
+    source = module.meta.get(KEY)
+    if source is not None and source.has_changed():
+        torch.compiler.disable(follow)(module)

@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 
 from fxmlir import torch_internals
 from fxmlir.frontend import modes
+from fxmlir.runtime import source
 from fxmlir.runtime.preconditions import Mode, Preconditions
 from fxmlir.tracing import digests, reach, wrapping
 from fxmlir.tracing.digests import Digests
@@ -170,6 +171,8 @@ def _without_unused_roots(
 def trace(function: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> Traced:
     """The function, the modules behind it and the inputs are left as they were."""
     reachable = reach.Reach({(("attribute", "self"),): function})
+    for _, part in reachable.modules:
+        source.follow(part)
     module, roots = wrapping.wrap(function, reachable)
     if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):  # which know the tensors
         dynamic_shapes = cast(Any, dynamic_shapes).dynamic_shapes(module, *inputs)
