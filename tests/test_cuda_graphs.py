@@ -196,9 +196,10 @@ def test_a_capture_from_a_thread_that_has_not_used_cublas():
         if at:
             torch.cuda.current_blas_handle()
         barrier.wait()
-        result = None if at else [fast(*given) for _ in range(2)]
-        barrier.wait()
-        return result
+        try:
+            return None if at else [fast(*given) for _ in range(2)]
+        finally:
+            barrier.wait()
 
     with Counts() as counts, ThreadPoolExecutor(8) as pool:
         found, *_ = pool.map(call, range(8))
