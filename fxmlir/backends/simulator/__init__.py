@@ -5,6 +5,7 @@
 | `syntax` | reads PTX into one list of instructions |
 | `machine` | decides which threads run which instruction next |
 | `threads`, `memory` | their registers, and the memory that checks each access |
+| `races` | finds accesses to global memory that no barrier orders |
 | `arithmetic`, `conversions`, `transfers` | what each instruction does |
 | `formats` | PTX's types, and exact rounding |
 | `libcuda` | the calls of the CUDA driver that lead here |

@@ -3,7 +3,7 @@
 Threads that are at the same instruction run it together, so a branch that they disagree on splits
 them into groups. The group at the earliest instruction goes first, which joins them again where the
 paths meet. A group waits at a shuffle until no other can run, and at a barrier until every group is
-at one.
+at one. No result may depend on that order, which `memory` and `races` check.
 """
 
 import itertools
@@ -83,14 +83,19 @@ class Kernel:
         *,
         overlaps: bool = False,
     ) -> None:
-        """With `overlaps`, the previous kernel counts as running until this one waits for it."""
+        """With `overlaps`, the previous kernel counts as running for each thread until it waits."""
         module, at_once = self.module, max(_THREADS_AT_ONCE // self.module.threads, 1)
         global_memory = memory.Global(module.constants, tensors)
         for first in reversed(range(0, blocks, at_once)):  # a GPU promises no order
-            global_memory.previous_kernel_runs = overlaps
             some = range(first, min(first + at_once, blocks))
+            count = len(some) * module.threads
+            global_memory.start(first * module.threads, count, overlaps=overlaps)
             with np.errstate(all="ignore"):
                 _Run(self, Threads(module, some, arguments, global_memory, shared_bytes)).finish()
+        try:
+            global_memory.check_races(module.threads)
+        except Fault as fault:
+            raise Fault(f"{module.name}: {fault}") from None
 
 
 class _Run:
@@ -146,6 +151,7 @@ class _Run:
         if op.guard is not None:
             group = self.whole_or(group[self.guard(op, group)])
         self.threads.active = group
+        self.threads.global_memory.instruction = op.text
         try:
             if len(group):
                 step(self.threads)

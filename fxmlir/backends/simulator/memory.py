@@ -7,15 +7,16 @@ access that leaves one tensor never lands in another. Region 0 is each thread's 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import numpy as np
 
+from fxmlir.backends.simulator import races
 from fxmlir.backends.simulator.faults import Fault
 from fxmlir.backends.simulator.formats import Array
+from fxmlir.backends.simulator.races import WARP as WARP
 
-WARP = 32
 NULL_PAGE = 32  # bytes at the start of local memory that are no variable's
 _REGION_BITS = 48
 _MIDDLE = 1 << _REGION_BITS - 1  # where a region's data starts, so that it has room on both sides
@@ -32,6 +33,7 @@ class Region:
     address: int
     size: int
     is_writable: bool
+    any_store_may_win: bool = False  # as among the duplicates of a scatter
 
 
 def constant_address(position: int) -> int:
@@ -69,6 +71,8 @@ class _Mapped:
     data: Array  # from an aligned address on
     start: int  # where in `data` the region starts
     is_writable: bool
+    any_store_may_win: bool = False
+    log: list[races.Access] = field(default_factory=list)  # empty unless it is writable
 
 
 class Global:
@@ -80,18 +84,52 @@ class Global:
         for number, tensor in enumerate(tensors, _FIRST_TENSOR):
             start = tensor.address % _ALIGNMENT
             data = _host_bytes(tensor.address - start, start + tensor.size)
-            self.regions[number] = _Mapped(tensor.name, data, start, tensor.is_writable)
-        self.previous_kernel_runs = False  # under programmatic dependent launch
+            self.regions[number] = _Mapped(
+                tensor.name, data, start, tensor.is_writable, tensor.any_store_may_win
+            )
+        self.instruction = ""  # the text of the one that is running
+        self.start(0, 0, overlaps=False)
 
-    def _locate(self, addresses: Array, size: int) -> tuple[_Mapped, Array]:
-        """For addresses in one region."""
+    def start(self, first_thread: int, count: int, *, overlaps: bool) -> None:
+        """Turns to other threads of the grid. With `overlaps`, the previous kernel still runs."""
+        self.progress = races.Progress.at_start(first_thread, count)
+        self._has_waited = np.full(count, not overlaps)
+        self._all_have_waited = not overlaps
+
+    def wait_for_previous_kernel(self, threads: Array) -> None:
+        self._has_waited[threads] = True
+        self._all_have_waited = bool(self._has_waited.all())
+
+    def pass_block_barrier(self, threads: Array) -> None:
+        self.progress = self.progress.after_block_barrier(threads)
+
+    def pass_warp_barrier(self, threads: Array) -> None:
+        self.progress = self.progress.after_warp_barrier(threads)
+
+    def check_races(self, threads_in_block: int) -> None:
+        """Among all accesses so far."""
+        for region in self.regions.values():
+            may_win = region.any_store_may_win
+            if race := races.find(region.log, threads_in_block, any_store_may_win=may_win):
+                offset, what = race
+                raise Fault(f"a race at offset {offset - region.start} of {region.name}: {what}")
+
+    def _locate(
+        self, threads: Array, addresses: Array, size: int, stored: Array | None = None
+    ) -> tuple[_Mapped, Array]:
+        """Checks and logs an access to one region."""
         number = int(addresses[0]) >> _REGION_BITS
         if (region := self.regions.get(number)) is None:
             raise Fault(f"the address {int(addresses[0]):#x} is outside every tensor")
-        if self.previous_kernel_runs and number >= _FIRST_TENSOR:
+        if number >= _FIRST_TENSOR and not (
+            self._all_have_waited or self._has_waited[threads].all()
+        ):
             raise Fault(f"{region.name} is used before the wait for the previous kernel")
         offsets = addresses - ((number << _REGION_BITS) + _MIDDLE)
         _check(offsets, size, region.start, len(region.data), region.name)
+        if region.is_writable:
+            access = races.Access(self.instruction, threads, self.progress, offsets, size, stored)
+            region.log.append(access)
         return region, offsets // size
 
     def _by_region(self, addresses: Array) -> Sequence[Array | slice]:
@@ -103,13 +141,13 @@ class Global:
     def load(self, threads: Array, addresses: Array, size: int) -> Array:
         data = np.empty(len(addresses), f"V{size}")
         for part in self._by_region(addresses):
-            region, units = self._locate(addresses[part], size)
+            region, units = self._locate(threads[part], addresses[part], size)
             data[part] = _units(region.data, size).take(units)
         return data
 
     def store(self, threads: Array, addresses: Array, data: Array) -> None:
         for part in self._by_region(addresses):
-            region, units = self._locate(addresses[part], data.itemsize)
+            region, units = self._locate(threads[part], addresses[part], data.itemsize, data[part])
             if not region.is_writable:
                 raise Fault(f"{region.name} is written, and may only be read")
             _units(region.data, data.itemsize)[units] = data[part]
@@ -168,6 +206,7 @@ class _Accessors:
 
 class Shared:
     def __init__(self, blocks: int, threads_in_block: int, size: int) -> None:
+        self.blocks = blocks
         self.threads_in_block, self.size = threads_in_block, size
         self.data = np.zeros(blocks * size, np.uint8)
         self.is_written = np.zeros(blocks * size, bool)
@@ -208,9 +247,11 @@ class Shared:
         self._refuse(racing, at, threads, "a race: {} writes {} with no barrier since a write")
         self.writers.record(at, threads[:, None])
 
-    def pass_block_barrier(self) -> None:
+    def pass_block_barrier(self, threads: Array) -> None:
+        blocks = threads[:: self.threads_in_block] // self.threads_in_block
         for accessors in (self.readers, self.writers):
-            accessors.warps[:] = accessors.threads[:] = _NOBODY
+            for table in (accessors.warps, accessors.threads):
+                table.reshape(self.blocks, self.size)[blocks] = _NOBODY
 
     def pass_warp_barrier(self, threads: Array) -> None:
         for accessors in (self.readers, self.writers):

@@ -89,9 +89,16 @@ class Threads:
         self.registers[target] = bits
 
     def require_whole_warps(self) -> None:
-        warps = self.active // WARP
-        if len(warps) % WARP or (warps[::WARP] != warps[WARP - 1 :: WARP]).any():
-            raise Fault("only a part of a warp reaches an instruction that needs all of it")
+        self._require_whole("warp", WARP)
+
+    def require_whole_blocks(self) -> None:
+        self._require_whole("block", self.shared.threads_in_block)
+
+    def _require_whole(self, unit: str, size: int) -> None:
+        firsts = self.active[::size] // size
+        lasts = self.active[size - 1 :: size] // size
+        if len(self.active) % size or (firsts != lasts).any():
+            raise Fault(f"only a part of a {unit} reaches an instruction that needs all of it")
 
 
 Step: TypeAlias = Callable[[Threads], None]

@@ -173,18 +173,25 @@ def _barrier(op: Instruction) -> Step:
     def of_warp(threads: Threads) -> None:
         _require_every_lane(op, threads)
         threads.shared.pass_warp_barrier(threads.active)
+        threads.global_memory.pass_warp_barrier(threads.active)
+
+    def of_block(threads: Threads) -> None:
+        threads.require_whole_blocks()
+        threads.shared.pass_block_barrier(threads.active)
+        threads.global_memory.pass_block_barrier(threads.active)
 
     if "warp" in op.modifiers:
         return of_warp
     if op.operands != [0]:
         raise op.unknown()
-    return lambda threads: threads.shared.pass_block_barrier()
+    return of_block
 
 
 @instruction("griddepcontrol", "wait launch_dependents")
 def _dependent_launch(op: Instruction) -> Step:
     def step(threads: Threads) -> None:
-        threads.global_memory.previous_kernel_runs &= "wait" not in op.modifiers
+        if "wait" in op.modifiers:
+            threads.global_memory.wait_for_previous_kernel(threads.active)
 
     return step
 

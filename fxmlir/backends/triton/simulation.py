@@ -14,7 +14,8 @@ from fxmlir.backends.simulator import libcuda, memory
 from fxmlir.backends.simulator.faults import FailedAssert
 from fxmlir.backends.triton import driver
 from fxmlir.backends.triton.programs import GpuProgram, Variant
-from fxmlir.dialects import fx
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.locks import cached_property
 
 _LEAVE_STREAM_AT_0 = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
 
@@ -42,6 +43,20 @@ class SimulatedProgram(GpuProgram):
     def gpu(self, device: torch.device) -> driver.Gpu:
         return _GPU
 
+    @cached_property
+    def _scattered_into(self) -> set[int]:
+        """The positions of the buffers that it stores to at an index from data."""
+        found = set()
+        with self.function() as function:
+            for nest in kernel.nests(function):
+                stores = filter(kernel.index_operands, nest.named("kernel.store"))
+                own = {store.operands[0].arg_number for store in stores}
+                found |= own
+                for column in zip(*nest.table.buffers, strict=True) if nest.table else ():
+                    if column[0] in own:
+                        found.update(column)
+        return found
+
     def bind_variant(
         self, variant: Variant, sizes: Mapping[str, int], device: torch.device
     ) -> Launch:
@@ -67,11 +82,14 @@ class SimulatedProgram(GpuProgram):
         interface = self.interface
         names = list(self.compile(variant)[0].signature)
         spans = zip(self.spans(sizes), interface.buffers, strict=True)
+        scattered = self._scattered_into
         lengths = [elements * buffer.dtype.bytes for elements, buffer in spans]
 
         def simulate(addresses: bytes) -> int:
             tensors = [
-                memory.Region(names[i], address, lengths[i], interface.roles[i] != "in")
+                memory.Region(
+                    names[i], address, lengths[i], interface.roles[i] != "in", i in scattered
+                )
                 for i, address in enumerate(memoryview(addresses).cast("q"))
             ]
             try:
