@@ -57,9 +57,10 @@ def test_code_for_amd_is_vectorised_and_unspilled(name, tmp_path):
     assert ".vgpr_spill_count: 0" in assembly
 
 
-def test_a_type_that_a_chip_lacks_is_named(tmp_path):
-    with pytest.raises(fxmlir.CompileError, match="fp8"):
-        compile_pattern("swiglu_fp8_per_token", "sm_80", tmp_path)
+def test_float8_is_vectorised_on_a_chip_that_lacks_it(tmp_path):
+    ptx = compile_pattern("swiglu_fp8_per_token", "sm_80", tmp_path)("ptx")
+    assert re.search(r"st\.global[.\w:]*\.v[24]\.b32", ptx)
+    assert "e4m3" not in ptx
 
 
 @pytest.mark.parametrize("shape", [(64, 128), (33, 65), (8, 2048), (2048, 8), (16, 16, 64)])

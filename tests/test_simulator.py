@@ -46,14 +46,15 @@ FRAME = """
 """
 
 
-def run(body, **options):
+def run(body, blocks=1, overlaps=False, **of_result):
     given, result = np.arange(100, 100 + THREADS, dtype=np.uint32), np.zeros(THREADS, np.uint32)
     tensors = [
-        memory.Region(name, array.ctypes.data, array.nbytes, is_writable=name == "result")
-        for name, array in (("given", given), ("result", result))
+        memory.Region("given", given.ctypes.data, given.nbytes, is_writable=False),
+        memory.Region("result", result.ctypes.data, result.nbytes, is_writable=True, **of_result),
     ]
     addresses = [memory.device_address(i, tensor) for i, tensor in enumerate(tensors)]
-    Kernel(FRAME.replace("BODY", body)).launch(1, addresses, tensors, 4 * THREADS, **options)
+    kernel = Kernel(FRAME.replace("BODY", body))
+    kernel.launch(blocks, addresses, tensors, 4 * THREADS, overlaps=overlaps)
     return result.tolist()
 
 
@@ -61,6 +62,15 @@ WRITE = "st.shared.b32 [%mine], %x;"
 BLOCK, WARP = "bar.sync 0;", "bar.warp.sync -1;"
 NEIGHBOUR = "xor.b32 %r0, %mine, 4;  ld.shared.b32 %y, [%r0];"
 OTHER_WARP = "xor.b32 %r0, %mine, 128;  ld.shared.b32 %y, [%r0];"
+STORE = "st.global.b32 [%out], %x;"
+# The last store of a kernel overwrites what these read.
+GLOBAL_NEIGHBOUR = "xor.b64 %d0, %out, 4;  ld.global.b32 %y, [%d0];"
+GLOBAL_OTHER_WARP = (
+    "ld.param.b64 %d0, [second];  xor.b32 %r0, %t, 32;  mad.wide.u32 %d0, %r0, 4, %d0;"
+    "ld.global.b32 %y, [%d0];"
+)
+FIRST_WARP = "setp.lt.s32 %p0, %t, 32;"
+ALL_TO_ONE_PLACE = "ld.param.b64 %d0, [second];  st.global.b32 [%d0], %x;"
 
 FAULTS = {
     "past the end": ("ld.global.b32 %y, [%in+4];", "offset 256 are outside given, of 256 bytes"),
@@ -95,6 +105,22 @@ FAULTS = {
         "race: .* writes .* since a write",
     ),
     "writes at once": ("st.shared.b32 [smem], %x;", "race: .* writes byte 0 .* since a write"),
+    "a global write after a read": (GLOBAL_OTHER_WARP, "race at .* of result: two warps"),
+    "a global read after a write": (
+        STORE + GLOBAL_OTHER_WARP + BLOCK,
+        r"two warps .* in `st.global.b32 \[%out\], %x` and `ld.global.b32 %y, \[%d0\]`",
+    ),
+    "a global write after a read in a warp": (GLOBAL_NEIGHBOUR, "two threads of a warp"),
+    "a warp's barrier between global accesses": (GLOBAL_OTHER_WARP + WARP, "two warps"),
+    "global writes at once": (ALL_TO_ONE_PLACE + BLOCK, "race at offset 0 of result"),
+    "a barrier that one warp skips": (
+        f"{WRITE} {FIRST_WARP} @%p0 {BLOCK} {OTHER_WARP}",
+        "only a part of a block",
+    ),
+    "a barrier that one warp leaves before": (
+        f"{WRITE} {FIRST_WARP} @%p0 ret;  {BLOCK} {OTHER_WARP}",
+        "only a part of a block",
+    ),
     "half a warp": (
         "setp.lt.s32 %p0, %t, 16;  @%p0 shfl.sync.bfly.b32 %y, %x, 1, 31, -1;",
         "only a part of a warp",
@@ -117,10 +143,49 @@ def test_reports_an_access_before_the_wait_for_the_previous_kernel():
         run("griddepcontrol.wait;", overlaps=True)
 
 
+def test_each_thread_must_wait_for_the_previous_kernel():
+    def launch(wait):
+        ptx = FRAME.replace("BODY", "").replace("ld.global", f"{wait} ld.global")
+        x = np.zeros(THREADS, np.uint32)
+        tensor = memory.Region("x", x.ctypes.data, x.nbytes, is_writable=True)
+        Kernel(ptx).launch(1, [memory.device_address(0, tensor)] * 2, [tensor], 0, overlaps=True)
+
+    launch("griddepcontrol.wait;")
+    with pytest.raises(Fault, match="x is used before the wait"):
+        launch("setp.ne.s32 %p0, %t, 40;  @%p0 griddepcontrol.wait;")
+
+
+@pytest.mark.parametrize("blocks", [2, 257])  # which do and do not all run together
+def test_no_barrier_orders_two_blocks(blocks):
+    ends = f"mov.u32 %r0, %ctaid.x;  rem.u32 %r0, %r0, {blocks - 1};  setp.ne.s32 %p0, %r0, 0;"
+    with pytest.raises(Fault, match="two blocks"):
+        run(f"{ends} @%p0 ret;  ld.global.b32 %y, [%out];  {BLOCK}", blocks)
+
+
+def test_a_barrier_orders_only_the_blocks_that_pass_it():
+    first_block = "mov.u32 %r0, %ctaid.x;  setp.eq.s32 %p0, %r0, 0;"
+    with pytest.raises(Fault, match="race: thread 0 reads byte 128"):
+        run(f"{WRITE} {first_block} @%p0 {BLOCK} {OTHER_WARP}", blocks=2)
+
+
+def test_the_duplicates_of_a_scatter_are_no_race():
+    assert run(f"{ALL_TO_ONE_PLACE} ret;", any_store_may_win=True)[0] in range(100, 100 + THREADS)
+    with pytest.raises(Fault, match="two warps"):
+        run(GLOBAL_OTHER_WARP, any_store_may_win=True)
+
+
 CALL = "{ .param .b32 a, b;  st.param.b32 [a], %y;  call (b), twice, (a);  ld.param.b32 %y, [b]; }"
 PROGRAMS = {
     "across a barrier": (WRITE + BLOCK + OTHER_WARP + BLOCK + WRITE, lambda t: 100 + (t ^ 32)),
     "across a warp's barrier": (WRITE + WARP + NEIGHBOUR + WARP + WRITE, lambda t: 100 + (t ^ 1)),
+    "global memory across a barrier": (
+        STORE + BLOCK + GLOBAL_OTHER_WARP + BLOCK,
+        lambda t: 100 + (t ^ 32),
+    ),
+    "global memory across a warp's barrier": (
+        STORE + WARP + GLOBAL_NEIGHBOUR + WARP,
+        lambda t: 100 + (t ^ 1),
+    ),
     "equal writes": (f"st.shared.b32 [smem], 7; {BLOCK} ld.shared.b32 %y, [smem];", lambda t: 7),
     "a loop that threads leave one by one": (
         "mov.b32 %r0, 0;  mov.b32 %r1, 3;  again: add.s32 %y, %y, %r1;  add.s32 %r0, %r0, 1;"
@@ -244,6 +309,31 @@ def test_a_fault_planted_in_a_real_kernel_is_reported(old, new, message, monkeyp
     x = torch.randn(3, 2001)
     with pytest.raises(Fault, match=message):
         build(lambda x: (x * len(old)).softmax(-1), (x,), "simulate")(x)  # each a new kernel
+
+
+def test_a_barrier_missing_from_an_update_in_place_is_reported(monkeypatch):
+    with_ptx_changed(monkeypatch, "bar.sync", "// bar.sync")
+    x = torch.randn(())  # which every thread loads, and one stores
+    with pytest.raises(Fault, match="a race at offset 0 of inout0"):
+        build(lambda x: x.mul_(1.0625), (x,), "simulate")(x)
+
+
+@pytest.mark.parametrize(("setting", "overlaps"), [("0", False), ("1", True)])
+def test_the_environment_turns_dependent_launch_off(setting, overlaps, monkeypatch):
+    launches, launch = [], Kernel.launch
+
+    def record(kernel, *args, overlaps):
+        waits = any(op.opcode == "griddepcontrol" for op in kernel.module.code)
+        launches.append((waits, overlaps))
+        launch(kernel, *args, overlaps=overlaps)
+
+    monkeypatch.setattr(Kernel, "launch", record)
+    monkeypatch.setenv("FXMLIR_PDL", setting)
+    x = torch.randn(8)
+    fast = build(lambda x: x * (3.125 + overlaps), (x,), "simulate")  # each a new kernel
+    monkeypatch.setenv("FXMLIR_PDL", "1")  # a launch follows the code that was compiled
+    assert torch.equal(fast(x), x * (3.125 + overlaps))
+    assert launches == [(overlaps, overlaps)]
 
 
 def test_arguments_that_the_ptx_does_not_declare_are_reported(monkeypatch):

@@ -173,14 +173,53 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return x.to(dtype)
 
 
+@triton.constexpr_function
+def _is_e5m2(dtype: Any) -> bool:
+    return bool(dtype == tl.float8e5)
+
+
 @jit
-def narrow_to_float8(
-    x: tl.tensor, dtype: tl.constexpr, limit: tl.constexpr, overflow: tl.constexpr
-) -> tl.tensor:
-    """The hardware saturates. Past `limit`, eager gives the code `overflow` instead."""
+def widen_float8(code: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return code.to(dtype, bitcast=True).to(tl.float32)
+
+
+@jit
+def widen_float8_by_bits(code: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """An e5m2 is the high byte of a float16. There, the fields of e4m3 give 2^-8 of its value."""
+    if _is_e5m2(dtype):
+        return (code.to(tl.int16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        half = ((code.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True)
+        return tl.where(code & 0x7F == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
+
+
+@jit
+def narrow_to_float8(x: tl.tensor, dtype: tl.constexpr, overflow: tl.constexpr) -> tl.tensor:
+    """The hardware saturates, where eager gives the code `overflow` to what is too large."""
     code = x.to(dtype).to(tl.int8, bitcast=True)
-    code = tl.where(tl.abs(x) > limit, (code & -128) | overflow, code)
-    return code.to(tl.int8).to(dtype, bitcast=True)
+    if overflow != 0x7E:
+        limit: tl.constexpr = 61439.99609375 if _is_e5m2(dtype) else 464.0
+        code = tl.where(tl.abs(x) > limit, (code & -128) | overflow, code).to(tl.int8)
+    return code
+
+
+@jit
+def narrow_to_float8_by_bits(
+    x: tl.tensor, dtype: tl.constexpr, overflow: tl.constexpr
+) -> tl.tensor:
+    """Rounds to nearest, and ties to even. Before sm_90, Triton's own conversion does not."""
+    dropped: tl.constexpr = 21 if _is_e5m2(dtype) else 20
+    bias: tl.constexpr = 15 if _is_e5m2(dtype) else 7
+    bits = x.to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    rebiased = size - ((127 - bias) << 23)
+    normal = (rebiased + ((1 << dropped - 1) - 1) + ((size >> dropped) & 1)) >> dropped
+    # Beside this number, float32's own spacing is that of the subnormals.
+    anchor: tl.constexpr = 2.0 ** (dropped + 1 - bias)
+    subnormal = (size.to(tl.float32, bitcast=True) + anchor).to(tl.int32, bitcast=True) & 0xFF
+    code = tl.where(rebiased < 1 << 23, subnormal, tl.minimum(normal, overflow))
+    code = tl.where(size > 0x7F800000, 0x7F, code)
+    return (code | ((bits >> 24) & 0x80)).to(tl.int8)
 
 
 @jit

@@ -21,8 +21,8 @@ from fxmlir.backends.triton.internals import from_array, to_array
 _NARROW = {
     "bf16": (torch.bfloat16, torch.uint16),
     "fp16": (torch.float16, torch.float16),
-    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
-    "fp8e5": (torch.float8_e5m2, torch.uint8),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.int8),
+    "fp8e5": (torch.float8_e5m2, torch.int8),
 }
 _COMBINE = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
@@ -91,17 +91,19 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     return _like(total.astype(np.float32), a.dtype, a, b, c)
 
 
-def widen(x: Any) -> Any:
-    held = torch.from_numpy(to_array(x).copy()).view(_NARROW[x.dtype.name][0])
+def widen(x: Any, dtype: Any = None) -> Any:
+    held = torch.from_numpy(to_array(x).copy()).view(_NARROW[(dtype or x.dtype).name][0])
     return _like(held.float().numpy(), tl.float32, x)
 
 
 def narrow(x: Any, dtype: Any, *_: Any) -> Any:
     rounded, held = _NARROW[dtype.name]
-    return _like(torch.from_numpy(to_array(x).copy()).to(rounded).view(held).numpy(), dtype, x)
+    bits = torch.from_numpy(to_array(x).copy()).to(rounded).view(held).numpy()
+    return _like(bits, tl.int8 if held is torch.int8 else dtype, x)
 
 
-narrow_to_float8, widen_by_bits = narrow, widen
+narrow_to_float8_by_bits = narrow
+widen_by_bits = widen_float8_by_bits = widen
 
 
 def check(ok: Any, error: str) -> None:

@@ -160,8 +160,7 @@ class GpuProgram(_TritonProgram):
             raise CompileError(f"a launch of {max(grids)} programs is more than a grid can hold")
         values = [sizes[name] for name in self.interface.symbols]
         phases = list(zip(self._loaded[key], grids, strict=True))
-        overlap = source.can_overlap(self.arch)
-        return driver.Grids(gpu, phases, len(self.interface.buffers), values, overlap)
+        return driver.Grids(gpu, phases, len(self.interface.buffers), values, code.overlaps)
 
     def listings(self) -> dict[str, Any]:
         code, compiled = self.compile(self._usual)

@@ -1,6 +1,7 @@
 """The Triton source of a kernel: a function for each phase."""
 
 import itertools
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,11 +36,16 @@ class TritonCode:
     signature: dict[str, str]
     phases: list[Phase]
     has_checks: bool
+    overlaps: bool  # whether each phase waits for the kernel before it, and so may start early
 
 
-def can_overlap(arch: str) -> bool:
-    """Whether a GPU has programmatic dependent launch."""
-    return arch.startswith("sm_") and int(arch[3:]) >= 90
+def _is_at_least(arch: str, capability: int) -> bool:
+    return arch.startswith("sm_") and int(arch[3:]) >= capability
+
+
+def _can_overlap(arch: str) -> bool:
+    """Whether a GPU has programmatic dependent launch, and the user has not turned it off."""
+    return _is_at_least(arch, 90) and os.environ.get("FXMLIR_PDL") != "0"
 
 
 def _signature(interface: Interface, *, wide: bool) -> dict[str, str]:
@@ -123,7 +129,14 @@ def write(
     fast = attributes.get(function, program.KERNEL)["numerics"] == "fast"
     float16 = attributes.parse_type("f16")
     has_float16 = any(value.type == float16 for op in ops.walk(function) for value in op.results)
-    flags = spelling.Flags(wide, fast, ptx=arch.startswith("sm_"), has_float16=has_float16)
+    flags = spelling.Flags(
+        wide,
+        fast,
+        ptx=arch.startswith("sm_"),
+        has_float16=has_float16,
+        converts_float8=_is_at_least(arch, 90),  # for sm_89, Triton rounds to float16 first
+    )
+    overlaps = _can_overlap(arch)
     arguments, lines, phases = ", ".join(signature), [], []
 
     def define(name: str, parameters: str, body: list[str]) -> None:
@@ -138,7 +151,8 @@ def write(
         )
         tiles = [tuning.applied_to(nest.tile) if tuning else nest.tile for nest in nests]
         start = ["    program = tl.program_id(0)" + ".to(tl.int64)" * wide]
-        start += ["    device.follow_previous_kernel()"] * can_overlap(arch)
+        if overlaps:
+            start.append("    device.follow_previous_kernel()")
         pairs = enumerate(zip(nests, tiles, strict=True))
         parts = [_Part(f"{name}_part{i}", *pair, list(signature)) for i, pair in pairs]
         starts = _starts([sum(part.counts) for part in parts])
@@ -153,4 +167,4 @@ def write(
         warps = max(tiles, key=lambda tile: (bool(tile.inner), tile.warps)).warps
         phases.append(Phase(name, starts[-1], warps))
     has_checks = any(nest.named("kernel.check") for nest in kernel.nests(function))
-    return TritonCode("\n".join(lines) + "\n", signature, phases, has_checks)
+    return TritonCode("\n".join(lines) + "\n", signature, phases, has_checks, overlaps)

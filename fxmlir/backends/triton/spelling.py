@@ -25,7 +25,7 @@ from fxmlir.dialects.dtypes import (
 )
 from fxmlir.dialects.ranges import Ranges
 
-# In source, and in a signature.
+# In source, and in a signature. A float8 is held as its bits, since not every GPU has its type.
 TYPES = {
     BOOL: ("tl.int1", "i8"),
     U8: ("tl.int8", "i8"),
@@ -33,13 +33,14 @@ TYPES = {
     I16: ("tl.int16", "i16"),
     I32: ("tl.int32", "i32"),
     I64: ("tl.int64", "i64"),
-    E4M3: ("tl.float8e4nv", "fp8e4nv"),
-    E5M2: ("tl.float8e5", "fp8e5"),
+    E4M3: ("tl.int8", "i8"),
+    E5M2: ("tl.int8", "i8"),
     F16: ("tl.float16", "fp16"),
     BF16: ("tl.bfloat16", "bf16"),
     F32: ("tl.float32", "fp32"),
     F64: ("tl.float64", "fp64"),
 }
+_FLOAT8 = {E4M3: "tl.float8e4nv", E5M2: "tl.float8e5"}
 
 _INFIX = {
     "addf": "+",
@@ -85,6 +86,7 @@ class Flags:
     fast: bool  # numerics
     ptx: bool
     has_float16: bool  # whether any value of the kernel has that type
+    converts_float8: bool  # whether to leave that to Triton
 
 
 def index_op(
@@ -103,7 +105,7 @@ def index_op(
 def constant(value: float, dtype: DType, shape: str = "[]") -> str:
     name = TYPES[dtype][0]
     if dtype.is_narrow_float:
-        return f"device.narrow({constant(value, F32, shape)}, {name})"
+        return _narrow(constant(value, F32, shape), dtype, converts_float8=False)
     if dtype.is_float and value == 0 and math.copysign(1, value) < 0:
         return f"(tl.full({shape}, 0.0, {name}) * -1.0)"
     if dtype is F32 and math.isfinite(value):  # the shortest text that gives this float32
@@ -146,13 +148,12 @@ def from_bits(word: str, dtype: DType) -> str:
     return f"{word}.to(tl.int{dtype.bits}).to({TYPES[dtype][0]}, bitcast=True)"
 
 
-def _narrow(x: str, dtype: DType) -> str:
-    name = TYPES[dtype][0]
-    if dtype is E5M2:
-        return f"device.narrow_to_float8({x}, {name}, 61439.99609375, 0x7C)"
-    if dtype is E4M3 and not e4m3_saturates():
-        return f"device.narrow_to_float8({x}, {name}, 464.0, 0x7F)"
-    return f"device.narrow({x}, {name})"
+def _narrow(x: str, dtype: DType, *, converts_float8: bool) -> str:
+    if dtype not in _FLOAT8:
+        return f"device.narrow({x}, {TYPES[dtype][0]})"
+    overflow = "0x7C" if dtype is E5M2 else "0x7E" if e4m3_saturates() else "0x7F"
+    function = "narrow_to_float8" if converts_float8 else "narrow_to_float8_by_bits"
+    return f"device.{function}({x}, {_FLOAT8[dtype]}, {overflow})"
 
 
 def spell(op: ir.Operation, operands: Sequence[str], flags: Flags) -> str:
@@ -169,10 +170,13 @@ def spell(op: ir.Operation, operands: Sequence[str], flags: Flags) -> str:
             return f" {_RELATIONS[relation]} ".join(operands)
         case "extf" if source is BF16 and flags.has_float16:
             return f"device.widen_by_bits({x})"
+        case "extf" if source in _FLOAT8:
+            function = "widen_float8" if flags.converts_float8 else "widen_float8_by_bits"
+            return f"device.{function}({x}, {_FLOAT8[source]})"
         case "extf" if source.is_narrow_float:
             return f"device.widen({x})"
         case "truncf" if dtype.is_narrow_float:
-            return _narrow(x, dtype)
+            return _narrow(x, dtype, converts_float8=flags.converts_float8)
         case "extui" if source is I8:
             return f"{x}.to(tl.uint8, bitcast=True).to({name})"
         case "fptosi" if flags.ptx:  # out of range, this saturates where `to` is LLVM's poison
