@@ -30,6 +30,17 @@ def features() -> tuple[str, ...]:
 
 
 @functools.cache
+def converts_float16() -> bool:
+    """Whether the CPU has instructions for that. Only an x86 without F16C has none."""
+    return bool(torch.cpu.get_capabilities().get("f16c", True))
+
+
+def may_use_onednn() -> bool:
+    """The user can change this at any time."""
+    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+
+
+@functools.cache
 def gpu_arch(device: torch.device) -> str:
     if torch.version.hip:
         raise CompileError("kernels compile for AMD GPUs with arch=, but cannot be launched on one")

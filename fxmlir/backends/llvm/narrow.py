@@ -10,7 +10,7 @@ from fxmlir import machine
 from fxmlir.backends.interface import e4m3_saturates
 from fxmlir.backends.llvm.lanes import Lanes, apply, make, shuffle, where
 from fxmlir.dialects import dtypes
-from fxmlir.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, I8, I16, I32, DType
+from fxmlir.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, I16, I32, DType
 
 
 def in_memory(dtype: DType) -> DType:
@@ -79,9 +79,20 @@ def to_pairs(x: Lanes) -> Lanes:
     return make("vector.bitcast", I16, x.width, (even >> 16 | odd).ir)
 
 
+def _widen_float16_by_bits(x: Lanes) -> Lanes:
+    bits = x.convert("extui", I32)
+    size = bits & 0x7FFF
+    subnormal = (size.convert("sitofp", F32) * 2.0**-24).bits()
+    normal = (size << 13) + ((127 - 15) << 23)
+    wide = where(size < 0x0400, subnormal, where(size < 0x7C00, normal, normal | 0x7F800000))
+    return (wide | (bits & 0x8000) << 16).as_float()
+
+
 def widen(x: Lanes, dtype: DType) -> Lanes:
     if dtype is BF16:
         return x
+    if dtype is F16 and not machine.converts_float16():  # LLVM would call a library for each lane
+        return _widen_float16_by_bits(x)
     if dtype is F16:
         return x.convert("bitcast", F16).convert("extf", F32)
     if dtype is E5M2:  # the high byte of a float16
@@ -111,24 +122,29 @@ def _round_high_half(bits: Lanes) -> Lanes:
     return raised & apply("sub", 0xFFFF0000, zeros)
 
 
-def _to_float8(x: Lanes, dtype: DType) -> Lanes:
-    digits, bias, too_large = (
-        (3, 7, 0x7E if e4m3_saturates() else 0x7F) if dtype is E4M3 else (2, 15, 0x7C)
-    )
+def _round_by_bits(x: Lanes, dtype: DType) -> Lanes:
+    """To float16 or a float8."""
+    digits, bias, too_large = {
+        E4M3: (3, 7, 0x7E if e4m3_saturates() else 0x7F),
+        E5M2: (2, 15, 0x7C),
+        F16: (10, 15, 0x7C00),
+    }[dtype]
+    sign_bit = 1 << dtype.bits - 1
     size = apply("abs", x)
     normal = _round_bits(size.bits() - ((127 - bias) << 23), 23 - digits) >> 23 - digits
     # Beside this number, float32's own spacing is that of the subnormals.
     anchor = 2.0 ** (24 - bias - digits)
-    subnormal = (size + anchor).bits() & 0xFF
+    subnormal = (size + anchor).bits() & (2 * sign_bit - 1)
     code = where(size < 2.0 ** (1 - bias), subnormal, apply("min", normal, too_large))
-    return (where(x.is_nan(), 0x7F, code) | ((x.bits() >> 24) & 0x80)).convert("trunci", I8)
+    sign = (x.bits() >> 32 - dtype.bits) & sign_bit
+    return (where(x.is_nan(), sign_bit - 1, code) | sign).convert("trunci", in_memory(dtype))
 
 
 def round_to(x: Lanes, dtype: DType, *, plain_nans: bool) -> Lanes:
     """`plain_nans` promises that no NaN has low bits set, which could carry into its exponent."""
-    if dtype is F16:
+    if dtype is F16 and machine.converts_float16():
         return x.convert("truncf", F16).convert("bitcast", I16)
     if dtype is not BF16:
-        return _to_float8(x, dtype)
+        return _round_by_bits(x, dtype)
     rounded = _round_high_half(x.bits()).as_float()
     return rounded if plain_nans else where(x.is_nan(), math.nan, rounded)
