@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from fxmlir.dialects.products import INT4_BLOCK
 
-# By their names in ATen, each with its name as a post-op of oneDNN's.
-ACTIVATIONS = {"relu": "relu", "silu": "swish", "hardswish": "hardswish", "sigmoid": "sigmoid"}
+# By their names in ATen, each with its name as a post-op of oneDNN's. Its ReLU turns NaN into 0.
+ACTIVATIONS = {"relu": None, "silu": "swish", "hardswish": "hardswish", "sigmoid": "sigmoid"}
 
 _library = torch.library.Library("fxmlir_library", "DEF")
 
@@ -54,7 +54,9 @@ def conv2d(
     y: Tensor = torch.ops.aten.conv2d(x, weight, bias, stride, padding, dilation, groups)
     y = y if residual is None else y + residual
     if activation is not None:
-        y = getattr(torch.ops.aten, ACTIVATIONS[activation] and activation)(y)
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"the activation must be one of {', '.join(ACTIVATIONS)}")
+        y = getattr(torch.ops.aten, activation)(y)
     return y.contiguous(memory_format=torch.channels_last)
 
 

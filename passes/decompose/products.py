@@ -102,6 +102,10 @@ def linear(site: Site, x: Value, weight: Value, bias: Value | None) -> Value:
 @rule("addmm", "baddbmm", "addmv")
 def addmm(site: Site, c: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
     require(alpha != 0, "matrix product: it is scaled by 0")
+    pairs = zip(reversed(c.shape), reversed(site.shape), strict=False)
+    fits = c.rank <= len(site.shape) and all(have in (1, want) for have, want in pairs)
+    # Eager looks at its shape even where it ignores its elements.
+    require(beta != 0 or fits, "matrix product: its unused bias may not broadcast to its result")
     product: Value = _matmul(site, a, b) * alpha
     return (product if beta == 0 else product + c.widen() * beta).round_to(site.dtype)
 

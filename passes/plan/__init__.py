@@ -178,9 +178,13 @@ class _Planner:
         source = ops.producer(self.values[op.operands[1]])
         is_given = source is None or source.name in plan.LOOKUPS
         is_held = is_given and attributes.get(op, "frozen", False)
-        if not libraries.prefers_onednn(op, self.settings, is_held=is_held):
+        why_not = libraries.why_not_onednn(op, self.settings)
+        is_linear = op.name == native.LIBRARY_LINEAR
+        if is_linear and (why_not or not libraries.prefers_onednn(op, self.settings, is_held)):
             with contextlib.suppress(Unsupported):
                 return forms.product(op, operands)
+        if why_not:
+            raise Unsupported(why_not)
         return Form("plan.library", (result,), {plan.PACKS: True} if is_held else {})
 
     def best(self, op: ir.Operation, operands: Sequence[types.Type]) -> Form:

@@ -1,11 +1,10 @@
 """Chooses this machine's library for an op of `fxmlir_library`, and says how to call it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
-
-from fxmlir import library_ops
+from fxmlir import library_ops, machine
 from fxmlir.backends.executor.arguments import Argument, Call, Packed, Present
 from fxmlir.dialects import attributes, expr, native, plan, products, program, types
 from fxmlir.dialects.attributes import OperandRef
@@ -20,18 +19,26 @@ _ROWS_FOR_MKL = 256
 _DEEP, _DEEP_ROWS_FOR_MKL = 1024, 96
 
 
-def prefers_onednn(op: ir.Operation, settings: program.Settings, *, is_held: bool) -> bool:
-    """`is_held` says that the weight can be packed once. Raises if no library can run the op."""
-    result, is_there = types.tensor_of(op.result), torch.backends.mkldnn.is_available()
+def why_not_onednn(op: ir.Operation, settings: program.Settings) -> str | None:
+    result = types.tensor_of(op.result)
+    if not machine.may_use_onednn():
+        return "oneDNN is missing, or torch.backends.mkldnn.enabled is off"
     if op.name == native.LIBRARY_CONV2D:
+        if _arguments(op).get("activation") not in (None, *library_ops.ACTIVATIONS):
+            return "its activation is not known"
         has_type = result.dtype is F32 or products.BFLOAT16_DOT in settings.features
-        require(is_there and has_type, f"oneDNN cannot convolve {result.dtype} on this machine")
-        return True
+        return None if has_type else f"oneDNN cannot convolve {result.dtype} on this machine"
+    return "oneDNN would keep its code for each new size" if result.symbols else None
+
+
+def prefers_onednn(op: ir.Operation, settings: program.Settings, is_held: bool) -> bool:
+    """For a linear layer. `is_held` says that the weight can be packed once."""
+    result = types.tensor_of(op.result)
     rows = settings.typical(expr.product(result.shape[:-1]))
     is_deep = settings.typical(types.tensor_of(op.operands[0]).shape[-1]) > _DEEP
     has_few_rows = rows < (_DEEP_ROWS_FOR_MKL if is_deep else _ROWS_FOR_MKL)
     is_faster = products.FAST_ONEDNN in settings.features or (is_held and has_few_rows)
-    return is_there and is_faster and result.dtype is F32
+    return is_faster and result.dtype is F32
 
 
 def _arguments(op: ir.Operation) -> dict[str, Any]:
@@ -46,6 +53,28 @@ def check_bias(op: ir.Operation, operands: Sequence[types.Type]) -> None:
         bias = operands[given.position]
         is_row = isinstance(bias, Tensor) and (bias.shape == (1,) or bias.strides == (1,))
         require(is_row, "its bias is not one contiguous row")
+
+
+def input_type(step: ir.Operation) -> Tensor:
+    """Of the first operand of a `plan.library`, as oneDNN is to be given it.
+
+    An image with one channel, or one pixel, lies alike in both layouts. oneDNN's result then has
+    channels last only if the strides of those dimensions say so.
+    """
+    type_ = types.tensor_of(step.operands[0])
+    if plan.callee(step) != native.LIBRARY_CONV2D or len(type_.shape) != 4:
+        return type_
+    _, channels, height, width = type_.shape
+    exact = replace(type_, layout=(height * width * channels, 1, width * channels, channels))
+    return exact if exact.runs == type_.runs else type_
+
+
+def activation_after(step: ir.Operation) -> str | None:
+    """The op that is then to run on oneDNN's result, in place, where no post-op will do."""
+    activation = _arguments(step).get("activation")
+    if activation is None or library_ops.ACTIVATIONS[activation] is not None:
+        return None
+    return f"aten::{activation}_"
 
 
 def onednn_call(step: ir.Operation) -> Call:
@@ -67,10 +96,8 @@ def onednn_call(step: ir.Operation) -> Call:
     options = tuple(given[key] for key in ("padding", "stride", "dilation", "groups"))
     shape = tuple(program.typical(n, {}) for n in types.tensor_of(step.operands[0]).shape)
     convolution = packed("_reorder_convolution_weight", *options, shape), bias, *options
-    activation, name = (
-        library_ops.ACTIVATIONS.get(given["activation"]),
-        "mkldnn::_convolution_pointwise",
-    )
+    activation = library_ops.ACTIVATIONS.get(given["activation"])
+    name = "mkldnn::_convolution_pointwise"
     if given["residual"] is None:
         return Call(name, "", (x, *convolution, activation or "none", *no_scalars), 1)
     post_ops = "add", 0, optional(activation), *no_scalars

@@ -4,7 +4,8 @@
     linear(x, a), linear(x, b)        ->  the two parts of linear(x, cat([a, b]))
     x @ w                             ->  linear(x, contiguous(w.T)), whose rows a kernel streams
 
-Here `s = gamma / sqrt(variance + eps)`, in float32 at least.
+Here `s = gamma / sqrt(variance + eps)`, in float32 at least. A layer in float16 keeps its batch
+norm, since `w * s` can overflow or underflow there.
 """
 
 from collections import Counter, defaultdict
@@ -15,6 +16,7 @@ from typing import Any
 from fxmlir.dialects import attributes, expr, native, ops, program, types
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import F16
 from fxmlir.dialects.types import Tensor
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.rewrite import building, constants, matching
@@ -91,6 +93,8 @@ def _fold_batch_norms(
         if not (has_channels and is_fixed and isinstance(result, Tensor)):
             continue
         if (result.runs, result.dtype) != (made.runs, made.dtype) or norm["running_var"] is None:
+            continue
+        if made.dtype is F16:
             continue
         with rewriter.in_place_of(last), ir.InsertionPoint(source):
             for value in list(op.operands)[1:]:
