@@ -8,12 +8,15 @@
 4. `chaining` joins a matrix product with the groups around it, which `products` keeps apart.
    `launches` joins independent groups, and a scatter with the groups around it.
 5. `outline` makes a function of each chain, with `symbols` of its own, named by a hash of its IR.
+
+Each step keeps the order of checks and writes that `failures` asks for.
 """
 
 from fxmlir.dialects import program
 from fxmlir.dialects.bindings import ir
 from fxmlir.passes.fuse.chaining import chain
 from fxmlir.passes.fuse.clustering import cluster
+from fxmlir.passes.fuse.failures import Failures
 from fxmlir.passes.fuse.grouping import group
 from fxmlir.passes.fuse.launches import share_launches
 from fxmlir.passes.fuse.outline import outline
@@ -23,6 +26,7 @@ from fxmlir.passes.fuse.trees import Forest
 def run(module: ir.Operation) -> None:
     settings = program.Settings.read(module)
     for function in program.graphs(module):
-        cluster(function)
-        forest = Forest(function, settings)
+        failures = Failures(function, settings)
+        cluster(function, failures)
+        forest = Forest(function, settings, failures)
         outline(function, forest, share_launches(chain(group(forest))))

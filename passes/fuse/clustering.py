@@ -14,6 +14,7 @@ from fxmlir.dialects import fx, ops, traits, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.passes.aliasing import Aliasing
 from fxmlir.passes.fuse import launches, limits
+from fxmlir.passes.fuse.failures import Failures
 
 
 def _links(op: ir.Operation, aliasing: Aliasing) -> Iterator[Hashable]:
@@ -80,10 +81,12 @@ def _reorder(region: Sequence[ir.Operation], end: ir.Operation, aliasing: Aliasi
             queue.popleft()
 
 
-def cluster(function: ir.Operation) -> None:
+def cluster(function: ir.Operation, failures: Failures) -> None:
+    """Nothing moves past a native op, or past a check that must keep its place among writes."""
     region, aliasing = list[ir.Operation](), None
     for op in ops.children(function):
-        if traits.is_primitive(op.name) or traits.is_store(op.name) or launches.is_free(op):
+        can_move = traits.is_primitive(op.name) or traits.is_store(op.name) or launches.is_free(op)
+        if can_move and op.result not in failures.checks:
             region.append(op)
             continue
         if sum(traits.is_store(each.name) for each in region) > limits.OPEN_GROUPS // 2:

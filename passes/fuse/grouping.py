@@ -33,14 +33,19 @@ class _Grouper:
         self.open: list[Group] = []
         self.group_of: dict[Tree, Group] = {}
         self.stored_by: dict[ir.Value, Tree] = {}  # tensors and tokens that wait for this tree
+        self.writes_before: dict[Tree, list[Tree]] = {}  # a tree of each group that a check follows
 
     def open_groups(self, trees: Iterable[Tree]) -> list[Group]:
         groups = {self.group_of[tree] for tree in trees}
         return [group for group in self.open if group in groups]
 
+    def earlier_writes(self, group: Group) -> list[Tree]:
+        return [write for tree in group.trees for write in self.writes_before.get(tree, ())]
+
     def producers(self, group: Group) -> list[Group]:
-        """The open groups that compute its inputs."""
-        return self.open_groups(self.forest.roots[value] for value in group.inputs)
+        """The open groups that compute its inputs, or whose writes come before its checks."""
+        roots = (self.forest.roots[value] for value in group.inputs)
+        return self.open_groups([*roots, *self.earlier_writes(group)])
 
     def groups_storing(self, tensors: Iterable[ir.Value]) -> list[Group]:
         """The open groups that must run before these tensors exist."""
@@ -59,6 +64,8 @@ class _Grouper:
         """Replaces two groups with one, or raises the reason not to."""
         if a.device != b.device:
             raise Illegal("they are on different devices")
+        if any(self.group_of[w] in (a, b) for g in (a, b) for w in self.earlier_writes(g)):
+            raise Illegal("a write must be done before a later check can fail")
         others = {*self.producers(a), *self.producers(b)} - {a, b}
         if not self.ancestors(others).isdisjoint((a, b)):
             raise Illegal("another kernel must run between them")
@@ -83,6 +90,10 @@ class _Grouper:
         self.place_with_siblings(
             [g for g in self.open if g.storages_read & writes and g not in feeding]
         )
+        if group.writes_visibly:  # a check that feeds it runs first, even if the two are merged
+            self.place_with_siblings([g for g in self.open if g.checks and g not in feeding])
+        if group.checks:
+            self.writes_before[tree] = [g.trees[0] for g in self.open if g.writes_visibly]
         self.open.append(group)
         self.group_of[tree] = group
         folds = (value for value in tree.inputs if self.forest.definitions[value].traits.folds)
@@ -178,6 +189,8 @@ class _Grouper:
         due = [g for g in self.open if everything or g in storing or g.storages_read & writes]
         if not launches.is_free(op):  # it may fail, and then the writes before it are done
             due += [group for group in self.open if group.writes and group not in due]
+        if not self.forest.failures.writes.isdisjoint(op.results):
+            due += [group for group in self.open if group.checks and group not in due]
         self.place_with_siblings(due)
         self.order.append(op)
 

@@ -47,6 +47,16 @@ class Group:
         return any(tree.writes for tree in self.trees)
 
     @cached_property
+    def checks(self) -> set[ir.Value]:
+        """Those that must keep their place among visible writes."""
+        return self.inside & self.forest.failures.checks
+
+    @cached_property
+    def writes_visibly(self) -> bool:
+        """Whether it has a write that must keep its place among checks."""
+        return any(tree.op.result in self.forest.failures.writes for tree in self.trees)
+
+    @cached_property
     def inputs(self) -> list[ir.Value]:
         """The roots that other groups compute for it."""
         return list({v: None for tree in self.trees for v in tree.inputs if v not in self.inside})
@@ -109,6 +119,8 @@ class Group:
         too_many = tensors > limits.GROUP_TENSORS or len(self.inside) > limits.GROUP_OPS
         if too_many or self._chained_reductions() > limits.GROUP_CHAINED_REDUCTIONS:
             raise Illegal(limits.TOO_LARGE)
+        if self.writes_visibly and any(map(self.subgraph.needs_a_fold, self.checks)):
+            raise Illegal("a check of a reduction's result must pass before anything is written")
         root = self.forest.aliasing.root
         for target in (o.target for o in self.outputs.values() if o.target is not None):
             if any(v != target and root(v) == root(target) for v in self.tensors_read):

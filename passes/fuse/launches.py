@@ -53,8 +53,10 @@ class _Launch:
         kind = tuple(
             (group.forest.definitions[v].name, types.tensor_of(v).dtype) for v in group.values
         )
+        # Checks and writes that take turns have phases of their own, and so share no code.
+        turn = group if group.checks else None
         count = len(group.inputs) + len(tensors) + len(group.outputs)
-        return cls([group], tensors, set(map(storage, stored)), {kind}, count, is_shared)
+        return cls([group], tensors, set(map(storage, stored)), {(kind, turn)}, count, is_shared)
 
     def can_take(self, later: _Launch) -> bool:
         """Parts see each other's stores only through the very same tensor."""
@@ -94,6 +96,7 @@ class _Region:
         self.read = {storage for group in groups for storage in group.storages_read}
         self.made_in: dict[ir.Value, int] = {}
         self.stored_in, self.touched_in = dict[Hashable, int](), dict[Hashable, int]()
+        self.last_check = self.last_visible_write = -1
 
     def add_free(self, op: ir.Operation) -> None:
         at = self.made_in[op.result] = max(
@@ -112,11 +115,16 @@ class _Region:
 
     def home_of(self, own: _Launch, last_needed: int) -> int | None:
         (group,), launches = own.groups, self.launches
-        if last_needed >= 0 and (before := launches[last_needed]).can_take(own):
+        earliest = max(
+            0,
+            self.last_check if group.writes_visibly else 0,
+            self.last_visible_write if group.checks else 0,
+        )
+        if last_needed >= earliest and (before := launches[last_needed]).can_take(own):
             reads = (_is_scattered_into(g, group.storages_read) for g in before.groups)
             if _is_scattered_into(group, before.stored) or any(reads):
                 return last_needed
-        later = range(last_needed + 1, len(launches)) if own.is_shared else ()
+        later = range(max(last_needed + 1, earliest), len(launches)) if own.is_shared else ()
         return next(
             (at for at in later if launches[at].is_shared and launches[at].can_take(own)), None
         )
@@ -132,6 +140,10 @@ class _Region:
             at = len(self.launches) - 1
         else:
             self.launches[at].take(own)
+        if group.checks:
+            self.last_check = max(self.last_check, at)
+        if group.writes_visibly:
+            self.last_visible_write = max(self.last_visible_write, at)
         self.made_in.update({tree.op.result: at for tree in group.trees})
         self.stored_in.update(dict.fromkeys(own.stored, at))
         self.touched_in.update({key: max(at, self.touched_in.get(key, 0)) for key in own.tensors})

@@ -92,7 +92,8 @@ class _Body:
     def copy(self, value: ir.Value, copies: Mapping[ir.Value, ir.Value]) -> ir.Value:
         definition = self.forest.definitions[value]
         type_ = types.rename_symbols(value.type, self.names)
-        if value in self.loads:
+        # A root that an earlier part has read may have been overwritten there since.
+        if value in self.loads and value not in self.handed_on:
             source = self.memory[self.loads[value]]
             is_given = isinstance(source.owner, ir.Block)
             with ir.Location.name(f"read{source.arg_number if is_given else ''}"):

@@ -30,6 +30,7 @@ from fxmlir.dialects.types import Tensor
 from fxmlir.passes import space
 from fxmlir.passes.aliasing import Aliasing
 from fxmlir.passes.fuse import limits, structure
+from fxmlir.passes.fuse.failures import Failures
 from fxmlir.passes.space import Definition, Definitions, Output
 
 _CHEAP = 8  # the most work, in additions, that is repeated rather than shared
@@ -122,7 +123,10 @@ def _is_free(definition: Definition, definitions: Definitions) -> bool:
 class Forest:
     """The trees of one graph."""
 
-    def __init__(self, function: ir.Operation, settings: program.Settings) -> None:
+    def __init__(
+        self, function: ir.Operation, settings: program.Settings, failures: Failures
+    ) -> None:
+        self.failures = failures
         self.settings, self.aliasing = settings, Aliasing(function)
         self.body = ops.children(function)
         self.positions = {r: at for at, op in enumerate(self.body) for r in op.results}
@@ -194,12 +198,15 @@ class Forest:
         """Walks from users to operands, and adds the roots that are worth having."""
         demands: dict[ir.Value, _Demand] = {}
         forced = set(self.roots)
+        next_visible_write = _NEVER
 
         def ask(value: ir.Value, demand: _Demand) -> None:
             demands[value] = demand.merged(demands.get(value, demand))
 
         for position, op in reversed(list(enumerate(self.body))):
             name = op.name
+            if not self.failures.writes.isdisjoint(op.results):
+                next_visible_write = position
             if traits.is_store(name):
                 device = types.tensor_of(program.stored_to(op)).device
                 tree = self.trees[op] = Tree(op, position, op.operands[-1], device, is_sink=True)
@@ -210,6 +217,8 @@ class Forest:
             elif traits.is_primitive(name) and (demand := demands.pop(op.result, None)):
                 value = op.result
                 definition = self.definitions[value]
+                if value in self.failures.checks and demand.last_use > next_visible_write:
+                    forced.add(value)  # or it would be made only after that write
                 if value in forced or self._is_root(definition, upstream[value], demand):
                     self._add_root(value)
                     demand = _Demand(position, path=position)

@@ -19,6 +19,7 @@ from fxmlir.backends.executor import arguments, symbols
 from fxmlir.dialects import attributes, expr, native, ops, plan, program, types, views
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.dtypes import I8, I16, I32, I64, U8
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.ops import require
@@ -27,6 +28,8 @@ from fxmlir.dialects.types import SymInt, Tensor, contiguous_strides
 from fxmlir.dialects.views import Conditions, Layout
 
 _PRODUCT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_INTEGERS = (U8, I8, I16, I32, I64)
+_OVERWRITE = ("copy_", "fill_", "zero_", "index_copy_", "index_fill_")  # so twice is as once
 
 
 @dataclass(frozen=True)
@@ -167,6 +170,15 @@ def used_items(result: ir.Value) -> frozenset[int | None] | None:
         return None
     used = frozenset(map(item_position, ops.users(result)))
     return used if used <= set(range(len(items))) else None
+
+
+def can_run_again(op: ir.Operation, operands: Sequence[types.Type]) -> bool:
+    """Whether Python may repeat it after it has failed, as a run does to get its error.
+
+    A bad index or a zero divisor stops an op in place halfway. Its work would then count twice.
+    """
+    takes_integers = any(x.dtype in _INTEGERS for x in types.tensors_in(tuple(operands)))
+    return not (native.written(op) and takes_integers) or op.name.split(".")[1] in _OVERWRITE
 
 
 def library(op: ir.Operation, operands: Sequence[types.Type]) -> Form:

@@ -9,7 +9,8 @@
    a CPU's transposes and narrow sums.
 5. `streaming` and `vectorizing` for a CPU, or `tiling` for a GPU, write on a nest how it runs.
 
-`parts` takes each part of a kernel through these, and hands products of many rows to a library.
+`parts` takes each part of a kernel through these, and hands products of many rows to a library. It
+makes the checks that `failures` finds before the writes that they guard.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ from fxmlir.dialects.expr import Size
 from fxmlir.dialects.target import Target
 from fxmlir.dialects.types import Tensor
 from fxmlir.passes import space
-from fxmlir.passes.schedule import overwriting
+from fxmlir.passes.schedule import failures, overwriting
 from fxmlir.passes.schedule.parts import Scheduler
 from fxmlir.passes.space import Definition, Definitions, Output
 
@@ -73,7 +74,11 @@ def _parts(source: ir.Operation) -> list[Part]:
 
 
 def _levels(parts: Sequence[Part], subgraph: space.Subgraph) -> list[list[Part]]:
-    """Each part comes after those that store what it touches, or read what it stores."""
+    """Each part comes after those that store what it touches, or read what it stores.
+
+    Checks, and writes to arguments, keep their order too.
+    """
+    last_check = last_write = -1
     levels: list[list[Part]] = []
     stored_in, read_in = dict[ir.Value, int](), dict[ir.Value, int]()
     for part in parts:
@@ -87,9 +92,19 @@ def _levels(parts: Sequence[Part], subgraph: space.Subgraph) -> list[list[Part]]
             *(stored_in.get(x, -1) for x in read | targets),
             *(read_in.get(x, -1) for x in targets),
         ]
+        has_checks = bool(failures.checks_of(part.values(), subgraph))
+        writes = failures.writes_argument(part.values(), subgraph)
+        if has_checks:
+            earlier.append(last_write)
+        if writes:
+            earlier.append(last_check)
         if (level := max(earlier, default=-1) + 1) == len(levels):
             levels.append([])
         levels[level].append(part)
+        if has_checks:
+            last_check = max(last_check, level)
+        if writes:
+            last_write = max(last_write, level)
         stored_in.update(dict.fromkeys((output.target or x for x, output in part.items()), level))
         read_in.update({x: max(level, read_in.get(x, 0)) for x in read})
     return levels

@@ -1,7 +1,7 @@
 """Emits one iteration space as a `kernel.nest`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fxmlir.dialects import expr, fx, kernel, ops, types
@@ -21,6 +21,7 @@ class LoweringContext:
     buffers: Mapping[Any, ir.Value]  # by the source's argument, or by the output that is made
     target: Target
     fast: bool  # numerics
+    passed: set[ir.Value] = field(default_factory=set)  # checks that an earlier phase has made
 
 
 class _Lowering:
@@ -122,7 +123,8 @@ class _Lowering:
             case "fx.concat":
                 return scalars.select(self.when([self.renamed(point.offset)]), *operands)
             case "fx.check":
-                self.check(point, operands[1])
+                if definition.op.result not in self.context.passed:
+                    self.check(point, operands[1])
                 return operands[0]
             case "fx.scan":
                 return self.scan(point, operands[0])
@@ -161,5 +163,6 @@ def lower(
             with point.definition.op.location:
                 lowering.values[point] = lowering.value(point)
         for store in space.stores:
-            lowering.store(store, owners)
+            if store.output.is_stored:
+                lowering.store(store, owners)
     return nest

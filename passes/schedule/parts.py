@@ -14,6 +14,7 @@ from fxmlir.passes import space
 from fxmlir.passes.schedule import (
     blocking,
     chunking,
+    failures,
     jamming,
     lowering,
     reshaping,
@@ -179,4 +180,17 @@ class Scheduler:
         for value in [v for v in values if v in wanted and self.has_many_rows(v)]:
             self.call_library(value)
             del values[value]
+        self.check_before_writing(parts)
         self.store(parts)
+
+    def check_before_writing(self, parts: Sequence[Sequence[Output]]) -> None:
+        """Makes the checks of the parts that write to arguments, in a phase of their own.
+
+        `fuse` leaves none there that needs a reduction, unless the caller cannot see the write.
+        """
+        writing = (part for part in parts if failures.writes_argument(part, self.subgraph))
+        checks = [x for part in writing for x in failures.checks_of(part, self.subgraph)]
+        checks = [x for x in checks if not self.subgraph.needs_a_fold(x)]
+        if checks:
+            self.store([[Output(x, types.tensor_of(x), is_stored=False)] for x in checks])
+            self.context.passed.update(checks)

@@ -34,6 +34,7 @@ class Output:
     type: Tensor  # with the layout that it is stored in
     target: ir.Value | None = None  # the existing tensor that it overwrites
     scatter: Scatter | None = None
+    is_stored: bool = True  # or else it is computed only for its checks
 
     @classmethod
     def of(cls, store: ir.Operation) -> Output:

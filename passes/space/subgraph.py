@@ -56,3 +56,8 @@ class Subgraph:
                 seen |= unseen
                 pending += unseen
         return seen
+
+    def needs_a_fold(self, value: ir.Value) -> bool:
+        """Whether it is computed from a reduction or a scan of this subgraph."""
+        computed = (x for x in self.ancestors([value]) if x in self.inside)
+        return any(self.definitions[x].traits.folds for x in computed)

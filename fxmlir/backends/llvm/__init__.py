@@ -7,6 +7,7 @@ symbol and, if it can be large enough to use threads, their number.
 to `memory` and `kept`, reductions to `reductions`, and arithmetic to `instructions`.
 """
 
+import contextlib
 import ctypes
 import itertools
 import struct
@@ -23,7 +24,7 @@ from fxmlir.backends.llvm import control, host, jit, library, tables, workspace
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.emitter import NestEmitter
 from fxmlir.backends.llvm.instructions import Instructions
-from fxmlir.backends.llvm.lanes import Lanes, constant, lanes_type
+from fxmlir.backends.llvm.lanes import Lanes, apply, constant, lanes_type
 from fxmlir.backends.llvm.memory import Buffers
 from fxmlir.backends.llvm.position import Position
 from fxmlir.dialects import attributes, bindings, expr, kernel, ops, program, traits
@@ -93,7 +94,16 @@ def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Ex
     ops.finish_function(function, [])
 
 
-def _worker(name: str, phases: Sequence[str], externals: Externals) -> ir.Operation:
+def _unless_failed(frame: ir.Value, *, writes: bool) -> contextlib.AbstractContextManager[Any]:
+    """Around a phase. A kernel that `writes` to its arguments must not go on after a failure."""
+    if not writes:
+        return contextlib.nullcontext()
+    return control.only_if(apply("eq", control.load(frame, I64), 0))
+
+
+def _worker(
+    name: str, phases: Sequence[str], externals: Externals, *, writes: bool
+) -> ir.Operation:
     """What OpenMP calls on each thread. Its frame holds the status, then the block's address.
 
     The phases share one parallel region, since a barrier costs less than a fork and a join.
@@ -110,7 +120,8 @@ def _worker(name: str, phases: Sequence[str], externals: Externals) -> ir.Operat
         for number, phase in enumerate(phases):
             if number:
                 externals.call("GOMP_barrier", [])
-            control.call(phase, [], block, frame, *share)
+            with _unless_failed(frame, writes=writes):
+                control.call(phase, [], block, frame, *share)
     ops.finish_function(function, [])
     return function
 
@@ -129,6 +140,7 @@ def _steps(source: ir.Operation) -> Iterator[list[list[Nest]] | ir.Operation]:
 def emit(source: ir.Operation, *, threaded: bool) -> Externals:
     """A module whose function `address` returns that of the kernel's entry point."""
     externals, interface = Externals(ir.Module.create()), Interface.read(source)
+    writes = "inout" in interface.roles
     with ir.InsertionPoint(externals.module.body):
         entry = ops.create_function("entry", [pointer_type()])
         (block,), inside = ops.body(entry).arguments, ir.InsertionPoint(ops.body(entry))
@@ -153,9 +165,11 @@ def emit(source: ir.Operation, *, threaded: bool) -> Externals:
                 _phase(name, source, nests, externals)
             with inside, control.only_if(threads < 2):
                 for name in phases:
-                    control.call(name, [], block, frame, constant(0, I64).ir, constant(1, I64).ir)
+                    with _unless_failed(frame, writes=writes):
+                        alone = constant(0, I64).ir, constant(1, I64).ir
+                        control.call(name, [], block, frame, *alone)
             if threaded:
-                worker = _worker(f"worker{step or ''}", list(phases), externals)
+                worker = _worker(f"worker{step or ''}", list(phases), externals, writes=writes)
                 with inside, control.only_if(threads > 1):
                     team = (threads.convert("trunci", I32).ir, constant(0, I32).ir)
                     externals.call("GOMP_parallel", [], control.address_of(worker), frame, *team)
@@ -168,7 +182,7 @@ def emit(source: ir.Operation, *, threaded: bool) -> Externals:
 
 def _check_memory(status: int, *_: object) -> int:
     if status == workspace.OUT_OF_MEMORY:
-        raise MemoryError("a CPU kernel could not allocate its working memory")
+        raise MemoryError(workspace.NO_ROOM)
     return status
 
 

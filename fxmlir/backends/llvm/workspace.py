@@ -15,6 +15,7 @@ from fxmlir.dialects.dtypes import BOOL, I8, I64, DType
 
 ALLOCATOR = "aligned_alloc"
 OUT_OF_MEMORY = -1  # a kernel's status
+NO_ROOM = "a CPU kernel could not allocate its working memory"
 _STACK_BYTES = 64 << 10
 _ALIGNMENT = 64
 
