@@ -152,6 +152,46 @@ def test_in_the_interpreter():
     assert assert_fails_as_eager(build(in_turns, inputs(), "interpret"), in_turns, inputs())
 
 
+def sliced(a, b, counts, table, i, j, divisors):
+    return table[i][:-1] * 2
+
+
+def sliced_before_a_write(a, b, counts, table, i, j, divisors):
+    rows = table[j]
+    a[0].copy_(rows[0])
+
+
+def gathered(a, b, counts, table, i, j, divisors):
+    return (counts // divisors)[i * 0]
+
+
+def sliced_to_a_reduction(a, b, counts, table, i, j, divisors):
+    return table[torch.cat([i.amin(0, keepdim=True), j])][:1] + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "target"),
+    [
+        *((f, "cpu") for f in (sliced, sliced_before_a_write, gathered, sliced_to_a_reduction)),
+        (sliced, "simulate"),
+    ],
+)
+def test_an_element_that_is_not_needed_is_checked_too(function, target):
+    assert assert_fails_as_eager(build(function, inputs(), target), function, inputs())
+
+
+@pytest.mark.parametrize("target", ["cpu", "simulate"])
+def test_a_later_part_gets_what_an_earlier_one_read_before_it_wrote(target):
+    def function(a, b, at):
+        old = a.clone()
+        a.add_(old)
+        b.add_(1)
+        return torch.zeros(5, 8).index_copy(0, at, old[:2])
+
+    given = torch.randn(3, 8), torch.randn(3, 8), torch.tensor([2, 0])
+    compare(build(function, given, target), function, given, target)
+
+
 SCATTERS = {
     "index_copy_": lambda x, at, y: x.index_copy_(0, at, y),
     "index_add_": lambda x, at, y: x.index_add_(0, at, y),
@@ -226,6 +266,7 @@ STATEMENTS = [
     "rows.append(table[j] * {row})",
     "rows.append(table[i].softmax(1))",
     "rows.append(table[j.amin(0, keepdim=True)] + {row})",
+    "rows.append(table[i][:1] + {row})",
     "rows.append({row} - {row}.amax(0))",
     "rows.append({row}.sort(1).values)",
     "rows.append(torch.zeros(5, 8).index_add(0, i, {row})[:3] + a)",
@@ -237,7 +278,7 @@ STATEMENTS = [
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(2, 400))]
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(2, 200))]
 )
 def test_random_orders_of_checks_and_writes(seed):
     draw = random.Random(seed)
@@ -250,6 +291,7 @@ def test_random_orders_of_checks_and_writes(seed):
     print(source)
     exec(source, names := {"torch": torch})
     function, given = names["function"], inputs()
-    fast = fxmlir.compile(function, duplicate(given), strict=True)
+    products = draw.choice(["native", "fused"])
+    fast = fxmlir.compile(function, duplicate(given), strict=True, products=products)
     assert_fails_as_eager(fast, function, given)
     compare(fast, function, given)

@@ -62,7 +62,8 @@ def _nest(space: Space, target: Target) -> float:
             held[point.buffer] = typical(type_.numel) * type_.dtype.bytes
             additions += volume(axes | repeated)
     moved = sum(min(count, held[buffer]) for buffer, count in loaded.items())
-    moved += sum(volume(store.axes) * store.output.type.dtype.bytes for store in space.stores)
+    stores = (store for store in space.stores if store.output.is_stored)
+    moved += sum(volume(store.axes) * store.output.type.dtype.bytes for store in stores)
     shorter, longer = sorted((moved, additions * _BYTES_PER_ADDITION))
     total = longer + shorter * _NOT_OVERLAPPED
 

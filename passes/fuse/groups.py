@@ -10,7 +10,7 @@ from fxmlir.dialects.locks import cached_property
 from fxmlir.passes import space
 from fxmlir.passes.fuse import cost, limits, products, structure
 from fxmlir.passes.fuse.trees import Forest, Tree
-from fxmlir.passes.space import Illegal, Output
+from fxmlir.passes.space import Illegal, Output, checks
 
 
 @dataclass(frozen=True)
@@ -143,5 +143,7 @@ class Group:
             raise Illegal(limits.TOO_LARGE)
         if is_merged and self.products:
             products.check(spaces)
+        for check in checks.missed_by(spaces, outputs):
+            spaces += space.plan(subgraph, [checks.only_checking(check)])
         forest.costs[key] = cost.kernel(spaces, subgraph.target)
         return forest.costs[key]

@@ -10,7 +10,7 @@
 5. `streaming` and `vectorizing` for a CPU, or `tiling` for a GPU, write on a nest how it runs.
 
 `parts` takes each part of a kernel through these, and hands products of many rows to a library. It
-makes the checks that `failures` finds before the writes that they guard.
+makes a part's checks before its writes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,9 +23,9 @@ from fxmlir.dialects.expr import Size
 from fxmlir.dialects.target import Target
 from fxmlir.dialects.types import Tensor
 from fxmlir.passes import space
-from fxmlir.passes.schedule import failures, overwriting
-from fxmlir.passes.schedule.parts import Scheduler
-from fxmlir.passes.space import Definition, Definitions, Output
+from fxmlir.passes.schedule import overwriting
+from fxmlir.passes.schedule.parts import Scheduler, writes_visibly
+from fxmlir.passes.space import Definition, Definitions, Output, checks
 
 _VECTOR_BITS = (128, 256, 512)
 
@@ -92,8 +92,8 @@ def _levels(parts: Sequence[Part], subgraph: space.Subgraph) -> list[list[Part]]
             *(stored_in.get(x, -1) for x in read | targets),
             *(read_in.get(x, -1) for x in targets),
         ]
-        has_checks = bool(failures.checks_of(part.values(), subgraph))
-        writes = failures.writes_argument(part.values(), subgraph)
+        has_checks = bool(checks.of(part.values(), subgraph))
+        writes = writes_visibly(part.values(), subgraph.target)
         if has_checks:
             earlier.append(last_write)
         if writes:

@@ -1,6 +1,7 @@
 """Schedules the parts of one kernel. Those that need nothing of each other share their phases."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +10,12 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BF16, F32
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects.target import Target
 from fxmlir.dialects.types import Tensor
 from fxmlir.passes import space
 from fxmlir.passes.schedule import (
     blocking,
     chunking,
-    failures,
     jamming,
     lowering,
     reshaping,
@@ -28,11 +29,20 @@ from fxmlir.passes.schedule import (
     vectorizing,
     weights,
 )
-from fxmlir.passes.space import Output, Space, Subgraph
+from fxmlir.passes.space import Illegal, Output, Space, Subgraph, checks
 from fxmlir.passes.space.indices import AxisFactored
 
 _ARRANGE = {"cpu": vectorizing.vectorize, "gpu": tiling.tile}  # by the target's processor
 _ARRANGE_BLOCKED = {**_ARRANGE, "cpu": vectorizing.vectorize_blocked}
+
+
+def writes_visibly(part: Iterable[Output], target: Target) -> bool:
+    """Whether it writes an argument, which the caller may look at after an error.
+
+    A GPU's failed check destroys its context, and with it every tensor.
+    """
+    tensors = (output.target for output in part if output.target is not None)
+    return target.arithmetic == "cpu" and any(ops.producer(x) is None for x in tensors)
 
 
 class Scheduler:
@@ -107,8 +117,17 @@ class Scheduler:
         arrange(nest, self.target)
         return nest
 
+    def spaces(self, part: Sequence[Output]) -> list[Space]:
+        found = space.plan(self.subgraph, part)
+        for check in checks.missed_by(found, part):
+            if check not in self.context.passed:
+                # `fuse` has seen to it that this is legal, but for the kernels of older archives.
+                with contextlib.suppress(Illegal):
+                    found += space.plan(self.subgraph, [checks.only_checking(check)])
+        return found
+
     def store(self, parts: Sequence[Sequence[Output]]) -> None:
-        spaces = (found for outputs in parts for found in space.plan(self.subgraph, outputs))
+        spaces = (found for outputs in parts for found in self.spaces(outputs))
         nests = [nest for found in spaces for nest in self.nests(found)]
         nests = tabling.tabulate(nests, self.target, self.by_value)
         nests = [phase for nest in nests for phase in self.split(nest)]
@@ -186,11 +205,16 @@ class Scheduler:
     def check_before_writing(self, parts: Sequence[Sequence[Output]]) -> None:
         """Makes the checks of the parts that write to arguments, in a phase of their own.
 
+        A kernel stops after a phase that fails. So for `total.add_(table[rows])`:
+
+            phase 0    for i:     check rows[i]
+            phase 1    for i, j:  total[i, j] += table[rows[i], j]
+
         `fuse` leaves none there that needs a reduction, unless the caller cannot see the write.
         """
-        writing = (part for part in parts if failures.writes_argument(part, self.subgraph))
-        checks = [x for part in writing for x in failures.checks_of(part, self.subgraph)]
-        checks = [x for x in checks if not self.subgraph.needs_a_fold(x)]
-        if checks:
-            self.store([[Output(x, types.tensor_of(x), is_stored=False)] for x in checks])
-            self.context.passed.update(checks)
+        writing = (part for part in parts if writes_visibly(part, self.target))
+        due = [x for part in writing for x in checks.of(part, self.subgraph)]
+        due = [x for x in due if not self.subgraph.needs_a_fold(x)]
+        if due:
+            self.store([[checks.only_checking(x)] for x in due])
+            self.context.passed.update(due)

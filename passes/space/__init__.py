@@ -8,7 +8,8 @@
    index that it is needed at: `x[a1, a2]`, and `sum[a1, 0]`, which reduces over `a2`.
 3. `ordering` makes loops of the axes: `a1` is parallel, and `a2` runs within it.
 
-`fuse` uses the spaces to judge a merge, and `schedule` to emit a kernel.
+`fuse` uses the spaces to judge a merge, and `schedule` to emit a kernel. Both add a space for
+each check that `checks` finds to be left incomplete.
 """
 
 from collections.abc import Sequence

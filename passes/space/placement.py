@@ -40,7 +40,7 @@ class _Choice(NamedTuple):
     candidate: int | None = None  # None for the first output, and for one that is computed already
 
 
-def _covers(space: Space, index: Index, shape: Shape) -> bool:
+def covers(space: Space, index: Index, shape: Shape) -> bool:
     """Whether an index reaches each element of a shape exactly once."""
     position, axes = expr.dot(index, types.contiguous_strides(shape)), space.axes_of(index)
     strides = {axis: expr.stride_of(position, axis) or 0 for axis in axes}
@@ -79,11 +79,11 @@ class _Draft:
         if not space.stores:
             return tuple(map(self.walk.new_index, shape))
         if choice.candidate is not None:
-            usable = [index for index in self.candidates(shape) if _covers(space, index, shape)]
+            usable = [index for index in self.candidates(shape) if covers(space, index, shape)]
             return usable[choice.candidate] if choice.candidate < len(usable) else None
         parallel = space.independent_axes()
         computed = (r.at for r in space.points if r.value == value and not r.may_be_out_of_range)
-        covering = (index for index in computed if index and _covers(space, index, shape))
+        covering = (index for index in computed if index and covers(space, index, shape))
         return next((index for index in covering if parallel <= space.axes_of(index)), None)
 
     def add(self, choice: _Choice) -> bool:
