@@ -192,6 +192,17 @@ def test_a_later_part_gets_what_an_earlier_one_read_before_it_wrote(target):
     compare(build(function, given, target), function, given, target)
 
 
+def test_a_write_of_no_elements_checks_nothing():
+    def divide(x, divisors):
+        return x.floor_divide_(divisors)
+
+    x, divisors = torch.ones(3, 4).long(), torch.arange(4)
+    fast = build(divide, (x, divisors + 1), dynamic_shapes=({0: Dim("rows", min=0)}, None))
+    assert_same(fast(x[:0], divisors), divide(x[:0], divisors))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fast(x, divisors)
+
+
 SCATTERS = {
     "index_copy_": lambda x, at, y: x.index_copy_(0, at, y),
     "index_add_": lambda x, at, y: x.index_add_(0, at, y),

@@ -38,6 +38,9 @@ STORES = {
     "index_fill": lambda x, at, y: x.index_fill(1, at, 3) * 2,
     "a mask": lambda x, at, y: x.index_put((x[..., 0] > 0,), y[0, 0]),
     "from itself": lambda x, at, y: x.index_copy_(1, at, x[:, :4] + y),
+    "from its own copy": lambda x, at, y: x.index_put_(
+        (torch.arange(2, -1, -1, device=x.device),), x.clone()
+    ),
     "then read": lambda x, at, y: x.index_copy_(1, at, y).amax(1),
 }
 

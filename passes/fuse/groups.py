@@ -144,6 +144,6 @@ class Group:
         if is_merged and self.products:
             products.check(spaces)
         for check in checks.missed_by(spaces, outputs):
-            spaces += space.plan(subgraph, [checks.only_checking(check)])
+            spaces += space.plan(subgraph, [checks.only_checking(check, outputs, subgraph)])
         forest.costs[key] = cost.kernel(spaces, subgraph.target)
         return forest.costs[key]

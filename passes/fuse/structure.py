@@ -42,7 +42,7 @@ def key(subgraph: Subgraph, outputs: Iterable[Output], numbers: Mapping[ir.Value
             inputs = map(numbers.__getitem__, definition.operands)
             parts.append((definition.name, definition.type, *definition.attrs.items(), *inputs))
     for output in outputs:
-        reads = (v for v in numbers if definitions[v].traits.is_load)
+        reads = (v for v in numbers if v in subgraph.inside and definitions[v].traits.is_load)
         overwritten = (numbers[v] for v in reads if definitions[v].operands[0] in {output.target})
         how = output.scatter and (numbers[output.scatter.position], *output.scatter[1:])
         parts.append((numbers[output.value], output.type, how, *overwritten))

@@ -72,7 +72,10 @@ class _Lowering:
         return scalars.cast(self.values[source], source.definition.type.dtype, target)
 
     def check(self, point: Point, ok: ir.Value) -> None:
-        if bounds := self.bounds(point):
+        bounds, elements = self.bounds(point), self.space.stores[0].output.checked_for
+        if elements is not None and not self.space.ranges.nonnegative(elements - 1):
+            bounds.append(elements - 1)
+        if bounds:
             ok = scalars.apply("or", ok, scalars.apply("xor", self.when(bounds), 1))
         ops.create("kernel.check", [], [ok], {"error": point.definition.attrs["error"]})
 

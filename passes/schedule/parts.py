@@ -123,7 +123,8 @@ class Scheduler:
             if check not in self.context.passed:
                 # `fuse` has seen to it that this is legal, but for the kernels of older archives.
                 with contextlib.suppress(Illegal):
-                    found += space.plan(self.subgraph, [checks.only_checking(check)])
+                    output = checks.only_checking(check, part, self.subgraph)
+                    found += space.plan(self.subgraph, [output])
         return found
 
     def store(self, parts: Sequence[Sequence[Output]]) -> None:
@@ -213,8 +214,12 @@ class Scheduler:
         `fuse` leaves none there that needs a reduction, unless the caller cannot see the write.
         """
         writing = (part for part in parts if writes_visibly(part, self.target))
-        due = [x for part in writing for x in checks.of(part, self.subgraph)]
-        due = [x for x in due if not self.subgraph.needs_a_fold(x)]
+        due = [
+            checks.only_checking(check, part, self.subgraph)
+            for part in writing
+            for check in checks.of(part, self.subgraph)
+            if not self.subgraph.needs_a_fold(check)
+        ]
         if due:
-            self.store([[checks.only_checking(x)] for x in due])
-            self.context.passed.update(due)
+            self.store([[output] for output in due])
+            self.context.passed.update(output.value for output in due)

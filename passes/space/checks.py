@@ -6,7 +6,7 @@ at `rows[0]`, for which eager raises. Such a check needs a space of its own.
 
 from collections.abc import Collection, Sequence
 
-from fxmlir.dialects import types
+from fxmlir.dialects import expr, types
 from fxmlir.dialects.bindings import ir
 from fxmlir.passes.space.placement import covers
 from fxmlir.passes.space.spaces import Output, Space
@@ -32,8 +32,11 @@ def of(outputs: Collection[Output], subgraph: Subgraph) -> dict[ir.Value, bool]:
     return {x: seen[x] for x in seen if subgraph.definitions[x].name == "fx.check"}
 
 
-def only_checking(check: ir.Value) -> Output:
-    return Output(check, types.tensor_of(check), is_stored=False)
+def only_checking(check: ir.Value, outputs: Collection[Output], subgraph: Subgraph) -> Output:
+    """It cannot fail if the outputs that need it are empty, as eager then looks at no element."""
+    users = (output for output in outputs if check in of([output], subgraph))
+    elements = sum(expr.product(output.shape) for output in users)
+    return Output(check, types.tensor_of(check), checked_for=elements)
 
 
 def missed_by(spaces: Sequence[Space], outputs: Collection[Output]) -> list[ir.Value]:

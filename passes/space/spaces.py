@@ -34,7 +34,12 @@ class Output:
     type: Tensor  # with the layout that it is stored in
     target: ir.Value | None = None  # the existing tensor that it overwrites
     scatter: Scatter | None = None
-    is_stored: bool = True  # or else it is computed only for its checks
+    # For one that is computed only for its checks, and not stored: the elements that rest on them.
+    checked_for: Size | None = None
+
+    @property
+    def is_stored(self) -> bool:
+        return self.checked_for is None
 
     @classmethod
     def of(cls, store: ir.Operation) -> Output:
