@@ -38,9 +38,6 @@ STORES = {
     "index_fill": lambda x, at, y: x.index_fill(1, at, 3) * 2,
     "a mask": lambda x, at, y: x.index_put((x[..., 0] > 0,), y[0, 0]),
     "from itself": lambda x, at, y: x.index_copy_(1, at, x[:, :4] + y),
-    "from its own copy": lambda x, at, y: x.index_put_(
-        (torch.arange(2, -1, -1, device=x.device),), x.clone()
-    ),
     "then read": lambda x, at, y: x.index_copy_(1, at, y).amax(1),
 }
 
@@ -177,3 +174,10 @@ def test_a_single_addition_that_needs_a_reduction_is_made_once(columns, target):
 
     given = torch.randint(9, (4, columns)), torch.tensor([0, 2, 1, 2, 0])
     compare(build(f, given, target), f, given, target, exact=True)
+
+
+def test_a_tensor_takes_a_copy_of_itself_in_another_order():
+    def permute(x, columns):
+        return x.index_put_((torch.arange(3)[:, None], columns), x.clone())
+
+    check(permute, torch.arange(12).view(3, 4), torch.tensor([1, 2, 3, 0]))
