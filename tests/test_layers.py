@@ -14,9 +14,9 @@ LAYERS = [
     {"runtime"},
     {"diagnosis"},
     {"driver"},
-    {"pipeline"},
-    {"api", "archive", "dynamo"},
-    {"profiling"},
+    {"pipeline", "tracing"},
+    {"api", "dynamo"},
+    {"archive", "profiling"},
     {"__init__"},
     {"tools"},
 ]

@@ -91,7 +91,7 @@ class Binding:
         self.most_scratch = max(self.most_scratch, offsets.pop())
         header = launch.function, launch.data, len(offsets), len(launch.words)
         words = (*header, *offsets, *launch.words)
-        self.owners += (launch, array := (ctypes.c_int64 * len(words))(*words))
+        self.owners += (site, launch, array := (ctypes.c_int64 * len(words))(*words))
         return ctypes.addressof(array)
 
     def lay_out_arena(self) -> None:
@@ -108,6 +108,11 @@ class Binding:
                 return self.value(key)
             case Function(name):
                 return executor.address(name.format(device=self.device.type))
+            case assembly.AddressGetter(operand):
+                is_only_read = operand is not None and operand not in self.run.written
+                return symbols.address(
+                    f"torch_get_{'const' if is_only_read else 'mutable'}_data_ptr"
+                )
             case KernelCall():
                 return self.launches[key]
             case Packed():
