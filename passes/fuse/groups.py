@@ -10,7 +10,7 @@ from fxmlir.dialects.locks import cached_property
 from fxmlir.passes import space
 from fxmlir.passes.fuse import cost, limits, products, structure
 from fxmlir.passes.fuse.trees import Forest, Tree
-from fxmlir.passes.space import Illegal, Output
+from fxmlir.passes.space import Illegal, Output, checks
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,16 @@ class Group:
     @property
     def writes(self) -> bool:
         return any(tree.writes for tree in self.trees)
+
+    @cached_property
+    def checks(self) -> set[ir.Value]:
+        """Those that must keep their place among visible writes."""
+        return self.inside & self.forest.failures.checks
+
+    @cached_property
+    def writes_visibly(self) -> bool:
+        """Whether it has a write that must keep its place among checks."""
+        return any(tree.op.result in self.forest.failures.writes for tree in self.trees)
 
     @cached_property
     def inputs(self) -> list[ir.Value]:
@@ -109,6 +119,8 @@ class Group:
         too_many = tensors > limits.GROUP_TENSORS or len(self.inside) > limits.GROUP_OPS
         if too_many or self._chained_reductions() > limits.GROUP_CHAINED_REDUCTIONS:
             raise Illegal(limits.TOO_LARGE)
+        if self.writes_visibly and any(map(self.subgraph.needs_a_fold, self.checks)):
+            raise Illegal("a check of a reduction's result must pass before anything is written")
         root = self.forest.aliasing.root
         for target in (o.target for o in self.outputs.values() if o.target is not None):
             if any(v != target and root(v) == root(target) for v in self.tensors_read):
@@ -131,5 +143,7 @@ class Group:
             raise Illegal(limits.TOO_LARGE)
         if is_merged and self.products:
             products.check(spaces)
+        for check in checks.missed_by(spaces, outputs):
+            spaces += space.plan(subgraph, [checks.only_checking(check, outputs, subgraph)])
         forest.costs[key] = cost.kernel(spaces, subgraph.target)
         return forest.costs[key]

@@ -1,6 +1,7 @@
 """Schedules the parts of one kernel. Those that need nothing of each other share their phases."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.dtypes import BF16, F32
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects.target import Target
 from fxmlir.dialects.types import Tensor
 from fxmlir.passes import space
 from fxmlir.passes.schedule import (
@@ -27,11 +29,20 @@ from fxmlir.passes.schedule import (
     vectorizing,
     weights,
 )
-from fxmlir.passes.space import Output, Space, Subgraph
+from fxmlir.passes.space import Illegal, Output, Space, Subgraph, checks
 from fxmlir.passes.space.indices import AxisFactored
 
 _ARRANGE = {"cpu": vectorizing.vectorize, "gpu": tiling.tile}  # by the target's processor
 _ARRANGE_BLOCKED = {**_ARRANGE, "cpu": vectorizing.vectorize_blocked}
+
+
+def writes_visibly(part: Iterable[Output], target: Target) -> bool:
+    """Whether it writes an argument, which the caller may look at after an error.
+
+    A GPU's failed check destroys its context, and with it every tensor.
+    """
+    tensors = (output.target for output in part if output.target is not None)
+    return target.arithmetic == "cpu" and any(ops.producer(x) is None for x in tensors)
 
 
 class Scheduler:
@@ -106,8 +117,18 @@ class Scheduler:
         arrange(nest, self.target)
         return nest
 
+    def spaces(self, part: Sequence[Output]) -> list[Space]:
+        found = space.plan(self.subgraph, part)
+        for check in checks.missed_by(found, part):
+            if check not in self.context.passed:
+                # `fuse` has seen to it that this is legal, but for the kernels of older archives.
+                with contextlib.suppress(Illegal):
+                    output = checks.only_checking(check, part, self.subgraph)
+                    found += space.plan(self.subgraph, [output])
+        return found
+
     def store(self, parts: Sequence[Sequence[Output]]) -> None:
-        spaces = (found for outputs in parts for found in space.plan(self.subgraph, outputs))
+        spaces = (found for outputs in parts for found in self.spaces(outputs))
         nests = [nest for found in spaces for nest in self.nests(found)]
         nests = tabling.tabulate(nests, self.target, self.by_value)
         nests = [phase for nest in nests for phase in self.split(nest)]
@@ -179,4 +200,26 @@ class Scheduler:
         for value in [v for v in values if v in wanted and self.has_many_rows(v)]:
             self.call_library(value)
             del values[value]
+        self.check_before_writing(parts)
         self.store(parts)
+
+    def check_before_writing(self, parts: Sequence[Sequence[Output]]) -> None:
+        """Makes the checks of the parts that write to arguments, in a phase of their own.
+
+        A kernel stops after a phase that fails. So for `total.add_(table[rows])`:
+
+            phase 0    for i:     check rows[i]
+            phase 1    for i, j:  total[i, j] += table[rows[i], j]
+
+        `fuse` leaves none there that needs a reduction, unless the caller cannot see the write.
+        """
+        writing = (part for part in parts if writes_visibly(part, self.target))
+        due = [
+            checks.only_checking(check, part, self.subgraph)
+            for part in writing
+            for check in checks.of(part, self.subgraph)
+            if not self.subgraph.needs_a_fold(check)
+        ]
+        if due:
+            self.store([[output] for output in due])
+            self.context.passed.update(output.value for output in due)
