@@ -118,6 +118,7 @@ class Assembly:
     random_nodes: list[Node] = field(default_factory=list)
     kernels: dict[KernelCall, None] = field(default_factory=dict)
     packed: dict[Packed, None] = field(default_factory=dict)  # each of one of the run's operands
+    uses_onednn: bool = False
     product_dtypes: set[DType] = field(default_factory=set)
     written: set[int] = field(default_factory=set)  # the positions of such tensor operands
     written_by_kernels: set[int] = field(default_factory=set)
@@ -359,16 +360,25 @@ class _Assembler:
         self.out.library_nodes.append(node)
         if attributes.get(step, native.EFFECT) == native.RANDOM:
             self.out.random_nodes.append(node)
-        if plan.callee(step).startswith("aten."):
-            call = arguments.call_of(plan.callee(step), step, list(map(types.type_of, operands)))
-        else:
+        is_onednn = not plan.callee(step).startswith("aten.")
+        if is_onednn:
             call = libraries.onednn_call(step)
+            self.out.uses_onednn = True
             self.out.product_dtypes.add(types.tensor_of(step.result).dtype)
+        else:
+            call = arguments.call_of(plan.callee(step), step, list(map(types.type_of, operands)))
         stack = self.array(max(len(call.arguments), call.returns or 1))
         for at, argument in enumerate(call.arguments):
-            self.put(argument, stack + at, operands)
+            if is_onednn and at == 0:
+                x = replace(self.place(operands[0]), type=libraries.input_type(step))
+                self.make_view(x, stack)
+            else:
+                self.put(argument, stack + at, operands)
         name = map(self.program.text, (call.name, call.overload))
         self.emit("aoti_torch_call_dispatcher", *name, stack.address)
+        if is_onednn and (activation := libraries.activation_after(step)):
+            name = map(self.program.text, (activation, ""))
+            self.emit("aoti_torch_call_dispatcher", *name, stack.address)
         if call.returns is None:
             first = self.program.handles(len(step.results))
             self.emit("unpack", stack, len(step.results), first.address)

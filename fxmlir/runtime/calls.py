@@ -77,8 +77,9 @@ def _template(
         *(f"    p{i} = t{i}.data_ptr()" for i in range(count)),
         f"    if not ({' and '.join(usable) or True}): return repair({arguments})",
         *(f"    t{i} = new{i}()" for i in made),
-        f"    if status := launch(pack({', '.join(addresses)})): fail(status)",
+        f"    status = launch(pack({', '.join(addresses)}))",
         *(f"    touch(t{i})" for i in signature.written),
+        "    if status: fail(status)",
         f"    return {results}",
         "  return run",
     ]
@@ -264,12 +265,13 @@ class CallSite:
         for at in copied:
             held[at] = bound.allocators[at]().copy_(tensors[at].detach())
         addresses = words([tensor.data_ptr() for tensor in held])
-        if status := (bound.launch or self._bind(checked, bound, addresses))(addresses):
-            fail(status)
-        for at in signature.written:
+        status = (bound.launch or self._bind(checked, bound, addresses))(addresses)
+        for at in signature.written:  # which it may have done before a check failed
             if at in copied:
                 tensors[at].detach().copy_(held[at])
             torch.autograd.graph.increment_version(tensors[at])
+        if status:
+            fail(status)
         is_small = not signature.takes_lists  # the specialised guard compares each pair
         if checked.run is None and bound.launch is not None and not copied and is_small:
             checked.run = self.run = self._specialise(checked, bound, args)

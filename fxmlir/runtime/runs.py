@@ -6,6 +6,7 @@ hands the remaining steps to Python, which runs them as the ops that they stand 
 how a native op's error comes to be eager's own.
 """
 
+import ctypes
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxmlir import torch_internals, torch_types
+from fxmlir.backends.llvm import workspace
 from fxmlir.dialects import fx
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.runtime import calls, replay
@@ -100,6 +102,8 @@ class RunSite:
             return self.in_python(
                 integers, tensors, "a tensor, a mode or autograd needs to see ops"
             )
+        if self.assembly.uses_onednn and not torch.backends.mkldnn.enabled:
+            return self.in_python(integers, tensors, "torch.backends.mkldnn.enabled is off")
         if self.assembly.packed and not self._pack(tensors):
             return self.in_python(integers, tensors, "its weights cannot be packed")
         binding = kind.bindings.get(integers) or self._bind(kind, kind.device, integers)
@@ -202,6 +206,8 @@ class RunSite:
         step, function = self.assembly.steps[stopped_at], self.assembly.functions[stopped_at]
         if function == "launch" and status <= len(fx.ERRORS):
             calls.fail(status)
+        if function == "launch" and ctypes.c_int32(status).value == workspace.OUT_OF_MEMORY:
+            raise MemoryError(workspace.NO_ROOM)  # a second launch would repeat its writes
         _log.debug("a run is in Python from its step %d on: '%s' failed", step, function)
         values = binding.values_before(step, operands, handles)
         rest, held = self.steps.from_step(step, list(values)), list(values.values())

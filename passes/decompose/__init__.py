@@ -62,7 +62,7 @@ def run(module: ir.Operation) -> None:
         for op in reversed(decomposer.replaced):
             op.erase()
         erase_dead(function)
-        decomposer.writes.erase_overwritten()
+        decomposer.writes.erase_overwritten(function)
         for op in () if settings.implicit_fallbacks else ops.children(function):
             policy.refuse_fallback(op, settings)
 

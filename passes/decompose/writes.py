@@ -45,9 +45,20 @@ class Writes:
         self.recent[write.result] = value
         return version_after(write)
 
-    def erase_overwritten(self) -> None:
-        """Those that nothing has read from memory. Dead code must be gone by now."""
+    def erase_overwritten(self, function: ir.Operation) -> None:
+        """Those that nothing has read from memory. Dead code must be gone by now.
+
+        One stays if a check lies between the two, since the caller sees it should that fail.
+        """
+        checks_before: dict[ir.Value, int] = {}
+        count = 0
+        for op in ops.children(function) if self.overwritten else ():
+            count += op.name == "fx.check"
+            if op.name == "fx.write":
+                checks_before[op.result] = count
         for earlier, later in self.overwritten:
+            if checks_before[earlier] != checks_before[later]:
+                continue
             target, versions = earlier.owner.operands[0], [earlier]
             for version in versions:
                 afters = (op for op in ops.users(version) if op.name == "fx.after")
