@@ -6,6 +6,7 @@ import gc
 import random
 import types
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -122,6 +123,38 @@ def test_a_write_to_a_tensor_in_a_closure():
     assert_same([fast(x), fast(x), count], [x * 1, x * 2, torch.full((4,), 2.0)])
 
 
+@pytest.mark.parametrize("is_read_first", [False, True])
+def test_a_number_from_such_a_tensor_is_refused(is_read_first):
+    count = torch.zeros(())
+
+    def scale(x):
+        before = count.item() if is_read_first else None
+        count.add_(1)
+        return x * (before if is_read_first else (count + 1).item())
+
+    with pytest.raises(RuntimeError, match="a compiled module would not do"):
+        fxmlir.compile(scale, (randn(4),))
+    assert count == 0
+
+
+def test_a_static_cache_is_traced_once():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=9, num_hidden_layers=1, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    token = torch.ones(1, 1, dtype=torch.long)
+
+    def stepper():
+        cache = transformers.StaticCache(config=config, max_cache_len=8)
+        model(token, past_key_values=cache)
+        return lambda token: model(token, past_key_values=cache).logits
+
+    with mock.patch.object(torch.export, "export", wraps=torch.export.export) as exports:
+        fast, eager = compiled(stepper(), token), stepper()
+    assert exports.call_count == 1
+    assert_same([fast(token * n) for n in range(3)], [eager(token * n) for n in range(3)])
+
+
 class Stateful(nn.Module):
     def __init__(self, body):
         super().__init__()
@@ -217,7 +250,7 @@ def caches(self, x):
     if not self.steps:
         self.steps = 1
         self.table = torch.arange(4).exp()
-    return x * self.table
+    return x.to(torch.float32) * self.table.float()
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -9,7 +9,7 @@ pair is a node of the output's pytree, and so is saved with the graph.
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -38,8 +38,9 @@ class WithUpdates:
 
 
 def _place(update: Update, holder: Any) -> tuple[Any, Any]:
-    steps: Sequence[tuple[str, Any]]
-    steps = [*update.path, ("item", slice(None))] if update.action == "refill" else update.path
+    steps = list(update.path)
+    if update.action == "refill":
+        steps.append(("item", slice(None)))
     *way, (last_kind, last_key) = steps
     for kind, key in way:
         holder = holder[key] if kind == "item" else getattr(holder, key)

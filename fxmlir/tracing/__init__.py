@@ -183,7 +183,7 @@ def trace(function: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> 
 
     draws = random.getstate()
     exported = export(session := Session(module, function))
-    if session.changes or session.has_real_writes or random.getstate() != draws:
+    if session.changes or session.real_tensors.may_hide_state or random.getstate() != draws:
         _check_repeatable(session, Digests(exported), export)
     minds_order = _may_see_order(module, inputs) and _minds_order(
         session, Digests(exported), export

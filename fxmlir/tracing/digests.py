@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
-from fxmlir import torch_internals
+from fxmlir import torch_internals, torch_types
 from fxmlir.frontend import effects
 from fxmlir.runtime import writes
 
@@ -26,6 +26,16 @@ def _has_effect(node: Node) -> bool:
     named = effects.named_arguments(node)
     is_off = named.get("train") is False or "scaled_dot_product" in str(node.target)
     return bool(effects.count_writes(node)) or (is_random and not is_off)
+
+
+def _is_its_operand(node: Node) -> bool:
+    """Whether it gives its first operand, as a write in place and an idle `to` do."""
+    x: Any = node.meta.get("val")
+    y: Any = node.all_input_nodes[0].meta.get("val") if node.all_input_nodes else None
+    if not (torch_types.is_ordinary(x) and torch_types.is_ordinary(y)):
+        return False
+    layouts = {(torch_internals.storage_id(t), str(t.storage_offset())) for t in (x, y)}
+    return len(layouts) == 1 and torch_types.type_of(x, "") == torch_types.type_of(y, "")
 
 
 class Digests:
@@ -57,7 +67,7 @@ class Digests:
     def _add(self, node: Node) -> None:
         if node.op == "get_attr":
             body = getattr(self._exported.graph_module, str(node.target), None)
-            nodes = body.graph.nodes if isinstance(body, GraphModule) else []
+            nodes: Any = body.graph.nodes if isinstance(body, GraphModule) else []
             self._of[node] = _of_text([str(n.target) for n in nodes if n.op == "call_function"])
             return
         self._of[node] = _of_text(str(node.target), self.of((node.args, node.kwargs)))
@@ -66,9 +76,8 @@ class Digests:
             self._from_inputs.add(node)
         if _has_effect(node):
             self.effects.append(self._of[node])
-        written = node.args[0] if node.args and effects.count_writes(node) else None
-        if isinstance(written, Node) and effects.name_of(node.target).endswith("_"):  # type: ignore[arg-type]
-            self._of[node] = self._of[written]
+        if _is_its_operand(node):
+            self._of[node] = self._of[node.all_input_nodes[0]]
 
     def of(self, value: Any) -> Any:
         return torch.fx.map_arg(value, self._of.__getitem__)

@@ -16,6 +16,7 @@ from fxmlir.runtime.updates import WithUpdates
 from fxmlir.tracing import state
 from fxmlir.tracing.branches import Branches
 from fxmlir.tracing.reach import Reach
+from fxmlir.tracing.real_tensors import RealTensors
 from fxmlir.tracing.state import Change, Snapshot
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -31,7 +32,7 @@ class Session:
     finish: Callable[["Session", Any], Any] = lambda session, outputs: outputs
 
     changes: list[Change] = field(default_factory=list)  # of the last call, that no graph can keep
-    has_real_writes: bool = False
+    real_tensors: RealTensors = field(default_factory=RealTensors)
     branches: Branches = field(default_factory=Branches)
     _depth: int = 0
 
@@ -89,16 +90,14 @@ class Session:
 
     def export(self, inputs: Inputs, dynamic_shapes: Any, reach: Reach) -> ExportedProgram:
         snapshot = Snapshot(reach.holders)
-        writes = state.UndoingRealWrites()
         try:
             with (
                 self._hooked(),
                 torch_internals.annotating_only_this_thread(),
-                writes.undoing(),
+                self.real_tensors.watching(),
                 strides.KeepContiguous(),
                 self.branches.noting(),
             ):
                 return torch.export.export(self.module, *inputs, dynamic_shapes=dynamic_shapes)
         finally:
             snapshot.restore()
-            self.has_real_writes = bool(writes.saved)

@@ -7,9 +7,7 @@
 | changes anything else | refused, unless calling again does just the same |
 """
 
-import contextlib
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +20,6 @@ from fxmlir.tracing.reach import Holder
 
 ABSENT = object()  # as the value of a key that a holder lacks
 _NUMBERS_AND_TEXT = (bool, int, float, complex, str, bytes)
-_WRITES = re.compile(r"[a-z]\w*[a-z0-9]_(\.\w+)?|__i(?!n|ter)[a-z]+__|__setitem__")
 
 
 class DroppedState(RuntimeError):
@@ -136,31 +133,3 @@ def as_updates(changes: Sequence[Change], names: Sequence[str]) -> list[tuple[Up
             raise DroppedState(f"the call changes {where}")
         found[update] = value
     return list(found.items())
-
-
-class UndoingRealWrites(torch.overrides.TorchFunctionMode):
-    """Export really runs `count += 1` on a tensor that is no input, parameter or buffer."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        x = args[0] if args else None
-        is_real = type(x) in (torch.Tensor, torch.nn.Parameter) and id(x) not in self.saved
-        if is_real and _WRITES.fullmatch(getattr(func, "__name__", "")):
-            with torch_internals.outside_any_trace():
-                self.saved[id(x)] = x, x.detach().clone()  # type: ignore[assignment, union-attr]
-        return func(*args, **(kwargs or {}))
-
-    @contextlib.contextmanager
-    def undoing(self) -> Iterator[None]:
-        try:
-            with self:
-                yield
-        finally:
-            for x, before in reversed(self.saved.values()):
-                with torch.inference_mode(x.is_inference()), torch.no_grad():
-                    x.copy_(before)
