@@ -184,6 +184,13 @@ def test_what_each_release_wrote(name, tmp_path):
             loaded.train()(x)
 
 
+def test_a_wrong_kernel_of_format_2_is_made_again():
+    loaded = fxmlir.load(ARCHIVES / "released-overwriting-format-2.pt2")
+    model = released.Overwriting()
+    assert report_of(loaded).calls and not report_of(loaded).native
+    compare(loaded, model, model.inputs())
+
+
 @pytest.mark.parametrize("is_saved_again", [False, True])
 def test_format_1_refuses_a_call_that_it_cannot_answer(is_saved_again, tmp_path):
     def load(name):

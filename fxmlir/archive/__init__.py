@@ -159,7 +159,7 @@ def load(
 ) -> GraphModule:
     """Reads what `save` wrote, onto `device` if given. An archive is code: load only one you trust.
 
-    Each kernel is compiled for this machine at its first call or, with `warm`, now. Only a move
+    Each kernel is compiled for this machine at its first call or, with `warm`, now. A move
     between a CPU and a GPU fuses the graph again.
     """
     streams.check(file, "read")
@@ -181,7 +181,7 @@ def load(
         frozen.add_watch(module, weights.find(module, paths), folder)
     if contents.original is not None:
         contents.original.attach(module)
-    if move is not None and move.changes_kind:
+    if (move is not None and move.changes_kind) or migrations.has_wrong_kernel(contents):
         module = retargeting.for_its_device(module)
     if warm:
         assert isinstance(module, CompiledModule)

@@ -1,6 +1,7 @@
 """Works out what an older archive does not say, from its graph, its kernels and its report."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import torch
@@ -79,6 +80,20 @@ def _add_checks(contents: Manifest, module: GraphModule) -> None:
     if is_cast or any(entry.op.partition(".")[0] != "aten" for entry in contents.report.native):
         with torch_internals.autocast_as({}):
             module.meta[guarded.AUTOCAST] = autocast.of_graph(module)
+
+
+def _loses_a_copy(kernel: str) -> bool:
+    """Whether it writes, and has a copy of an argument that it neither reads nor returns."""
+    reads = set(re.findall(r'(%\w+) = "fx\.read"', kernel))
+    copies = re.findall(r'(%\w+) = "fx\.materialize"\((%\w+)\)', kernel)
+    uses = Counter(re.findall(r"%\w+", kernel))
+    writes = '"fx.write"' in kernel or '"fx.scatter"' in kernel
+    return writes and any(source in reads and uses[copy] == 1 for copy, source in copies)
+
+
+def has_wrong_kernel(contents: Manifest) -> bool:
+    """Format 2 could read an argument that it had overwritten, in the place of its copy."""
+    return contents.format == 2 and any(map(_loses_a_copy, contents.kernels))
 
 
 def complete(module: GraphModule, contents: Manifest) -> None:

@@ -130,6 +130,6 @@ def for_its_device(module: GraphModule) -> GraphModule:
             return _fused_again(module, ops)
         except Exception as error:
             problem = errors.describe(error)
-            _log.warning("the moved archive keeps the kernels of its old device: %s", problem)
+            _log.warning("the archive cannot be fused again, so it keeps its kernels: %s", problem)
     with ir_context():
         return _with_recorded_strides(module)

@@ -34,6 +34,20 @@ class Reshaped(nn.Module):
         return x + 1
 
 
+class Overwriting(nn.Module):
+    """Its kernel in format 2 reads `a` in the place of `old`."""
+
+    def forward(self, a, b, at):
+        old = a.clone()
+        a.add_(old)
+        b.add_(1)
+        return torch.zeros(5, 8).index_copy(0, at, old[:2])
+
+    @staticmethod
+    def inputs():
+        return torch.randn(3, 8), torch.randn(3, 8), torch.tensor([2, 0])
+
+
 def network():
     """Its weights do not depend on torch's generator."""
     model = Network().eval().requires_grad_(False)
@@ -49,14 +63,15 @@ if __name__ == "__main__":
     from fxmlir.archive import FORMAT
 
     rows = ({0: Dim("rows")},)
-    cases = {"network": (network(), torch.randn(2, 3, 6, 6), rows, {})}
+    cases = {"network": (network(), (torch.randn(2, 3, 6, 6),), rows, {})}
     if FORMAT == 1:  # which had no `freeze`
-        cases["squeezed"] = Squeezed(), torch.randn(4, 6), rows, {}
-        cases["reshaped"] = Reshaped(), torch.randn(4, 6), None, {}
+        cases["squeezed"] = Squeezed(), (torch.randn(4, 6),), rows, {}
+        cases["reshaped"] = Reshaped(), (torch.randn(4, 6),), None, {}
     else:
-        cases["frozen"] = network(), torch.randn(4, 3, 6, 6), None, {"freeze": True}
-    for name, (model, x, shapes, options) in cases.items():
-        exported = torch.export.export(model, (x,), dynamic_shapes=shapes)
+        cases["frozen"] = network(), (torch.randn(4, 3, 6, 6),), None, {"freeze": True}
+        cases["overwriting"] = Overwriting(), Overwriting.inputs(), None, {}
+    for name, (model, inputs, shapes, options) in cases.items():
+        exported = torch.export.export(model, inputs, dynamic_shapes=shapes)
         for node in exported.graph.nodes:
             node.meta.pop("stack_trace", None)
         fused, _ = fxmlir.fuse(exported, strict=True, **options)
