@@ -98,7 +98,7 @@ PART = "part"  # on a store in a kernel
 WRITES = ("fx.write", "fx.scatter")  # the stores into a tensor that exists, their first operand
 
 # What `fx.check` can report.
-ERRORS = ("index", "zero_division")
+ERRORS = ("index", "zero_division", "domain")
 
 Check = Callable[..., None]  # takes the result's type, the operands' types, and the attributes
 CHECKS: dict[str, Check] = {}

@@ -22,6 +22,7 @@ REASON = "fx.reason"  # why it was not decomposed
 IDENTITY = "fx.identity"  # its result needs storage of its own
 PRIVATE = "fx.private"  # a write whose old storage nothing looks at again
 SHARING_MATTERS = "fx.sharing_matters"  # answers depend on whether it gives a view or a copy
+UNRANKED = "fx.unranked"  # the rank of an operand or of its result depends on data
 MADE_FOR = "fx.made_for"  # a rewrite made or changed it, on behalf of this imported node
 REWRITES = "fx.rewrites"  # the passes by which it gives that node's elements, in row-major order
 CONSTANT = "fx.weights_only"  # its result can be computed before the first call
@@ -101,7 +102,8 @@ def aliased(op: ir.Operation) -> list[ir.Value]:
 
 def makes_tensors(op: ir.Operation) -> bool:
     """Whether it returns or writes one, unlike a size query or an assert."""
-    return bool(types.tensors_in(tuple(map(types.type_of, op.results))) or written(op))
+    results = types.tensors_in(tuple(map(types.type_of, op.results)))
+    return bool(results or written(op)) or UNRANKED in op.attributes
 
 
 def is_pure(op: ir.Operation) -> bool:

@@ -51,6 +51,7 @@ class Settings:
     default_dtype: str = "float32"  # in which an integer tensor meets a Python float
     bypass_ops: tuple[str, ...] = ()
     implicit_fallbacks: bool = True
+    strict: bool = False  # whether a fault in a rule is an error, or leaves its op native
     failed_nodes: tuple[str, ...] = ()  # nodes whose kernel did not compile
     autocast: Mapping[str, str] = field(default_factory=dict)  # its dtype, by kind of device
     inputs_are_guarded: bool = False  # against other strides, and sizes 0 and 1, as by Dynamo

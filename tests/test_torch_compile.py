@@ -159,14 +159,16 @@ class Decoder(torch.nn.Module):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_spatial_ops_stay_native_both_ways(dynamic, graphs):
+def test_spatial_ops_stay_whole_both_ways(dynamic, graphs):
     module = Decoder()
     fast = compiled(module, dynamic, implicit_fallbacks=False)
     for size in (6, 9)[: 1 + dynamic]:
         assert_same_gradients(module, fast, (randn(2, 3, size, size + 1),))
     forward, backward = reports(graphs)
     spatial = {"reflection_pad2d", "upsample_bilinear2d", "convolution"}
-    assert (native(forward), native(backward)) == (spatial, {f"{op}_backward" for op in spatial})
+    # No type can say 1.5 times a dynamic size.
+    assert native(forward) == (spatial if dynamic else spatial - {"upsample_bilinear2d"})
+    assert native(backward) == {f"{op}_backward" for op in spatial}
     assert forward.calls and backward.calls
 
 

@@ -23,7 +23,8 @@ view float4_e2m1fn_x2, and take complex numbers as pairs of reals.
 
 An op is fused if it has a rule below, or if PyTorch can decompose it into ops that do (`mish`,
 `hardswish`, `native_layer_norm_backward`, `narrow` and many more). Its in-place and `_foreach_`
-forms are fused too. The report gives the reason for each op that is not.
+forms are fused too. The report gives the reason for each op that is not. An exception in
+a rule is such a reason too, and under `strict=True` a `CompileError`.
 """
 _NATIVE = """\
 Such an op is fused only if it has a rule above, or under [`products="fused"`](products.md). Those
@@ -32,13 +33,20 @@ rules have limits, past which the op is left too:
 | op | is fused |
 |---|---|
 | `topk` | for a k of up to 16, in rows of up to 4,096 elements of up to 32 bits |
+| `sort`, `argsort` | for up to 1,024 integers, in rows that cannot have more than 64 |
+| `upsample_bilinear2d` | for floats; its backward pass is not |
 | `conv1d` | if it is depthwise, with up to 8 taps; its backward pass is not |
 | a scan | unless its rows are so few and so long that they would leave a GPU idle |
 | a scatter that accumulates | on a GPU, only for up to 64 indices, or 4,096 that each move a row |
 
-Also left, and refused under `implicit_fallbacks=False`: random draws, dropout on a GPU, `histc`,
-custom ops without a decomposition, `out=` forms, ops whose result's size depends on data, ops
-across devices, complex functions beyond `exp`, and the `special` rules on float64.
+Also left, and refused under `implicit_fallbacks=False`: random draws, dropout on a GPU, custom ops
+without a decomposition, `out=` forms, ops whose result's size depends on data, ops across devices,
+complex functions beyond `exp`, and the `special` rules on float64. So is `histc`, unless it counts
+float32 or float64 in up to 128 bins of a given range.
+
+`squeeze` of a size that depends on data, as in `mask.nonzero().squeeze()`, has a rank that is known
+only during the call. It is left, with the ops that take their shape from it. `squeeze(1)`, which
+names another dimension, is fused as usual.
 """
 
 

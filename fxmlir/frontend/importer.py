@@ -14,7 +14,7 @@ from fxmlir.dialects import context, native, ops, program, types
 from fxmlir.dialects.attributes import OperandRef
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.solving import Bindings
-from fxmlir.frontend import effects
+from fxmlir.frontend import effects, squeezes
 from fxmlir.torch_internals import OpOverload
 
 ONLY_READS = "fxmlir_only_reads"  # in the `meta` of a call of Python that is known to write nothing
@@ -69,13 +69,15 @@ class _Importer:
     def __init__(self, root: GraphModule) -> None:
         self.root = root
         self.device = _main_device(root)
+        self.unranked = squeezes.unranked_nodes(root.graph)
         self.types: dict[Node, types.Type] = {}
         self.values: dict[Node, ir.Value] = {}
         self.bindings = Bindings[Node]()
         self.symbols: dict[str, dict[str, int]] = {}
 
     def type_of(self, node: Node) -> ir.Type:
-        type_ = self.types[node] = torch_types.type_of(_value(node, self.root), self.device)
+        value = None if node in self.unranked else _value(node, self.root)
+        type_ = self.types[node] = torch_types.type_of(value, self.device)
         return types.to_ir(type_)
 
     def describe_symbols(self, names: list[str]) -> None:
@@ -86,7 +88,8 @@ class _Importer:
 
     def call(self, node: Node) -> None:
         result, named = self.type_of(node), effects.named_arguments(node)
-        operands = [self.values[n] for n in effects.operands(node)]
+        operand_nodes = effects.operands(node)
+        operands = [self.values[n] for n in operand_nodes]
         positions = iter(range(len(operands)))
         attrs = {key: torch_types.encode_argument(value, positions) for key, value in named.items()}
         for i, key in enumerate(list(attrs)[: len(node.args)]):
@@ -102,6 +105,9 @@ class _Importer:
         if new_symbols := self.bindings.learn(node, self.types[node]):
             self.describe_symbols(new_symbols)
             attrs.setdefault(native.EFFECT, native.ORDERED)  # kernels may need it for a size alone
+        is_tensor = isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+        if is_tensor and not self.unranked.isdisjoint([node, *operand_nodes]):
+            attrs[native.UNRANKED] = ir.UnitAttr.get()
         attrs[native.NODE] = node.name
         is_attribute = node.op == "get_attr"
         value = operator.attrgetter(str(node.target))(self.root) if is_attribute else None

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
 from fxmlir.frontend import copies, effects
-from fxmlir.torch_internals import OpOverload
+from fxmlir.torch_internals import OpOverload, OpOverloadPacket
 
 # On the CPU these give their first operand's memory format: channels last, or else contiguous.
 _KEEP_FORMAT = frozenset(
@@ -25,14 +25,24 @@ _KEEP_FORMAT = frozenset(
         *("reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
     }
 )
-_CONTIGUOUS = frozenset({"nll_loss_nd", "cross_entropy_loss", "max_pool1d"})
+_CONTIGUOUS = frozenset(
+    {
+        *("nll_loss_nd", "cross_entropy_loss", "max_pool1d", "normal", "one_hot"),
+        *("upsample_nearest1d", "_upsample_nearest_exact1d"),
+    }
+)
+# These lay their result out as `empty_like` does that of their first operand.
+_LIKE_FIRST = frozenset({"binary_cross_entropy"})
 # These lay their result out as `mul` does.
 _ELEMENTWISE = frozenset(
     {
         *("copysign", "floor_divide", "div", "ldexp", "logaddexp", "logaddexp2", "heaviside"),
         *("logical_and", "logical_or", "logical_xor", "xlogy", "special_xlogy", "special_xlog1py"),
+        "native_dropout_backward",
     }
 )
+_ROLLS = frozenset({"roll", "fft_fftshift", "fft_ifftshift"})
+_SUSPECTS = _KEEP_FORMAT | _CONTIGUOUS | _LIKE_FIRST | _ELEMENTWISE | _ROLLS | {"pad"}
 
 
 def _example(x: torch.Tensor) -> torch.Tensor | None:
@@ -43,6 +53,20 @@ def _example(x: torch.Tensor) -> torch.Tensor | None:
         return torch.empty_strided(sizes, strides, device="meta") if known else None
 
 
+def _after_roll(x: torch.Tensor, shifts: Any, dims: Any = ()) -> torch.memory_format:
+    """For each dimension eager joins two slices, whose format `cat` keeps if they agree on it."""
+    shifts, dims = ([n] if isinstance(n, int | torch.SymInt) else n or () for n in (shifts, dims))
+    memory_format = torch.contiguous_format
+    with torch_internals.without_dispatch_modes():
+        for shift, dim in zip(map(torch_internals.example_size, shifts), dims, strict=False):
+            start = -(1 if shift is None else shift) % x.shape[dim]
+            slices = x.narrow(dim, start, x.shape[dim] - start), x.narrow(dim, 0, start)
+            first, second = map(torch_internals.suggest_memory_format, slices)
+            memory_format = first if first == second else torch.contiguous_format
+            x = torch.empty(x.shape, device="meta", memory_format=memory_format)
+    return memory_format
+
+
 def _memory_format(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """That of the op's first result in eager, if the op is one that chooses a memory format."""
     if name == "pad":
@@ -51,26 +75,52 @@ def _memory_format(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         name = "reflection_pad2d" if is_spatial else name
     if not args or not torch_types.is_ordinary(x := args[0]) or not x.is_cpu:
         return None
+    if name == "interpolate" and x.dim() == 3:
+        mode = args[3] if len(args) > 3 else kwargs.get("mode", "nearest")
+        name = "upsample_nearest1d" if mode.startswith("nearest") else name
     if name == "max_pool1d" and x.requires_grad and torch.is_grad_enabled():
         return None  # eager then pools in two dimensions, as tracing always does
     if name in _CONTIGUOUS:
         return torch.contiguous_format
-    example = _example(x) if name in _KEEP_FORMAT else None
-    return None if example is None else torch_internals.suggest_memory_format(example)
+    if name not in _KEEP_FORMAT | _ROLLS or (example := _example(x)) is None:
+        return None
+    if name == "roll":
+        return _after_roll(example, *args[1:], **kwargs)
+    if name in _ROLLS:
+        dims = args[1] if len(args) > 1 else kwargs.get("dim")
+        dims = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
+        halves = [(example.shape[dim] + (name == "fft_ifftshift")) // 2 for dim in dims]
+        return _after_roll(example, halves, dims)
+    return torch_internals.suggest_memory_format(example)
+
+
+def _laid_out_by_operands(name: str, args: Sequence[Any]) -> torch.Tensor | None:
+    """A meta tensor with the strides of an op's result, if its operands' strides give those."""
+    examples = [_example(x) for x in args if torch_types.is_ordinary(x)]
+    operands = [x for x in examples if x is not None]
+    if not operands or len(operands) < len(examples):
+        return None
+    if name in _LIKE_FIRST:
+        return torch.empty_like(operands[0])
+    if name == "ldexp" and args[-1].is_floating_point():  # it multiplies by a new tensor of powers
+        operands[-1] = operands[-1].contiguous()
+    return torch_internals.elementwise_result(operands)
 
 
 def _true_order(name: str, args: Sequence[Any], kwargs: Any, result: Any) -> list[int] | None:
     """The dimensions of a result from the outermost in, unless it has them so already."""
-    memory_format, is_elementwise = _memory_format(name, args, kwargs), name in _ELEMENTWISE
-    if not (memory_format or is_elementwise) or not torch_types.is_ordinary(result):
+    memory_format = _memory_format(name, args, kwargs)
+    if not (memory_format or name in _ELEMENTWISE or name in _LIKE_FIRST) or "out" in kwargs:
         return None
-    recorded, *operands = map(_example, filter(torch_types.is_ordinary, (result, *args)))
-    if recorded is None or any(x is None for x in operands):
+    if not torch_types.is_ordinary(result) or (recorded := _example(result)) is None:
         return None
-    if is_elementwise:
-        true = torch_internals.elementwise_result([x for x in operands if x is not None])
-    else:
+    true: torch.Tensor | None
+    if memory_format:
         true = torch.empty_like(recorded, memory_format=memory_format)
+    else:
+        true = _laid_out_by_operands(name, [*args, *kwargs.values()])
+    if true is None:
+        return None
     dims = zip(true.shape, true.stride(), recorded.stride(), strict=False)
     if true.shape != recorded.shape or all(size == 1 or a == b for size, a, b in dims):
         return None
@@ -87,7 +137,7 @@ def _true_value(node: Node, changed: Mapping[Node, Any]) -> Any:
     target = node.target
     name = effects.name_of(target) if isinstance(target, OpOverload) else ""
     follows = bool(changed) and any(operand in changed for operand in node.all_input_nodes)
-    if not (follows or name in _KEEP_FORMAT or name in (*_CONTIGUOUS, *_ELEMENTWISE, "pad")):
+    if not (follows or name in _SUSPECTS):
         return value
     args, kwargs = _values(node, changed)
     is_many = isinstance(value, tuple | list)
@@ -130,18 +180,32 @@ def corrected(root: GraphModule) -> GraphModule:
     return root
 
 
+def _name_in_dynamos_graph(node: Node) -> str:
+    target = node.target
+    if isinstance(target, OpOverload | OpOverloadPacket):
+        return str(target).removeprefix("aten.").partition(".")[0]
+    if target is operator.floordiv:
+        return "floor_divide"
+    return str(target) if node.op == "call_method" else getattr(target, "__name__", "")
+
+
+def _lay_out(node: Node, order: list[int], memory_format: torch.memory_format | None) -> Node:
+    call = node.graph.call_method
+    if memory_format is not None:
+        return call("contiguous", (node,), {"memory_format": memory_format})
+    dense = call("contiguous", (call("permute", (node, order)),))
+    return call("permute", (dense, [order.index(dim) for dim in range(len(order))]))
+
+
 def before_tracing(root: GraphModule) -> None:
-    """Says the memory formats in a graph of Dynamo's, so that its backward graph has them too."""
-    for node in root.graph.nodes:
-        name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+    """Says the layouts in a graph of Dynamo's, so that its backward graph has them too."""
+    for node in list(root.graph.nodes):
+        name = _name_in_dynamos_graph(node)
         args, kwargs = _values(node, {}, "example_value")
-        memory_format = _memory_format(name, args, kwargs)
-        if memory_format and _true_order(name, args, kwargs, node.meta.get("example_value")):
+        if order := _true_order(name, args, kwargs, node.meta.get("example_value")):
             users = list(node.users)
-            with root.graph.inserting_after(node):
-                laid_out = root.graph.call_method(
-                    "contiguous", (node,), {"memory_format": memory_format}
-                )
+            with root.graph.inserting_before(node.next):
+                laid_out = _lay_out(node, order, _memory_format(name, args, kwargs))
             for user in users:
                 user.replace_input_with(node, laid_out)
             root.recompile()

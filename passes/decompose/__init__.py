@@ -25,8 +25,12 @@ from fxmlir.passes.decompose import (
     activations,  # noqa: F401
     arithmetic,  # noqa: F401
     attention,  # noqa: F401
+    bilinear,  # noqa: F401
     complex_numbers,
+    counting,  # noqa: F401
+    faults,
     indexing,  # noqa: F401
+    losses,  # noqa: F401
     movement,  # noqa: F401
     norms,  # noqa: F401
     policy,
@@ -49,12 +53,16 @@ from fxmlir.torch_internals import OpOverload
 _CONJUGATES = ("aten.conj.default", "aten._conj.default")
 
 
+class _HasGaps(Unsupported):
+    """A kernel can compute such a result, but cannot allocate it."""
+
+
 def run(module: ir.Operation) -> None:
     settings = program.Settings.read(module)
     for function in program.graphs(module):
-        small_sizes.record(function, settings)
+        unprobed = small_sizes.record(function, settings)
         effects.take_inputs_apart(function, settings)
-        decomposer = _Decomposer(settings)
+        decomposer = _Decomposer(settings, unprobed)
         for op in ops.children(function):
             if native.is_native(op.name) and op.name not in (native.PARAMETER, native.ATTRIBUTE):
                 with _emitting_for(op, ir.InsertionPoint(op), settings):
@@ -74,7 +82,7 @@ def accepts(op: ir.Operation, settings: program.Settings) -> bool:
     scratch = ir.Module.create()
     try:
         with _emitting_for(op, ir.InsertionPoint(scratch.body), settings):
-            _Decomposer(settings).replacement(op)
+            _Decomposer(settings, {}).replacement(op)
     except Unsupported:
         return False
     finally:
@@ -94,7 +102,8 @@ def _emitting_for(
 
 
 class _Decomposer:
-    def __init__(self, settings: program.Settings) -> None:
+    def __init__(self, settings: program.Settings, unprobed: dict[ir.Value, str]) -> None:
+        self.unprobed = unprobed  # the results whose types may not hold at sizes 0 and 1
         self.settings, self.serials, self.writes = settings, itertools.count(), Writes()
         self.known: dict[ir.Value, Any] = {}  # the value, or values, that a tensor or tuple holds
         self.replaced: list[ir.Operation] = []
@@ -105,15 +114,22 @@ class _Decomposer:
         if op.name == native.GETITEM:
             self.take_item(op)
         elif native.is_view(op) and not policy.is_bypassed(op.name, self.settings):
-            with contextlib.suppress(Unsupported):  # then its users read it from memory
-                policy.admit(op, self.settings)
-                self.known[op.result] = self.lower(op)
+            self.lower_for_its_users(op)
         else:
             try:
                 self.replace(op)
             except Unsupported as reason:
                 attributes.put(op, native.REASON, str(reason))
+                if isinstance(reason, _HasGaps) and native.is_pure(op):
+                    self.lower_for_its_users(op)
                 self.writes.recent.clear()
+
+    def lower_for_its_users(self, op: ir.Operation) -> None:
+        """The op stays, until no user is left that needs its result in memory."""
+        with contextlib.suppress(Unsupported):  # then they all read it from there
+            policy.admit(op, self.settings)
+            if not isinstance(value := self.lower(op), Scatter):
+                self.known[op.result] = value
 
     def take_item(self, op: ir.Operation) -> None:
         source = op.operands[0] if op.operands else None
@@ -144,7 +160,8 @@ class _Decomposer:
             expanded = any(stride == 0 for _, stride in tensor.runs)
             require(not expanded, "writes to an expanded tensor")
         for tensor in () if _writes_memory(op) else types.tensors_in(result_type):
-            require(tensor.is_dense, "its result has gaps in memory")
+            if not tensor.is_dense:
+                raise _HasGaps("its result has gaps in memory")
         return self.lower(op)
 
     def replace(self, op: ir.Operation) -> None:
@@ -286,6 +303,12 @@ class _Decomposer:
         return cast(args), {key: cast(x) for key, x in kwargs.items()}
 
     def lower(self, op: ir.Operation) -> Any:
+        if op.result in self.unprobed:
+            raise Unsupported(self.unprobed[op.result])
+        with faults.contained(op, self.settings):
+            return self.in_primitives(op)
+
+    def in_primitives(self, op: ir.Operation) -> Any:
         device, result_type = self.device_of(op), self.type_of(op.result)
         target = find_op(native.torch_name(op.name), functional=bool(native.written(op)))
         named = native.arguments(op)
@@ -320,18 +343,13 @@ class _Decomposer:
 def _apply(
     site: Site, op: OpOverload, args: Any, kwargs: dict[str, Any], *, is_complex: bool
 ) -> Any:
-    try:
-        args, kwargs = with_defaults(op, args, kwargs)
-        if is_complex:
-            return complex_numbers.lower(site, op, args, kwargs)
-        rule = products.RULES.get(str(op)) or find_rule(op)
-        if str(op) not in DECOMPOSITIONS and rule is not None:
-            return rule(site, *args, **kwargs)
-        return tracing.lower(site, op, args, kwargs)
-    except Unsupported:
-        raise
-    except Exception as error:  # types that disagree can trip a rule in any way
-        raise Unsupported(f"cannot be decomposed: {error!r}") from error
+    args, kwargs = with_defaults(op, args, kwargs)
+    if is_complex:
+        return complex_numbers.lower(site, op, args, kwargs)
+    rule = products.RULES.get(str(op)) or find_rule(op)
+    if str(op) not in DECOMPOSITIONS and rule is not None:
+        return rule(site, *args, **kwargs)
+    return tracing.lower(site, op, args, kwargs)
 
 
 def _is_token(use: ir.OpOperand) -> bool:

@@ -10,7 +10,15 @@ from fxmlir.dialects.dtypes import BOOL, F32, F64, DType
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.types import Shape
 from fxmlir.dialects.values import Number, Operand, Value, apply, checked, full, rounded, where
-from fxmlir.passes.decompose.rules import Site, as_type, computable, pointwise, rule, shape_of
+from fxmlir.passes.decompose.rules import (
+    Site,
+    as_fill_value,
+    as_type,
+    computable,
+    pointwise,
+    rule,
+    shape_of,
+)
 
 
 def _both(name: str) -> tuple[str, str]:
@@ -406,7 +414,7 @@ def select(site: Site, condition: Value, a: Operand, b: Operand) -> Value:
 
 @rule("masked_fill")
 def masked_fill(site: Site, x: Value, mask: Value, value: Operand) -> Value:
-    return select(site, mask, value, x)
+    return select(site, mask, as_fill_value(value, x.dtype), x)
 
 
 @rule("addcmul")

@@ -236,12 +236,32 @@ def _spliced(x: Value, source: Value, dim: int, first: Size) -> Value:
     return concat([x.slice(dim, 0, first), source.to(x.dtype), rest], dim)
 
 
+def _interleaved(
+    site: Site, x: Value, source: Value, dim: int, start: Size | None, step: Size
+) -> Value:
+    """Every `step`th element from `start` on is one of `source`, as far as that goes."""
+    require(isinstance(step, int) and step > 1, "has a dynamic step")
+    length = source.shape[dim]
+    if length == 0:
+        return x
+    first = site.ranges.maximum(_from_end(site, start or 0, x.shape[dim]), 0)
+    offset = position(0) - first
+    along = (x.shape[dim],)
+    index = iota(along, expr.floordiv(offset, step))
+    is_taken = iota(along, expr.mod(offset, step)).eq(0) & (index >= 0) & (index < length)
+    is_taken = is_taken.reshape((*along, *[1] * (x.rank - dim - 1)))
+    if not site.ranges.nonnegative(length - 1):  # a gather needs an element to read
+        source = concat([source, full(source.resized(dim, 1), 0, source.dtype)], dim)
+    return where(is_taken, source.to(x.dtype).gather(dim, index), x)
+
+
 @rule("slice_scatter")
 def slice_scatter(site: Site, x: Value, source: Value, dim: int, *bounds: Any) -> Value:
     start, _, step = bounds
-    require(step == 1, "has a step")
     dim = wrap_dim(dim, x.rank)
     size, length = x.shape[dim], source.shape[dim]
+    if step != 1:
+        return _interleaved(site, x, source, dim, start, step)
     first = site.ranges.minimum(_slice_start(site, start, size, length), size - length)
     return _spliced(x, source, dim, first)
 

@@ -162,6 +162,19 @@ def batch_norm(
     return _with_statistics(site, site.per_device(folded, direct), centre, inverse)
 
 
+@rule("instance_norm")
+def instance_norm(site: Site, x: Value, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+    """As in eager, it is a batch norm of one image that has the channels of all."""
+    mean, variance, use_input_statistics, momentum, eps, _ = rest
+    if not use_input_statistics:
+        return batch_norm(site, x, weight, bias, mean, variance, False, momentum, eps)
+    require(mean is None and variance is None, "updates its running statistics")
+    channels = x.shape[0] * x.shape[1]
+    weight, bias = (v and v.expand(x.shape[:2]).reshape((channels,)) for v in (weight, bias))
+    image = x.reshape((1, channels, *x.shape[2:]))
+    return batch_norm(site, image, weight, bias, None, None, True, momentum, eps)
+
+
 @rule("_native_batch_norm_legit_no_training")
 def batch_norm_no_training(site: Site, x: Value, *rest: Any) -> Any:
     weight, bias, mean, variance, momentum, eps = rest

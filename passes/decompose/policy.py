@@ -83,6 +83,8 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
     require(not is_bypassed(name, settings), "is in bypass_ops")
     failed = settings.failed_nodes and native.node_of(op) in settings.failed_nodes
     require(not failed, "its kernel failed to compile")
+    is_ranked = native.UNRANKED not in op.attributes
+    require(is_ranked, "follows a squeeze of a size that depends on data, so its rank is unknown")
     if native.torch_name(name) in DECOMPOSITIONS or name in (
         *native.QUANTISERS,
         native.UNPACK_INT4,

@@ -272,14 +272,14 @@ def _whole_factor(source: Size, result: Size, scale: float | None) -> int | None
     return factor if numpy.array_equal(eagers, places // factor) else None
 
 
-def _scales(rank: int, given: Sequence[Any]) -> Sequence[float | None]:
+def scales_of(rank: int, given: Sequence[Any]) -> Sequence[float | None]:
     """From either overload: one number for each dimension, or a list of them."""
-    listed = given[0] if len(given) == 1 and not isinstance(given[0], float) else given
+    listed = given[0] if len(given) == 1 and not isinstance(given[0], int | float) else given
     return listed or [None] * rank
 
 
 def _nearest(is_centred: bool, rank: int, site: Site, x: Value, size: Any, *scales: Any) -> Value:
-    for dim, scale in enumerate(_scales(rank, scales), x.rank - rank):
+    for dim, scale in enumerate(scales_of(rank, scales), x.rank - rank):
         source, result = x.shape[dim], site.shape[dim]
         if factor := _whole_factor(source, result, scale):
             x = x.gather(dim, iota((result,), expr.floordiv(position(0), factor)))

@@ -135,6 +135,12 @@ def _agrees(call: Call, sizes: Mapping[str, int], shares: bool | None, device: s
     )
 
 
+def is_consistent(call: Call) -> bool:
+    """Whether eager takes these arguments, and gives the shapes of the op's type."""
+    with _undisturbed():
+        return _agrees(call, call.examples, None, "meta") and not refusal(call)
+
+
 @functools.lru_cache(maxsize=1 << 12)
 def breaking_sizes(call: Call, names: tuple[str, ...], shares: bool | None) -> list[dict[str, int]]:
     """The values of those symbols, among 0, 1 and `MORE`, at which the op's type does not hold."""
@@ -187,7 +193,9 @@ def _shrunk(call: Call, most: int) -> Call:
             return tuple(shrink(item, is_shape) for item in value)
         if isinstance(value, Tensor):
             return Tensor(tuple(map(small, value.shape)), value.dtype)
-        return small(value) if isinstance(value, Expr) or (is_shape and value) else value
+        if isinstance(value, Expr):
+            return small(value)
+        return min(value, most) if is_shape and isinstance(value, int | float) else value
 
     declared = torch_internals.schema(call.op).arguments
     is_range = call.op.overloadpacket is torch.ops.aten.arange

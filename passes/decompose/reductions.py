@@ -113,7 +113,9 @@ def _spread(
     over = wrap_dims(dims, x.rank)
     average, _, squares = moments(x.widen(), over)
     n = full(squares.shape, count(x, over), squares.dtype)
-    variance = squares / apply("max", n - (1 if correction is None else correction), 0)
+    correction = 1 if correction is None else correction
+    is_nan = isinstance(correction, float) and math.isnan(correction)  # eager then divides by 0
+    variance = squares / apply("max", n - (math.inf if is_nan else correction), 0)
     results = (apply("sqrt", variance) if root else variance, average)
     return _finish(site, *results[: len(site.outputs)])
 
@@ -134,7 +136,8 @@ def vector_norm(site: Site, x: Value, order: float, dims: Dims, keepdim: bool, *
     elif order == 2:
         result = apply("sqrt", (x * x).reduce("sum", over))
     else:
-        result = apply("pow", apply("pow", abs(x), order).reduce("sum", over), 1 / order)
+        total = apply("pow", abs(x), order).reduce("sum", over)
+        result = apply("pow", total, 1 / full((), order, x.dtype))
     return _finish(site, result)
 
 

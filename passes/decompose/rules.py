@@ -7,15 +7,16 @@ A rule takes the `Site` and then the op's arguments in the order of its schema. 
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
-from fxmlir import torch_internals
+from fxmlir import torch_internals, torch_types
 from fxmlir.dialects import dtypes, program, types, values
-from fxmlir.dialects.dtypes import BOOL, F32, I64, DType
+from fxmlir.dialects.dtypes import BOOL, F32, F64, I64, DType
 from fxmlir.dialects.errors import Unsupported
 from fxmlir.dialects.ops import require
 from fxmlir.dialects.ranges import Ranges
@@ -150,6 +151,27 @@ def shape_of(*operands: Operand | None) -> Shape:
 
 def as_type(x: Operand, dtype: DType, shape: Shape = ()) -> Value:
     return x.to(dtype) if isinstance(x, Value) else values.full(shape, x, dtype)
+
+
+def as_fill_value(x: Operand, dtype: DType) -> Operand:
+    """Eager takes a tensor's one element as a number, and raises if `dtype` cannot hold that."""
+    if not isinstance(x, Value) or BOOL in (x.dtype, dtype):
+        return x
+    (least, most), (own_least, own_most) = _limits(dtype), _limits(x.dtype)
+    if least <= own_least and own_most <= most:
+        return x
+    if least == 0 and not x.dtype.is_float:  # a negative integer wraps
+        least = -most
+    wide = x.to(F64 if x.dtype.is_float else I64)
+    fits = (wide >= least) & (wide <= most)
+    if dtype.is_float and x.dtype.is_float:
+        fits = fits | ~(abs(wide) < math.inf)
+    return values.checked(x, fits, "domain")
+
+
+def _limits(dtype: DType) -> tuple[float, float]:
+    info = (torch.finfo if dtype.is_float else torch.iinfo)(torch_types.dtype_to_torch(dtype))
+    return info.min, info.max
 
 
 def computable(x: Operand, dtype: DType, shape: Shape = ()) -> Value:

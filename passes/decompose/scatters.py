@@ -19,7 +19,7 @@ from fxmlir.dialects.ops import require
 from fxmlir.dialects.types import Shape, Tensor
 from fxmlir.dialects.values import Operand, Value, apply, checked, full, where
 from fxmlir.passes.decompose import writes
-from fxmlir.passes.decompose.rules import Site, as_type, at_least_1d, rule, wrap_dim
+from fxmlir.passes.decompose.rules import Site, as_fill_value, as_type, at_least_1d, rule, wrap_dim
 
 _KINDS = {"add": "sum", "sum": "sum", "mean": "sum", "multiply": "prod", "prod": "prod"}
 _KINDS |= {"amax": "max", "amin": "min"}
@@ -163,7 +163,7 @@ def index_copy(site: Site, x: Value, dim: int, index: Value, source: Value) -> S
 @rule("index_fill")
 def index_fill(site: Site, x: Value, dim: int, index: Value, value: Operand) -> Scatter:
     dim, index, shape = _rows(x, dim, index)
-    filled = as_type(value, x.dtype).expand(shape)
+    filled = as_type(as_fill_value(value, x.dtype), x.dtype).expand(shape)
     return Scatter(x, (_along(x, dim, index, filled, None, from_end=True),))
 
 
@@ -173,6 +173,7 @@ def index_add(
 ) -> Any:
     dim, index, shape = _rows(x, dim, index)
     terms = _fitted(source, shape, x)
+    alpha = bool(alpha) if x.dtype is BOOL else alpha
     terms = terms if alpha == 1 else (terms.widen() * alpha).round_to(x.dtype)
     return _scattered(site, x, _along(x, dim, index, terms, "sum"), index)
 

@@ -1,6 +1,5 @@
 """Finds the calls for which a graph's types do not hold, and records them on its function."""
 
-import contextlib
 from collections.abc import Iterator
 
 import torch
@@ -9,7 +8,7 @@ from fxmlir.dialects import assumptions, native, ops, program, types
 from fxmlir.dialects.assumptions import Case
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.errors import Unsupported
-from fxmlir.passes.decompose import policy, probes
+from fxmlir.passes.decompose import faults, policy, probes
 
 # These address storage itself, so what they give depends on how an earlier op laid it out.
 _READ_LAYOUT = ("aten.as_strided", "aten.resize", "aten.set_", "aten.is_set_to")
@@ -34,10 +33,18 @@ def _cases(op: ir.Operation, settings: program.Settings) -> Iterator[Case]:
         yield from (Case(node, sizes) for sizes in probes.breaking_sizes(call, names, shares))
 
 
-def record(function: ir.Operation, settings: program.Settings) -> None:
+def record(function: ir.Operation, settings: program.Settings) -> dict[ir.Value, str]:
+    """Returns the results of the ops for which that could not be found out, with the reasons."""
     found = assumptions.read(function)
+    unknown = {}
     for op in ops.children(function):
         if op.name.startswith("aten.") and types.tensors_in(types.type_of(op.result)):
-            with contextlib.suppress(Unsupported):  # an op that this torch does not have
-                found += _cases(op, settings)
+            try:
+                with faults.contained(op, settings):
+                    found += _cases(op, settings)
+            except faults.Fault as fault:
+                unknown[op.result] = str(fault)
+            except Unsupported:  # an op that this torch does not have
+                pass
     assumptions.write(function, found)
+    return unknown

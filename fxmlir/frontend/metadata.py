@@ -1,0 +1,69 @@
+"""Refuses the changes to a tensor's metadata that `torch.export` drops, or fails on obscurely."""
+
+import os
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxmlir import torch_internals
+from fxmlir.dialects.errors import CompileError
+
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def _users_line() -> str | None:
+    frames = reversed(traceback.extract_stack())
+    libraries = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+    users = (frame for frame in frames if not frame.filename.startswith(libraries))
+    return next((f"{frame.filename}:{frame.lineno}" for frame in users), None)
+
+
+def _are_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def describe(x: torch.Tensor) -> tuple[Any, ...]:
+        layout = x.shape, x.stride(), x.storage_offset()
+        return torch_internals.storage_id(x), x.dtype, str(layout)
+
+    return describe(a) == describe(b)
+
+
+class WatchMetadata(torch.overrides.TorchFunctionMode):
+    """For an export."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.added_dimension: CompileError | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func == _SET_DATA and torch.compiler.is_exporting() and not _are_same_view(*args):
+            raise CompileError(
+                "the model assigns to a tensor's `.data`, which torch.export would leave out",
+                where=_users_line(),
+                note='write x.copy_(y) or x = y, or use torch.compile(backend="fxmlir")',
+            )
+        name = getattr(func, "__name__", "").partition(".")[0]
+        written = kwargs.get("out", args[0] if args and name.endswith("_") else None)
+        if not isinstance(written, torch.Tensor) or name.endswith("__"):
+            return func(*args, **kwargs)
+        rank = written.dim()
+        result = func(*args, **kwargs)
+        if written.dim() > rank and self.added_dimension is None:
+            self.added_dimension = CompileError(
+                f"`{name}` adds a dimension in place, which torch.export cannot do to an input",
+                where=_users_line(),
+                note='write it as x = x.unsqueeze(0), or use torch.compile(backend="fxmlir")',
+            )
+        return result
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        """Export fails only afterwards, and only if the tensor was an input."""
+        super().__exit__(kind, error, trace)
+        is_exports = isinstance(error, IndexError) and any(
+            frame.name.startswith("produce_guards") for frame in traceback.extract_tb(trace)
+        )
+        if is_exports and self.added_dimension is not None:
+            raise self.added_dimension from error

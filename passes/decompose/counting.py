@@ -1,0 +1,75 @@
+"""Rules that compare every element with every bin or with every other element, and count.
+
+Routers of mixtures of experts use both on a few integers, where a call costs more than the work.
+"""
+
+from typing import Any
+
+from fxmlir.dialects.dtypes import F32, F64, I32, I64
+from fxmlir.dialects.errors import Unsupported
+from fxmlir.dialects.expr import Expr
+from fxmlir.dialects.ops import require
+from fxmlir.dialects.values import Number, Value, apply, iota, position, rounded, where
+from fxmlir.passes.decompose.rules import Site, at_least_1d, rule, wrap_dim
+
+_MOST_BINS = 128
+_LONGEST_SORT = 64  # the work grows with the square of it
+_MOST_SORTED = 1024  # elements, in all the rows of the example
+
+
+@rule("histc")
+def histc(site: Site, x: Value, bins: int, low: Number, high: Number) -> Value:
+    require(x.dtype in (F32, F64), f"eager's devices differ on a histogram of {x.dtype}")
+    require(bins <= _MOST_BINS, f"PyTorch is faster for more than {_MOST_BINS} bins")
+    if isinstance(low, Expr) or isinstance(high, Expr):
+        raise Unsupported("its range is a dynamic size")
+    low, high = rounded(low, x.dtype), rounded(high, x.dtype)
+    require(low < high, "its range depends on data")
+    x = x.reshape((1, x.type.numel))
+    place = (x - low) * bins / rounded(high - low, x.dtype)
+    place = where((x >= low) & (x <= high), apply("min", place, bins - 1), -1).to(I32)
+    is_in_bin = place.eq(iota((bins, 1), position(0)).to(I32))
+    return is_in_bin.to(site.dtype).reduce("sum", [1]).reshape(site.shape)
+
+
+def _order(site: Site, x: Value, dim: int, descending: bool) -> tuple[Value, Value]:
+    """A stable sort: an element's place is the number of those that go before it.
+
+    In [5, 2, 5], those are 1, 0 and 2. Place 0 then takes the element whose count is 0, and so on.
+    """
+    dim, x = wrap_dim(dim, x.rank), at_least_1d(x)
+    length = x.shape[dim]
+    require(not x.dtype.is_float, "sort: PyTorch has a better kernel")
+    is_short = site.ranges.nonnegative(_LONGEST_SORT - length)
+    require(is_short, f"sort: PyTorch is faster for rows that can have more than {_LONGEST_SORT}")
+    is_small = site.settings.typical(x.type.numel) <= _MOST_SORTED
+    require(is_small, f"sort: PyTorch is faster for more than {_MOST_SORTED:,} elements")
+
+    def down(row: Value) -> Value:
+        return row.reshape(x.resized(dim, length, 1))
+
+    def across(row: Value) -> Value:
+        return row.reshape(x.resized(dim, 1, length))
+
+    def total(terms: Value) -> Value:
+        return terms.reduce("sum", [dim + 1]).reshape(x.shape)
+
+    wide = x.widen()
+    places = iota(x.shape, position(dim)).to(I32)
+    precedes = across(wide) > down(wide) if descending else across(wide) < down(wide)
+    wins_tie = across(wide).eq(down(wide)) & (across(places) < down(places))
+    counts = total((precedes | wins_tie).to(I32))
+    is_taken = across(counts).eq(down(places))
+    values = total(where(is_taken, across(wide), 0)).to(x.dtype)
+    indices = total(where(is_taken, across(places), 0)).to(I64)
+    return values.reshape(site.shape), indices.reshape(site.shape)
+
+
+@rule("sort.default", "sort.stable")
+def sort(site: Site, x: Value, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+    return _order(site, x, dim, descending)
+
+
+@rule("argsort.default", "argsort.stable")
+def argsort(site: Site, x: Value, dim: int = -1, descending: bool = False, **_: Any) -> Value:
+    return _order(site, x, dim, descending)[1]
