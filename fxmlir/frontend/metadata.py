@@ -61,7 +61,7 @@ class WatchMetadata(torch.overrides.TorchFunctionMode):
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
         """Export fails only afterwards, and only if the tensor was an input."""
-        super().__exit__(kind, error, trace)
+        super().__exit__(kind, error, trace)  # type: ignore[no-untyped-call]
         is_exports = isinstance(error, IndexError) and any(
             frame.name.startswith("produce_guards") for frame in traceback.extract_tb(trace)
         )

@@ -55,11 +55,13 @@ def _example(x: torch.Tensor) -> torch.Tensor | None:
 
 def _after_roll(x: torch.Tensor, shifts: Any, dims: Any = ()) -> torch.memory_format:
     """For each dimension eager joins two slices, whose format `cat` keeps if they agree on it."""
-    shifts, dims = ([n] if isinstance(n, int | torch.SymInt) else n or () for n in (shifts, dims))
+    shifts, dims = (
+        n if isinstance(n, Sequence) else [n] for n in (shifts, () if dims is None else dims)
+    )
     memory_format = torch.contiguous_format
     with torch_internals.without_dispatch_modes():
         for shift, dim in zip(map(torch_internals.example_size, shifts), dims, strict=False):
-            start = -(1 if shift is None else shift) % x.shape[dim]
+            start = -(shift if isinstance(shift, int) else 1) % x.shape[dim]
             slices = x.narrow(dim, start, x.shape[dim] - start), x.narrow(dim, 0, start)
             first, second = map(torch_internals.suggest_memory_format, slices)
             memory_format = first if first == second else torch.contiguous_format
