@@ -420,7 +420,7 @@ def diffusers_models():
         ),
         "FluxTransformer2DModel": (
             joint | {"num_single_layers": 1, "axes_dims_rope": (4, 4, 8)},
-            pooled | positions | {"hidden_states": tokens},
+            pooled | positions | {"hidden_states": tokens, "timestep": partial(torch.rand, BATCH)},
         ),
         "SanaTransformer2DModel": (
             heads

@@ -28,19 +28,23 @@ import library_models
 import pytest
 import torch
 from harness import has_strides_of
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import fxmlir
 from fxmlir.tools import isolation
 
 SECONDS = 60  # of a processor's time, for one model in one mode
 TURNS = {"transformers": 8, "timm": 3, "torchvision": 1, "diffusers": 1}  # shares of the order
-EXPORTED = ("right", "wrong", "crashed", "refused", "too slow")
+EXPORTED = ("right", "right in float64", "wrong", "crashed", "refused", "too slow")
 BY_DESIGN = ("matrix product", "convolution", "attention", "allocation")
 
 
 class Wrong(Exception):
     pass
+
+
+class Rounded(Exception):
+    """A rounding has changed a gradient, as where it flips a ReLU: in float64 all agree."""
 
 
 class NotExported(Exception):
@@ -134,6 +138,20 @@ def training_step(model, inputs, **compiling):
     return [x.detach() for x in (*results, *gradients, *model.buffers())]
 
 
+def agrees_in_float64(model, inputs):
+    model = copy.deepcopy(model).double()
+    inputs = tree_map_only(
+        torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs
+    )
+    try:
+        got = training_step(model, inputs, backend="fxmlir", options={"strict": True})
+        want = training_step(model, inputs)
+        compare(got, want, lambda: training_step(nudged(model), inputs), strides=False)
+    except Exception:
+        return False
+    return True
+
+
 def train(case):
     inputs = case.draw()
 
@@ -147,7 +165,9 @@ def train(case):
     try:
         got = training_step(case.model, inputs, backend="fxmlir", options={"strict": True})
         compare(got, want, run_nudged, strides=False)
-    except Exception:
+    except Exception as failure:
+        if isinstance(failure, Wrong) and agrees_in_float64(case.model, inputs):
+            raise Rounded(failure) from None
         try:
             traced = training_step(case.model, inputs, backend="aot_eager")
             compare(traced, want, run_nudged, strides=False)
@@ -171,6 +191,8 @@ def attempt(mode, case):
         MODES[mode](case)
     except NotExported as error:
         return {"outcome": "not exported", "detail": str(error)[:300]}
+    except Rounded as error:
+        return {"outcome": "right in float64", "detail": str(error)}
     except Wrong as error:
         return {"outcome": "wrong", "detail": str(error)[:1000]}
     except Exception as error:

@@ -1,5 +1,6 @@
 """Ops that many of the libraries' models have, at the sizes of their examples and at others."""
 
+import functools
 import io
 import math
 
@@ -14,6 +15,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fxmlir
 
 AUTO = Dim.AUTO
+swept = functools.partial(pytest.param, marks=pytest.mark.sweep)
+in_both_layouts = pytest.mark.parametrize(
+    "layout", [swept(torch.contiguous_format), torch.channels_last], ids=str
+)
 
 
 def reasons(function, *inputs, **options):
@@ -23,7 +28,7 @@ def reasons(function, *inputs, **options):
 
 
 @on_every_target
-@pytest.mark.parametrize(("bins", "low", "high"), [(8, 0, 7), (37, -1.3, 2.1)])
+@pytest.mark.parametrize(("bins", "low", "high"), [swept(8, 0, 7), (37, -1.3, 2.1)])
 def test_histc(bins, low, high, target):
     def counts(x):
         return torch.histc(x, bins, low, high)
@@ -43,7 +48,7 @@ def test_histc_leaves_a_range_from_data_and_many_bins():
 
 
 @on_every_target
-@pytest.mark.parametrize(("dtype", "dim"), [(torch.int64, -1), (torch.uint8, 0)], ids=str)
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.int64, -1), swept(torch.uint8, 0)], ids=str)
 def test_sort_of_short_rows(dtype, dim, target):
     def ordered(x):
         return x.sort(dim=dim, stable=True), x.argsort(dim=dim, descending=True, stable=True)
@@ -105,7 +110,7 @@ def test_copy_into_a_slice(target):
 
 
 @on_every_target
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@in_both_layouts
 def test_bilinear_upsampling(layout, target):
     def resized(x):
         return (
@@ -131,7 +136,7 @@ def test_bilinear_upsampling_ignores_a_scale_that_changes_no_size(target):
 
 
 @on_every_target
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@in_both_layouts
 def test_instance_norm(layout, target):
     def normed(x, weight, bias):
         return F.instance_norm(x), F.instance_norm(x, None, None, weight, bias).relu()

@@ -46,6 +46,12 @@ LAYOUTS = {
     "fftshift": (torch.fft.fftshift, images(2, 4, 5, 6)),
     "nearest": (lambda x: F.interpolate(x, 6), column_major(randn(2, 3, 4))),
     "one_hot": (lambda x: F.one_hot(x, 5), column_major(torch.randint(5, (3, 4)))),
+    "index": (lambda x, i: x[:, i], randn(2, 5, 3), column_major(torch.randint(5, (3, 4)))),
+    "indices apart": (
+        lambda x, i: x[i, :, i[0]],
+        images(5, 2, 5, 3),
+        column_major(torch.randint(5, (3, 4))),
+    ),
     "ldexp": (torch.ldexp, randn(4, 1, 5), column_major(randn(3, 5))),
     "copysign": (torch.copysign, column_major(randn(3, 4)), randn(3, 4)),
     "floor_divide": (lambda x, y: x // y, column_major(randn(3, 4)), randn(3, 4)),
@@ -97,7 +103,9 @@ def test_squeeze_of_another_dimension_stays_fused():
 
 
 @without_a_device_assert
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.sweep)], ids=str
+)
 def test_binary_cross_entropy_takes_probabilities(dtype, target):
     inputs = torch.rand(5, 9).to(dtype), torch.rand(5, 9).to(dtype)
     inputs[0][0, :2] = torch.tensor([0, 1])

@@ -33,7 +33,8 @@ class WatchMetadata(torch.overrides.TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.added_dimension: CompileError | None = None
+        self.intermediates: set[int] = set()  # an input outlives them, so its id is never here
+        self.reshaped_input: CompileError | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -46,24 +47,28 @@ class WatchMetadata(torch.overrides.TorchFunctionMode):
                 note='write x.copy_(y) or x = y, or use torch.compile(backend="fxmlir")',
             )
         name = getattr(func, "__name__", "").partition(".")[0]
-        written = kwargs.get("out", args[0] if args and name.endswith("_") else None)
-        if not isinstance(written, torch.Tensor) or name.endswith("__"):
-            return func(*args, **kwargs)
-        rank = written.dim()
+        is_in_place = bool(args) and name.endswith("_") and not name.endswith("__")
+        written = kwargs.get("out", args[0] if is_in_place else None)
+        if not isinstance(written, torch.Tensor):
+            result = func(*args, **kwargs)
+            made = torch_internals.tree_leaves(result)
+            self.intermediates.update(set(map(id, made)) - set(map(id, args)))
+            return result
+        shape = str(written.shape)  # comparing symbolic sizes would add guards
         result = func(*args, **kwargs)
-        if written.dim() > rank and self.added_dimension is None:
-            self.added_dimension = CompileError(
-                f"`{name}` adds a dimension in place, which torch.export cannot do to an input",
+        if str(written.shape) != shape and id(written) not in self.intermediates:
+            self.reshaped_input = CompileError(
+                f"`{name}` changes an input's shape in place, in a way that torch.export fails on",
                 where=_users_line(),
-                note='write it as x = x.unsqueeze(0), or use torch.compile(backend="fxmlir")',
+                note='use an op that returns a new tensor, or torch.compile(backend="fxmlir")',
             )
         return result
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
-        """Export fails only afterwards, and only if the tensor was an input."""
+        """Export takes some such changes, and fails on the others when it makes its guards."""
         super().__exit__(kind, error, trace)  # type: ignore[no-untyped-call]
-        is_exports = isinstance(error, IndexError) and any(
+        is_in_guards = isinstance(error, IndexError | AssertionError) and any(
             frame.name.startswith("produce_guards") for frame in traceback.extract_tb(trace)
         )
-        if is_exports and self.added_dimension is not None:
-            raise self.added_dimension from error
+        if is_in_guards and self.reshaped_input is not None:
+            raise self.reshaped_input from error

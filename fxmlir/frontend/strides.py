@@ -32,7 +32,7 @@ _CONTIGUOUS = frozenset(
     }
 )
 # These lay their result out as `empty_like` does that of their first operand.
-_LIKE_FIRST = frozenset({"binary_cross_entropy"})
+_LIKE_FIRST = frozenset({"binary_cross_entropy", "huber_loss"})
 # These lay their result out as `mul` does.
 _ELEMENTWISE = frozenset(
     {
@@ -42,7 +42,8 @@ _ELEMENTWISE = frozenset(
     }
 )
 _ROLLS = frozenset({"roll", "fft_fftshift", "fft_ifftshift"})
-_SUSPECTS = _KEEP_FORMAT | _CONTIGUOUS | _LIKE_FIRST | _ELEMENTWISE | _ROLLS | {"pad"}
+_BY_OPERANDS = _LIKE_FIRST | _ELEMENTWISE | {"index"}
+_SUSPECTS = _KEEP_FORMAT | _CONTIGUOUS | _BY_OPERANDS | _ROLLS | {"pad"}
 
 
 def _example(x: torch.Tensor) -> torch.Tensor | None:
@@ -96,8 +97,43 @@ def _memory_format(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return torch_internals.suggest_memory_format(example)
 
 
+def _after_indexing(x: Any, given: Any) -> torch.Tensor | None:
+    """Eager treats the indices as operands of a pointwise op, and tracing ignores their strides."""
+    items = given if isinstance(given, tuple | list) else [given]
+    tensors = {dim: item for dim, item in enumerate(items) if torch_types.is_ordinary(item)}
+    others = (item for dim, item in enumerate(items) if dim not in tensors)
+    if not torch_types.is_ordinary(x) or not all(map(_takes_all, others)):
+        return None
+    if any(index.dtype not in (torch.int32, torch.int64) for index in tensors.values()):
+        return None
+    indices = [index for index in map(_example, tensors.values()) if index is not None]
+    if len(indices) < len(tensors) or all(index.is_contiguous() for index in indices):
+        return None
+    if (source := _example(x)) is None:
+        return None
+    dims = list(tensors)
+    at = dims[0] if dims[-1] - dims[0] < len(dims) else 0  # those that are apart come first
+    with torch_internals.without_dispatch_modes():
+        indices = list(torch.broadcast_tensors(*indices))
+        if not x.is_cpu and len({index.stride() for index in indices}) > 1:
+            return None  # a GPU makes these contiguous
+        for dim in reversed(dims):
+            source = source.select(dim, 0)
+        before = (slice(None),) * at
+        after = (None,) * (source.dim() - at)
+        source = source[(*before, *[None] * indices[0].dim())]
+        return torch_internals.elementwise_result([source, *(i[(..., *after)] for i in indices)])
+
+
+def _takes_all(item: Any) -> bool:
+    is_slice = isinstance(item, slice)
+    return item is None or (is_slice and item.start is item.stop is item.step is None)
+
+
 def _laid_out_by_operands(name: str, args: Sequence[Any]) -> torch.Tensor | None:
     """A meta tensor with the strides of an op's result, if its operands' strides give those."""
+    if name == "index":
+        return _after_indexing(args[0], args[1]) if len(args) == 2 else None
     examples = [_example(x) for x in args if torch_types.is_ordinary(x)]
     operands = [x for x in examples if x is not None]
     if not operands or len(operands) < len(examples):
@@ -112,7 +148,7 @@ def _laid_out_by_operands(name: str, args: Sequence[Any]) -> torch.Tensor | None
 def _true_order(name: str, args: Sequence[Any], kwargs: Any, result: Any) -> list[int] | None:
     """The dimensions of a result from the outermost in, unless it has them so already."""
     memory_format = _memory_format(name, args, kwargs)
-    if not (memory_format or name in _ELEMENTWISE or name in _LIKE_FIRST) or "out" in kwargs:
+    if not (memory_format or name in _BY_OPERANDS) or "out" in kwargs:
         return None
     if not torch_types.is_ordinary(result) or (recorded := _example(result)) is None:
         return None
@@ -186,6 +222,9 @@ def _name_in_dynamos_graph(node: Node) -> str:
     target = node.target
     if isinstance(target, OpOverload | OpOverloadPacket):
         return str(target).removeprefix("aten.").partition(".")[0]
+    if target is operator.getitem:  # in Python's indices, None adds a dimension
+        index = node.args[1]
+        return "" if isinstance(index, tuple) and None in index else "index"
     if target is operator.floordiv:
         return "floor_divide"
     return str(target) if node.op == "call_method" else getattr(target, "__name__", "")
