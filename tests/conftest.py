@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from stand_in import library
 
 from fxmlir.backends.triton import internals
 
@@ -51,12 +52,13 @@ def same_draws():
     torch.default_generator.manual_seed(0)
 
 
-@pytest.fixture(autouse=True, scope="session")
-def own_cache(tmp_path_factory):
-    """AOTAutograd's entries would otherwise outlive a run of the tests."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("torch")))
-        yield
+@pytest.fixture(autouse=True)
+def no_cuda_faults(request):
+    """Under the stand-in for a GPU: a call that CUDA would refuse, or a use of freed memory."""
+    library.faults.clear()
+    yield
+    library.take_log()
+    assert not library.faults or request.node.get_closest_marker("expects_fault")
 
 
 @pytest.fixture(autouse=True, scope="session")

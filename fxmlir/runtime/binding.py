@@ -54,7 +54,7 @@ class Binding:
         self.launches = {call: self.bind_kernel(call) for call in run.kernels}
         self.lay_out_arena()
         has_one_block = memory.malloc_will_do(run.allocations, self.sizes)
-        self.uses_pool = run.has_library_steps or not has_one_block
+        self.uses_pool = bool(run.library_nodes) or not has_one_block
         self.integer_results = concrete(tuple(run.integer_results), self.sizes)
         self.execute = executor.runner(run.program.frame(self.look_up))
 
@@ -91,7 +91,7 @@ class Binding:
         self.most_scratch = max(self.most_scratch, offsets.pop())
         header = launch.function, launch.data, len(offsets), len(launch.words)
         words = (*header, *offsets, *launch.words)
-        self.owners += (launch, array := (ctypes.c_int64 * len(words))(*words))
+        self.owners += (site, launch, array := (ctypes.c_int64 * len(words))(*words))
         return ctypes.addressof(array)
 
     def lay_out_arena(self) -> None:
@@ -108,6 +108,11 @@ class Binding:
                 return self.value(key)
             case Function(name):
                 return executor.address(name.format(device=self.device.type))
+            case assembly.AddressGetter(operand):
+                is_only_read = operand is not None and operand not in self.run.written
+                return symbols.address(
+                    f"torch_get_{'const' if is_only_read else 'mutable'}_data_ptr"
+                )
             case KernelCall():
                 return self.launches[key]
             case Packed():
