@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 def _users_line() -> str | None:
     frames = reversed(traceback.extract_stack())
-    libraries = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+    packages = Path(torch.__file__).parent, Path(__file__).parents[1]
+    libraries = tuple(f"{package}{os.sep}" for package in packages)
     users = (frame for frame in frames if not frame.filename.startswith(libraries))
     return next((f"{frame.filename}:{frame.lineno}" for frame in users), None)
 
