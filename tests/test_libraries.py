@@ -32,6 +32,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 import fxmlir
 from fxmlir.tools import isolation
+from fxmlir.tracing.state import DroppedState
 
 SECONDS = 60  # of a processor's time, for one model in one mode
 TURNS = {"transformers": 8, "timm": 3, "torchvision": 1, "diffusers": 1}  # shares of the order
@@ -196,7 +197,9 @@ def attempt(mode, case):
     except Wrong as error:
         return {"outcome": "wrong", "detail": str(error)[:1000]}
     except Exception as error:
-        is_refusal = isinstance(error, fxmlir.CompileError) and error.__cause__ is None
+        is_refusal = isinstance(error, DroppedState) or (
+            type(error) is fxmlir.CompileError and error.__cause__ is None
+        )
         outcome = "refused" if is_refusal else "crashed"
         return {"outcome": outcome, "detail": traceback.format_exc()[-3000:]}
     reports = list(filter(None, reports))

@@ -150,6 +150,32 @@ def test_instance_norm(layout, target):
         compare(fast, normed, inputs(*shape), target)
 
 
+@on_every_target
+def test_one_hot(target):
+    def spread(x):
+        return F.one_hot(x, 5) * 0.5
+
+    fast = build(spread, (torch.randint(5, (3, 2)),), target, dynamic_shapes=({0: AUTO},))
+    compare(fast, spread, (torch.randint(5, (7, 2)),), target, exact=True)
+    for bad in (-1, 5) if target != "cuda" else ():
+        with pytest.raises(RuntimeError, match="out of range"):
+            fast(torch.full((3, 2), bad))
+
+
+def test_a_constant_channel_with_no_epsilon():
+    x = torch.cat([randn(2, 2, 5), torch.ones(2, 1, 5)], 1)
+    check(lambda x: F.instance_norm(x, eps=0.0), x)
+
+
+@on_every_target
+def test_dropout_in_place_that_is_off(target):
+    def function(x):
+        y = F.dropout(x + 1, training=False, inplace=True)
+        return y.exp(), F.dropout(x, training=False, inplace=True)
+
+    check(function, randn(3, 5), target=target, kernels=1)
+
+
 def test_instance_norm_with_running_statistics():
     layer = torch.nn.InstanceNorm1d(4, affine=True, track_running_stats=True)
     layer(randn(2, 4, 9))

@@ -110,8 +110,9 @@ def _of_op(
     writes = _nodes([named.get(argument) for argument in written])
     aliases = _nodes([named.get(argument) for argument in aliased])
     effect = None
-    if name in _DROPOUTS and (named.get("train") is False or named.get("p") == 0):
-        aliases = inputs[:1]
+    is_dropout = name.removesuffix("_") in _DROPOUTS
+    if is_dropout and (named.get("train") is False or named.get("p") == 0):
+        writes, aliases = [], inputs[:1]
     elif name == "detach_":  # it changes no element
         writes = []
     elif name == "set_":  # from here on it shares its source's storage

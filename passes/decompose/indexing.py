@@ -24,6 +24,13 @@ def embedding(site: Site, table: Value, index: Value, *_: Any) -> Value:
     return table.gather(0, _in_range(index, table.shape[0]))
 
 
+@rule("one_hot")
+def one_hot(site: Site, index: Value, classes: Size) -> Value:
+    require(classes != -1, "the size of its result depends on data")
+    column = _in_range(index, classes).reshape((*index.shape, 1))
+    return column.eq(iota((classes,), position(0))).to(site.dtype)
+
+
 @rule("index_select")
 def index_select(site: Site, x: Value, dim: int, index: Value) -> Value:
     x, dim = at_least_1d(x), wrap_dim(dim, x.rank)

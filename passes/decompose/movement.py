@@ -41,7 +41,7 @@ def same_value(site: Site, x: Value, *_: Any, **__: Any) -> Value:
     return x
 
 
-@rule("dropout")
+@rule("dropout", "dropout_")
 def dropout(site: Site, x: Value, p: float, train: bool) -> Value:
     require(not train or p == 0, "draws random numbers")
     return x

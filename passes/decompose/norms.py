@@ -7,7 +7,7 @@ from fxmlir.dialects import expr
 from fxmlir.dialects.dtypes import F64
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Value, apply, full
+from fxmlir.dialects.values import Value, apply, full, where
 from fxmlir.passes.decompose.reductions import count, mean_of, moments
 from fxmlir.passes.decompose.rules import Site, rule
 
@@ -101,7 +101,10 @@ def _in_training(
     x, dims = x.widen(), [0, *range(2, x.rank)]
     mean, _, squares = moments(x, dims)
     mean, squares = kept(mean), kept(squares)
-    inverse = kept(apply("rsqrt", kept(squares / count(x, dims)) + eps))
+    variance = kept(squares / count(x, dims))
+    inverse = kept(apply("rsqrt", variance + eps))
+    if eps == 0:  # eager then leaves a constant channel at 0
+        inverse = where(variance.eq(0), 0, inverse)
     scale = _affine(inverse, weight and _per_channel(x, weight), None)
     found = [_affine(x - mean, scale, bias and _per_channel(x, bias)), mean, inverse]
     for old, new in zip(running, (mean, kept(squares / (count(x, dims) - 1))), strict=True):
