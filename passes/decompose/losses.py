@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from fxmlir.dialects.values import Value, checked
+from fxmlir.dialects.dtypes import I32
+from fxmlir.dialects.values import Value, checked, iota, position, where
 from fxmlir.passes.decompose import tracing
 from fxmlir.passes.decompose.rules import Site, at_least_1d, rule
 
-aten = torch.ops.aten
+_NO_REDUCTION, _MEAN = 0, 1
 
 
 def _probability(x: Value) -> Value:
@@ -19,12 +20,26 @@ def _probability(x: Value) -> Value:
 @rule("binary_cross_entropy")
 def binary_cross_entropy(site: Site, x: Value, target: Value, *rest: Any) -> Any:
     args = _probability(x), _probability(target), *rest
-    return tracing.lower(site, aten.binary_cross_entropy.default, args, {})
+    return tracing.lower(site, torch.ops.aten.binary_cross_entropy.default, args, {})
 
 
 @rule("multilabel_margin_loss_forward")
 def multilabel_margin_loss(site: Site, x: Value, target: Value, reduction: int) -> Any:
-    """The labels after the -1 that ends a row are checked too."""
-    labels = checked(target, (target >= -1) & (target < at_least_1d(x).shape[-1]), "index")
-    args = x, labels, reduction
-    return tracing.lower(site, aten.multilabel_margin_loss_forward.default, args, {})
+    """A row's labels end at its first -1, and eager checks those after it too.
+
+    Values are indexed by row, label and class. Torch 2.11's decomposition misses the end.
+    """
+    classes = at_least_1d(x).shape[-1]
+    rows = x.shape[0] if x.rank == 2 else 1
+    scores = x.widen().reshape((rows, 1, classes))
+    labels = checked(target, (target >= -1) & (target < classes), "index")
+    labels = labels.reshape((rows, classes, 1))
+    slot = iota((classes, 1), position(0))
+    counts = slot < where(labels < 0, slot, classes).reduce("min", [1])
+    is_label = counts & labels.eq(iota((classes,), position(0)))
+    is_target = is_label.to(I32).reduce("max", [1]) > 0
+    margins = 1 - where(is_label, scores, 0).reduce("sum", [2]) + scores
+    loss = where(counts & ~is_target & (margins > 0), margins, 0).reduce("sum", [1, 2]) / classes
+    if reduction != _NO_REDUCTION:
+        loss = loss.reduce("sum", [0]) / (rows if reduction == _MEAN else 1)
+    return loss.round_to(x.dtype).reshape(site.shape), is_target.to(x.dtype).reshape(target.shape)
