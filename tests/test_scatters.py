@@ -174,3 +174,10 @@ def test_a_single_addition_that_needs_a_reduction_is_made_once(columns, target):
 
     given = torch.randint(9, (4, columns)), torch.tensor([0, 2, 1, 2, 0])
     compare(build(f, given, target), f, given, target, exact=True)
+
+
+def test_a_tensor_takes_a_copy_of_itself_in_another_order():
+    def permute(x, columns):
+        return x.index_put_((torch.arange(3)[:, None], columns), x.clone())
+
+    check(permute, torch.arange(12).view(3, 4), torch.tensor([1, 2, 3, 0]))
