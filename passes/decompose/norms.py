@@ -7,7 +7,7 @@ from fxmlir.dialects import expr
 from fxmlir.dialects.dtypes import F64
 from fxmlir.dialects.expr import Size
 from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Value, apply, full
+from fxmlir.dialects.values import Value, apply, full, where
 from fxmlir.passes.decompose.reductions import count, mean_of, moments
 from fxmlir.passes.decompose.rules import Site, rule
 
@@ -101,7 +101,10 @@ def _in_training(
     x, dims = x.widen(), [0, *range(2, x.rank)]
     mean, _, squares = moments(x, dims)
     mean, squares = kept(mean), kept(squares)
-    inverse = kept(apply("rsqrt", kept(squares / count(x, dims)) + eps))
+    variance = kept(squares / count(x, dims))
+    inverse = kept(apply("rsqrt", variance + eps))
+    if eps == 0:  # eager then leaves a constant channel at 0
+        inverse = where(variance.eq(0), 0, inverse)
     scale = _affine(inverse, weight and _per_channel(x, weight), None)
     found = [_affine(x - mean, scale, bias and _per_channel(x, bias)), mean, inverse]
     for old, new in zip(running, (mean, kept(squares / (count(x, dims) - 1))), strict=True):
@@ -160,6 +163,19 @@ def batch_norm(
         return _affine(_affine(x - centre, weight, None), inverse, bias)
 
     return _with_statistics(site, site.per_device(folded, direct), centre, inverse)
+
+
+@rule("instance_norm")
+def instance_norm(site: Site, x: Value, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+    """As in eager, it is a batch norm of one image that has the channels of all."""
+    mean, variance, use_input_statistics, momentum, eps, _ = rest
+    if not use_input_statistics:
+        return batch_norm(site, x, weight, bias, mean, variance, False, momentum, eps)
+    require(mean is None and variance is None, "updates its running statistics")
+    channels = x.shape[0] * x.shape[1]
+    weight, bias = (v and v.expand(x.shape[:2]).reshape((channels,)) for v in (weight, bias))
+    image = x.reshape((1, channels, *x.shape[2:]))
+    return batch_norm(site, image, weight, bias, None, None, True, momentum, eps)
 
 
 @rule("_native_batch_norm_legit_no_training")
