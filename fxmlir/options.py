@@ -95,6 +95,7 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
             bypass_ops=self.bypass_ops,
             default_dtype=str(torch.get_default_dtype()).removeprefix("torch."),
             implicit_fallbacks=self.implicit_fallbacks,
+            strict=self.strict,
         )
 
 

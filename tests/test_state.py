@@ -13,6 +13,7 @@ import torch
 from harness import assert_same, natively, report_of
 from test_arguments import compiled, either_way, reloaded
 from torch import nn
+from torch.utils._pytree import register_pytree_node
 
 import fxmlir
 
@@ -268,6 +269,16 @@ def test_state_that_changes_nothing_is_no_obstacle(make):
     fast = compiled(model, x := randn(3, 4))
     for _ in range(2):
         assert_same(fast(x), model(x), strides=False)
+
+
+def test_a_result_whose_class_has_no_keys():
+    class Output:
+        def __init__(self, x):
+            self.x = x
+
+    register_pytree_node(Output, lambda o: ([o.x], None), lambda x, _: Output(*x))
+    model = Stateful(lambda self, x: Output(caches(self, x)))
+    assert_same(compiled(model, x := randn(4))(x).x, model(x).x)
 
 
 @either_way

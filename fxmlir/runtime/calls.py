@@ -39,6 +39,11 @@ class NotYetTuned(Exception):
 def fail(status: int) -> NoReturn:
     if fx.ERRORS[status - 1] == "index":
         raise KernelIndexError("index out of range in a fused embedding, index or gather")
+    if fx.ERRORS[status - 1] == "domain":
+        raise RuntimeError(
+            "a value is out of range in a fused op: binary_cross_entropy takes elements between "
+            "0 and 1, and a fill value must fit its tensor's dtype"
+        )
     raise RuntimeError("ZeroDivisionError")
 
 

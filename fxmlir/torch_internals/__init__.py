@@ -90,7 +90,21 @@ def outside_any_trace() -> Iterator[None]:
 
 
 def leaves_by_path(tree: Any) -> list[tuple[str, Any]]:
-    return [(_pytree.keystr(path), leaf) for path, leaf in _pytree.tree_leaves_with_path(tree)]
+    """A class that was registered without keys, as diffusers' outputs are, gives positions."""
+
+    def lacks_keys(x: Any) -> bool:
+        node = _pytree.SUPPORTED_NODES.get(type(x))
+        return node is not None and node.flatten_with_keys_fn is None
+
+    found = []
+    for path, leaf in _pytree.tree_leaves_with_path(tree, is_leaf=lacks_keys):
+        name = _pytree.keystr(path)
+        if lacks_keys(leaf):
+            children = list(_pytree.SUPPORTED_NODES[type(leaf)].flatten_fn(leaf)[0])
+            found += [(name + rest, x) for rest, x in leaves_by_path(children)]
+        else:
+            found.append((name, leaf))
+    return found
 
 
 def register_pytree(

@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from fxmlir import torch_internals
-from fxmlir.frontend import strides
+from fxmlir.frontend import metadata, strides
 from fxmlir.runtime.updates import WithUpdates
 from fxmlir.tracing import state
 from fxmlir.tracing.branches import Branches
@@ -96,6 +96,7 @@ class Session:
                 torch_internals.annotating_only_this_thread(),
                 self.real_tensors.watching(),
                 strides.KeepContiguous(),
+                metadata.WatchMetadata(),
                 self.branches.noting(),
             ):
                 return torch.export.export(self.module, *inputs, dynamic_shapes=dynamic_shapes)
