@@ -8,8 +8,8 @@ from torch.fx import GraphModule
 
 from fxmlir import pipeline
 from fxmlir.dynamo import saving, sharing
+from fxmlir.dynamo.caching import TracedGraph
 from fxmlir.dynamo.compiler import Compiler
-from fxmlir.dynamo.traced_graph import TracedGraph
 from fxmlir.frontend import statistics, strides, upsampling
 from fxmlir.options import unknown
 from fxmlir.torch_internals import compilers

@@ -2,7 +2,7 @@
 
 That is the graph as it was traced, and nothing made from it. The pipeline runs again wherever it is
 loaded, so it cannot go stale through a decomposition, a pattern, a pass, a frozen weight or another
-processor.
+processor. A saved function names `TracedGraph` by this module's name, so neither may change.
 """
 
 import contextlib
