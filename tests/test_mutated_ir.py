@@ -89,4 +89,5 @@ def test_sample(corpus, tmp_path):
 @pytest.mark.sweep
 @pytest.mark.parametrize("first", range(1000, 6000, 500))
 def test_sweep(first, corpus, tmp_path):
-    assert outcomes(corpus, range(first, first + 500), tmp_path).total() == 500
+    found = outcomes(corpus, range(first, first + 500), tmp_path)
+    assert min(found["accepted"], found["refused"]) >= 50

@@ -159,11 +159,12 @@ def exported_or_none(function, inputs):
 
 
 def fails(function, inputs):
+    """Its error, if it raises."""
     try:
         function(*duplicate(inputs))
-    except Exception:
-        return True
-    return False
+    except Exception as error:
+        return error
+    return None
 
 
 def rejected_samples(op):
@@ -194,10 +195,11 @@ def test_what_eager_rejects_is_not_computed(ops):
         for sample in rejected_samples(op):
             function, inputs = as_function(op, sample)
             exported = fails(function, inputs) and exported_or_none(function, inputs)
-            if exported and fails(exported.module(), inputs):
+            if exported and (expected := fails(exported.module(), inputs)):
                 tried += 1
-                if not fails(fxmlir.fuse(exported, strict=True)[0], inputs):
-                    computed.append(f"{op.full_name}: {sample.summary()}")
+                found = fails(fxmlir.fuse(exported, strict=True)[0], inputs)
+                if not isinstance(found, type(expected)):
+                    computed.append(f"{op.full_name}: {sample.summary()}: {found!r:.200}")
     print(f"{tried} calls that eager rejects and export takes")
     assert tried and not computed, "\n".join(computed)
 

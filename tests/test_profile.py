@@ -1,8 +1,8 @@
-"""`profile`, `--pipeline`, and kernels' labels. A time matters only by orders of magnitude."""
+"""`profile`, `--pipeline`, and kernels' labels. A time that is asserted is a made-up clock's."""
 
 import json
 import re
-import time
+import types
 from pathlib import Path
 
 import pytest
@@ -13,12 +13,13 @@ from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
 import fxmlir
-from fxmlir.diagnosis import timing
+from fxmlir.diagnosis import stopwatch, timing
 from fxmlir.dialects import attributes, program, sources
 from fxmlir.dialects.bindings import ir
 from fxmlir.dialects.context import ir_context
 from fxmlir.profiling import profile
 from fxmlir.runtime import kernels
+from fxmlir.runtime.runs import RunSite
 from fxmlir.tools import cli
 
 ARCHIVES = Path(__file__).with_name("archives")
@@ -28,6 +29,34 @@ ARCHIVES = Path(__file__).with_name("archives")
 def brief(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(timing, "_ROUNDS", range(5, 6))
+
+
+class Clock(torch.overrides.TorchFunctionMode):
+    """A microsecond passes at each reading, and for each element of a `sin` or a native call."""
+
+    now = 0.0
+
+    def read(self):
+        self.now += 1e-6
+        return self.now
+
+    def __torch_function__(self, func, classes, args=(), kwargs=None):
+        if func is torch.ops.aten.sin.default and type(args[0]) is torch.Tensor:
+            self.now += 1e-6 * args[0].numel()
+        return func(*args, **kwargs or {})
+
+
+CLOCK = Clock()
+
+
+@pytest.fixture
+def made_up_time(monkeypatch):
+    def call(site, integers, tensors, *rest, call=RunSite.call):
+        CLOCK.now += 1e-6 * sum(x.numel() for x in tensors)
+        return call(site, integers, tensors, *rest)
+
+    monkeypatch.setattr(RunSite, "call", call)
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=CLOCK.read))
 
 
 def line_of(text):
@@ -61,14 +90,17 @@ def exported(tmp_path_factory):
 
 def planted(x, wide):
     x = x.neg().msort()
-    x = (x[:, None] * wide).sin().sum(-1)  # millions of sines, beside steps of four elements
+    x = (x[:, None] * wide).sin().sum(-1)  # thousands of sines, beside steps of four elements
     return x.msort().abs()
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_it_names_the_slow_kernel(device):
-    wide = torch.randn(1 << 20 if device == "cpu" else 1 << 26, device=device)
-    found = profile(planted, (torch.randn(4, device=device), wide))
+def test_it_names_the_slow_kernel(device, made_up_time):
+    """A GPU's events keep real time."""
+    wide = torch.randn(1 << 10 if device == "cpu" else 1 << 26, device=device)
+    fast = fxmlir.compile(planted, inputs := (torch.randn(4, device=device), wide))
+    with CLOCK:
+        found = profile(fast, inputs)
     slowest = found.rows[0]
     assert re.fullmatch(r"mul_sin_sum_[0-9a-f]{4}", slowest.name)
     assert slowest.sources == (line_of("* wide).sin()"),)
@@ -80,14 +112,14 @@ def test_it_names_the_slow_kernel(device):
 
 @torch.library.custom_op("test_profile::nap", mutates_args=())
 def nap(x: torch.Tensor) -> torch.Tensor:
-    time.sleep(0.03)
+    CLOCK.now += 0.03
     return x.clone()
 
 
 nap.register_fake(torch.empty_like)
 
 
-def test_it_names_a_slow_op_in_a_nested_graph():
+def test_it_names_a_slow_op_in_a_nested_graph(made_up_time):
     def f(x):
         with torch.no_grad():
             y = nap(x.exp())
@@ -103,7 +135,7 @@ class SlowToUnpack:
         self.x = x
 
     def unpack(self):
-        time.sleep(0.03)
+        CLOCK.now += 0.03
         return [self.x], None
 
 
@@ -115,7 +147,7 @@ pytree.register_pytree_node(
 )
 
 
-def test_the_first_step_does_not_pay_for_entering_the_call():
+def test_the_first_step_does_not_pay_for_entering_the_call(made_up_time):
     found = profile(lambda box: box.x.exp(), (SlowToUnpack(torch.randn(4)),))
     (step,) = found.steps
     assert max(step.seconds, step.eager_seconds) < 0.03 <= min(found.seconds, found.eager_seconds)

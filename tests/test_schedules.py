@@ -3,6 +3,7 @@
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -154,14 +155,16 @@ DYNAMIC = {
 
 @on_every_target
 @pytest.mark.parametrize("name", DYNAMIC)
-def test_one_compile_serves_every_size(name, target):
+def test_one_compile_serves_every_size(name, target, monkeypatch):
     function, sizes = DYNAMIC[name], ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
     fast = build(function, (randn(5, 7),), target, dynamic_shapes=sizes)
+    monkeypatch.setattr(targets, "build", builds := mock.Mock(wraps=targets.build))
     for shape in [(5, 7), (1, 1), (1, 48), (33, 1), (300, 33), (3, 5003), (5, 7)]:
         if target == "cpu":
             stays_in_bounds(fast, function, randn(shape))
         else:
             compare(fast, function, (randn(shape),), target)
+    assert builds.call_count == 0
 
 
 @on_every_target

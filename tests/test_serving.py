@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import CUDA, assert_same, build, natively, report_of
+from harness import CUDA, assert_same, build, natively
 from torch.export import Dim
 
 import fxmlir
@@ -71,7 +71,7 @@ def test_through_a_pipe(net, fast):
     assert_same(loaded(x := randn(5, 64)), net(x))
 
 
-def test_bad_files_and_devices(fast, archive, tmp_path):
+def test_bad_files_and_devices(fast, archive):
     with pytest.raises(ValueError, match="the stream is truncated"):
         fxmlir.load(io.BytesIO(archive[:-99]))
     with pytest.raises(TypeError, match="a path or a binary stream, not a bytes"):
@@ -81,8 +81,6 @@ def test_bad_files_and_devices(fast, archive, tmp_path):
     for device in ("gpu", "cuda:99"):
         with pytest.raises(ValueError, match=f"device='{device}'"):
             fxmlir.load(io.BytesIO(archive), device)
-    fxmlir.save(fast, path=tmp_path / "by name.pt2")
-    assert report_of(fxmlir.load(path=tmp_path / "by name.pt2")) == report_of(fast)
 
 
 def as_if_from_a_gpu(archive):

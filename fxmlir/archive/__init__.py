@@ -7,10 +7,8 @@ Torch keeps the state of an export, a save or a load in globals, so all three ha
 of `ir_context`.
 """
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
@@ -46,20 +44,7 @@ from fxmlir.runtime import (
 )
 from fxmlir.runtime.module import CompiledModule, lean
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def _also_as_path(function: F) -> F:
-    """`file` may be given as `path`, its name before it could be a stream."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **{"file" if k == "path" else k: v for k, v in kwargs.items()})
-
-    return cast(F, call)
-
-
-@_also_as_path
 def save(module: GraphModule, file: streams.File) -> None:
     """Writes a fused module with its weights. If that fails, what was at a path is still there.
 
@@ -153,7 +138,6 @@ def _move_for(
         raise ValueError(f"{path} cannot be moved to {device}: {error}") from None
 
 
-@_also_as_path
 def load(
     file: streams.File, device: str | torch.device | int | None = None, warm: bool = False
 ) -> GraphModule:
