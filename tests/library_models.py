@@ -379,7 +379,7 @@ def diffusers_models():
             text | {"sample": video},
         ),
         "UNet1DModel": (
-            {"block_out_channels": (32, 32, 64), "extra_in_channels": 16},
+            {"block_out_channels": (32, 32, 64), "extra_in_channels": 64},
             {"sample": (BATCH, 2, 64), "timestep": steps},
         ),
         "ControlNetModel": (
