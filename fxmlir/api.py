@@ -14,7 +14,7 @@ from fxmlir.dialects.context import ir_context
 from fxmlir.driver import Compilation
 from fxmlir.pipeline import transforms as own_transforms
 from fxmlir.report import TransformInfo
-from fxmlir.runtime import preconditions, source
+from fxmlir.runtime import preconditions, source, updates
 from fxmlir.runtime.module import lean
 from fxmlir.tracing.wrapping import as_module as as_module
 
@@ -70,6 +70,7 @@ def compile(
         fused = steps.run(traced.program)[0]
         default_dtype = preconditions.of(fused).default_dtype
         fused.meta[preconditions.KEY] = replace(traced.preconditions, default_dtype=default_dtype)
+        fused.meta[updates.PLACES] = traced.places
         result = lean(fused, strict=strict, is_training=traced.is_training)
     if traced.roots:
         result.meta[source.KEY] = source.Source(result, traced.roots, traced.used)

@@ -185,11 +185,6 @@ def remembers(self, x):
     return y
 
 
-def leaves_a_result(self, x):
-    self.loss = x.sum()
-    return x * 2
-
-
 def grows(self, x):
     self.cache = torch.cat([self.cache, x[None]])
     return self.cache.sum(0)
@@ -215,7 +210,6 @@ REFUSED = {
     counts: "self.steps",
     appends: r"self.history\[1\]",
     remembers: "self.last",
-    leaves_a_result: "self.loss",
     grows: "self.cache",
     starts_otherwise: "self.info.is_first",
     initialises: "self.info.is_first",
@@ -242,9 +236,27 @@ def test_state_in_a_closure_is_refused_and_left_as_it_was():
         total = total + x
         return total * 2
 
-    with pytest.raises(RuntimeError, match="stores a tensor in total"):
+    with pytest.raises(RuntimeError, match="changes total"):
         fxmlir.compile(accumulate, (randn(4),))
     assert total.tolist() == [0] * 4
+
+
+def test_a_tensor_that_is_left_on_the_model_is_kept():
+    def leaves_results(self, x):
+        self.info.scratch = [x.sin(), x.cos()]
+        self.loss = x.sum()
+        return self.info.scratch[0] * self.info.scratch[1]
+
+    model, reference, seen = Stateful(leaves_results), Stateful(leaves_results), {}
+    model.register_forward_hook(lambda module, args, y: seen.update(y=y))
+    fast = compiled(model, randn(4))
+    assert not hasattr(model, "loss") and not seen
+    for _ in range(2):
+        assert_same(fast(x := randn(4)), y := reference(x))
+        for other in (reloaded(fast), copy.deepcopy(fast)):
+            assert_same(other(-x), -y)
+        assert_same([model.loss, model.info.scratch], [reference.loss, reference.info.scratch])
+        assert_same(seen["y"], y)
 
 
 def caches(self, x):

@@ -1,7 +1,8 @@
-"""Changes that a call makes to the dicts, lists and objects among its arguments.
+"""Changes that a call makes to its arguments, and the tensors that it leaves on its model.
 
     def step(x, cache):
         cache["sum"] = cache["sum"] + x
+        model.last_input = x
 
 A graph cannot assign, so it returns the new value with its result, and the module assigns it. The
 pair is a node of the output's pytree, and so is saved with the graph.
@@ -9,16 +10,29 @@ pair is a node of the output's pytree, and so is saved with the graph.
 
 import functools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from fxmlir import torch_internals
 
+PLACES = "fxmlir_places"  # in a module's `meta`
+
 
 class Update(NamedTuple):
     path: tuple[tuple[str, Any], ...]  # from `(args, kwargs)`; each step is an item or an attribute
-    action: Literal["set", "delete", "refill"]  # the last gives a list new items
+    action: Literal["set", "delete", "refill", "leave"]  # `refill` gives a list new items
+
+
+@dataclass(frozen=True)
+class Places:
+    """The dict and the key for each update that leaves a value on the model."""
+
+    by_update: Mapping[Update, tuple[dict[Any, Any], Any]]
+
+    def __deepcopy__(self, memo: Any) -> "Places":
+        """A copy of a module has no model, and nor has a loaded one."""
+        return Places({})
 
 
 @dataclass
@@ -26,9 +40,14 @@ class WithUpdates:
     result: Any
     values: dict[Update, Any]
 
-    def apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def apply(self, model: Places, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the result. Each place is found before any is changed."""
-        places = [_place(update, (args, kwargs)) for update in self.values]
+        places = [
+            model.by_update.get(update, ({}, None))
+            if update.action == "leave"
+            else _place(update, (args, kwargs))
+            for update in self.values
+        ]
         for (update, value), (holder, key) in zip(self.values.items(), places, strict=True):
             if update.action == "delete":
                 del holder[key]
@@ -71,6 +90,8 @@ def applied_by(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(module: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(module, *args, **kwargs)
-        return result.apply(args, kwargs) if isinstance(result, WithUpdates) else result
+        if not isinstance(result, WithUpdates):
+            return result
+        return result.apply(module.meta.get(PLACES) or Places({}), args, kwargs)
 
     return call

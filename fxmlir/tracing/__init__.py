@@ -20,6 +20,7 @@ from fxmlir import torch_internals
 from fxmlir.frontend import modes
 from fxmlir.runtime import source
 from fxmlir.runtime.preconditions import Mode, Preconditions
+from fxmlir.runtime.updates import Places
 from fxmlir.tracing import digests, reach, wrapping
 from fxmlir.tracing.digests import Digests
 from fxmlir.tracing.session import Inputs as Inputs
@@ -34,6 +35,7 @@ class Traced:
     program: ExportedProgram | GraphModule
     roots: wrapping.Roots
     preconditions: Preconditions
+    places: Places
     is_training: bool
     used: set[str]  # the paths of the weights that it reads
 
@@ -85,8 +87,11 @@ def _call_again(session: Session, first: Any) -> Any:
     return (first, stored), (second, _stored_values([change.current for change in changes]))
 
 
-def _check_repeatable(first: Session, once: Digests, export: Callable[[Session], Any]) -> None:
-    """Raises unless the Python state that a call leaves has no bearing on anything."""
+def _check_repeatable(first: Session, once: Digests, export: Callable[[Session], Any]) -> set[str]:
+    """Raises if the Python state that a call leaves has a bearing on the next.
+
+    Returns the names of that which holds something computed from the inputs.
+    """
     changes: list[Change] = sorted(first.changes, key=lambda change: change.old is ABSENT)
     cause = f"the call changes {changes[0]}" if changes else "the call has Python state"
     session = Session(first.module, first.function, finish=_call_again)
@@ -97,11 +102,10 @@ def _check_repeatable(first: Session, once: Digests, export: Callable[[Session],
     except Exception as error:
         raise DroppedState(cause) from error
     one, two = twice.outputs
-    for change, values in zip(session.changes, one[1], strict=True):
-        if twice.depends_on_inputs(values):
-            raise DroppedState(f"the call stores a tensor in {change}")
     if twice.by_path(one) != twice.by_path(two) or not digests.repeats(once.effects, twice.effects):
         raise DroppedState(f"{cause}, and the next then computes something else")
+    stored = zip(session.changes, one[1], strict=True)
+    return {str(change) for change, values in stored if twice.depends_on_inputs(values)}
 
 
 def _rotated(value: Any) -> Any:
@@ -121,7 +125,8 @@ def _has_order(value: Any) -> bool:
 def _minds_order(first: Session, once: Digests, export: Callable[[Session], Any]) -> bool:
     """Whether it computes something else, if the keys of its dicts come in another order."""
     try:
-        other = Digests(export(Session(first.module, first.function, rearrange=_rotated)))
+        session = Session(first.module, first.function, _rotated, leaves=first.leaves)
+        other = Digests(export(session))
     except Exception:
         return True
     same_outputs = other.by_path(other.outputs) == once.by_path(once.outputs)
@@ -183,8 +188,9 @@ def trace(function: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> 
 
     draws = random.getstate()
     exported = export(session := Session(module, function))
-    if session.changes or session.real_tensors.may_hide_state or random.getstate() != draws:
-        _check_repeatable(session, Digests(exported), export)
+    has_state = session.changes or session.real_tensors.may_hide_state or random.getstate() != draws
+    if has_state and (leaves := _check_repeatable(session, Digests(exported), export)):
+        exported = export(session := Session(module, function, leaves=leaves))
     minds_order = _may_see_order(module, inputs) and _minds_order(
         session, Digests(exported), export
     )
@@ -194,6 +200,7 @@ def trace(function: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> 
         program,
         roots,
         Preconditions(mode, minds_order=minds_order, branches=session.branches.as_source(exported)),
+        session.places,
         is_training=module.training if mode is None else mode.is_training,
         used={path for path, is_read in _weights(exported).items() if is_read},
     )

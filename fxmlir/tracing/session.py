@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from fxmlir import torch_internals
 from fxmlir.frontend import metadata, strides
-from fxmlir.runtime.updates import WithUpdates
+from fxmlir.runtime.updates import Places, WithUpdates
 from fxmlir.tracing import state
 from fxmlir.tracing.branches import Branches
 from fxmlir.tracing.reach import Reach
@@ -30,7 +30,9 @@ class Session:
     rearrange: Callable[[Inputs], Inputs] = lambda inputs: inputs
     # Takes the session and the outputs at the call's end. Gives what the graph returns.
     finish: Callable[["Session", Any], Any] = lambda session, outputs: outputs
+    leaves: Collection[str] = ()  # the names of the changes that the graph is to make
 
+    places: Places = field(default_factory=lambda: Places({}))  # of those
     changes: list[Change] = field(default_factory=list)  # of the last call, that no graph can keep
     real_tensors: RealTensors = field(default_factory=RealTensors)
     branches: Branches = field(default_factory=Branches)
@@ -48,12 +50,14 @@ class Session:
         """The outputs, with the changes to the arguments."""
         names = list(inspect.signature(self.module.forward).parameters)
         updates = state.as_updates(self._arguments.changes(), names)
+        modules = [module for _, module in self._reach.modules]
+        changes = self._state.changes()
+        left = {state.as_left_value(c): c for c in changes if str(c) in self.leaves}
+        self.places = Places({u: (c.holder.target, c.key) for u, c in left.items()})
+        updates += [(update, change.new) for update, change in left.items()]
         if updates:
             outputs = WithUpdates(outputs, dict(updates))
-        modules = [module for _, module in self._reach.modules]
-        self.changes, outputs = state.write_assigned_buffers(
-            self._state.changes(), modules, outputs
-        )
+        self.changes, outputs = state.write_assigned_buffers(changes, modules, outputs)
         return outputs
 
     @contextlib.contextmanager

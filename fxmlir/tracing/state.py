@@ -4,6 +4,7 @@
 |---|---|
 | assigns a buffer a tensor of the same type | kept, as a write to that buffer |
 | changes a dict, a list or an object among its arguments | kept, as `runtime.updates` |
+| leaves a tensor on its model, which the next call does not read | kept likewise |
 | changes anything else | refused, unless calling again does just the same |
 """
 
@@ -109,6 +110,12 @@ def write_assigned_buffers(
 def _can_be_returned(value: Any) -> bool:
     kinds = (torch.Tensor, torch.SymInt, type(None), bool, int, float, str)
     return all(isinstance(leaf, kinds) for leaf in torch_internals.tree_leaves(value))
+
+
+def as_left_value(change: Change) -> Update:
+    if not isinstance(change.holder.target, dict) or not _can_be_returned(change.new):
+        raise DroppedState(f"the call stores a tensor in {change}")
+    return Update((("attribute", str(change)),), "leave")
 
 
 def as_updates(changes: Sequence[Change], names: Sequence[str]) -> list[tuple[Update, Any]]:
