@@ -132,19 +132,26 @@ MODELS = {
 }
 
 
+@pytest.fixture
+def switch_onednn():
+    """Importing OpInfo forbids setting `torch.backends.mkldnn.enabled` itself."""
+    yield torch._C._set_mkldnn_enabled
+    torch._C._set_mkldnn_enabled(True)
+
+
 @pytest.mark.parametrize("compiled_with_it", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_onednn_can_be_switched_off(name, compiled_with_it, fast_onednn, capfd, monkeypatch):
+def test_onednn_can_be_switched_off(name, compiled_with_it, fast_onednn, capfd, switch_onednn):
     make, shape, sizes = MODELS[name]
     model, x = make(), torch.randn(shape)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", compiled_with_it)
+    switch_onednn(compiled_with_it)
     fast = build(model, (x,), native=None, freeze=True, dynamic_shapes=sizes)
     if compiled_with_it:
         assert onednn_log(lambda: [fast(x) for _ in range(3)], capfd)
     else:
         assert not report_of(fast).packed_bytes
         assert len(host_steps(fast)) == (name == "convolution")
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    switch_onednn(False)
     assert not onednn_log(lambda: fast(x), capfd)
     assert_same(fast(x), model(x), **CLOSE)
 
