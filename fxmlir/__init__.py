@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxmlir.api import compile, fuse
     from fxmlir.archive import load, save
-    from fxmlir.dialects.errors import CompileError
+    from fxmlir.dialects.core.errors import CompileError
     from fxmlir.passes.decompose.custom import register_decomposition
     from fxmlir.pipeline import Pipeline
     from fxmlir.pipeline.config import TransformConfig
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fxmlir.pipeline.registry import register_transform
     from fxmlir.profiling import profile
     from fxmlir.report import TransformInfo
-    from fxmlir.runtime.memory import release_memory
+    from fxmlir.runtime.kernel.memory import release_memory
 
 __all__ = [
     "CompileError",
@@ -36,7 +36,7 @@ __all__ = [
 
 # Imported on first use, so that `import fxmlir` loads neither torch nor MLIR.
 _HOMES = {
-    "CompileError": "dialects.errors",
+    "CompileError": "dialects.core.errors",
     "Pipeline": "pipeline",
     "TransformConfig": "pipeline.config",
     "TransformInfo": "report",
@@ -48,7 +48,7 @@ _HOMES = {
     "register_pass": "pipeline.passes",
     "register_pattern": "pipeline.patterns",
     "register_transform": "pipeline.registry",
-    "release_memory": "runtime.memory",
+    "release_memory": "runtime.kernel.memory",
     "save": "archive",
 }
 

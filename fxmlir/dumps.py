@@ -14,8 +14,8 @@ from torch.fx import GraphModule
 
 from fxmlir import files, viewer
 from fxmlir.backends import disassembly
-from fxmlir.dialects import sources
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import sources
 from fxmlir.report import Report
 from fxmlir.viewer import picture
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fxmlir.dialects.products import INT4_BLOCK
+from fxmlir.dialects.fx.products import INT4_BLOCK
 
 # By their names in ATen, each with its name as a post-op of oneDNN's. Its ReLU turns NaN into 0.
 ACTIVATIONS = {"relu": None, "silu": "swish", "hardswish": "hardswish", "sigmoid": "sigmoid"}

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from fxmlir.dialects import products
-from fxmlir.dialects.errors import CompileError
-from fxmlir.dialects.target import Target
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.fx import products
 
 
 @functools.cache

@@ -10,8 +10,8 @@ import pydantic
 import torch
 
 from fxmlir import machine
-from fxmlir.dialects.program import Settings
-from fxmlir.dialects.target import CHOICES
+from fxmlir.dialects.core.target import CHOICES
+from fxmlir.dialects.fx.program import Settings
 from fxmlir.torch_internals import OpOverload, OpOverloadPacket
 
 KEY = "fxmlir_options"  # in a fused module's `meta`: `Options.portable`

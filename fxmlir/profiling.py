@@ -14,7 +14,7 @@ from fxmlir.diagnosis import timing
 from fxmlir.diagnosis.profile import Profile
 from fxmlir.diagnosis.verify import Check
 from fxmlir.report import REPORT
-from fxmlir.runtime.module import lean
+from fxmlir.runtime.module.compiled import lean
 
 
 def profile(

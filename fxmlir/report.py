@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fxmlir.dialects import sources
+from fxmlir.dialects.fx import sources
 
 REPORT = "fxmlir_report"  # its key in a module's `meta`
 _INDENT = " " * 9

@@ -6,11 +6,12 @@ import importlib.util
 from collections.abc import Collection, Iterator, Mapping
 
 from fxmlir.backends.interface import BackEnd, Interface, Program
-from fxmlir.dialects import attributes, ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.context import ir_context
-from fxmlir.dialects.errors import CompileError, PassError
-from fxmlir.dialects.target import Target
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.core.errors import CompileError, PassError
+from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.fx import program
 from fxmlir.passes import manager
 
 # For each kind of target, its back end in `fxmlir.backends`. One is imported when first used.

@@ -9,13 +9,13 @@ import torch
 from torch.fx import Node
 
 from fxmlir import torch_internals
-from fxmlir.dialects import dtypes, expr, types
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.dtypes import DType
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ranges import Ranges
-from fxmlir.dialects.solving import Binding, Bindings
+from fxmlir.dialects.core import dtypes, expr, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.dtypes import DType
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ranges import Ranges
+from fxmlir.dialects.fx.solving import Binding, Bindings
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 

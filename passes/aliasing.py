@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable
 
-from fxmlir.dialects import assumptions, attributes, fx, native, ops
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import assumptions, native
 
 # Storage that the caller can reach. A call may pass one tensor twice, so it all counts as one,
 # unless the graph takes its inputs to be apart.

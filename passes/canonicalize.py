@@ -7,12 +7,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
-from fxmlir.dialects import attributes, expr, fx, native, ops, program, traits, values
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, F32, U8, Category, DType
-from fxmlir.dialects.traits import Kind
-from fxmlir.dialects.types import Tensor, tensor_of, type_of
-from fxmlir.dialects.values import Value
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, F32, U8, Category, DType
+from fxmlir.dialects.core.types import Tensor, tensor_of, type_of
+from fxmlir.dialects.fx import native, program, traits, values
+from fxmlir.dialects.fx.traits import Kind
+from fxmlir.dialects.fx.values import Value
 
 Rule = Callable[[ir.Operation], ir.Value | None]
 _RULES: dict[str, list[Rule]] = defaultdict(list)

@@ -10,8 +10,10 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-from fxmlir.dialects import assumptions, attributes, expr, fx, native, ops, program, types
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import assumptions, native, program
 from fxmlir.passes import sharing
 from fxmlir.passes.aliasing import Aliasing
 

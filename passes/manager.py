@@ -11,9 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fxmlir.dialects import attributes, errors, ops, plan, target
-from fxmlir.dialects.bindings import ir, passmanager
-from fxmlir.dialects.errors import CompileError, PassError
+from fxmlir.dialects import plan
+from fxmlir.dialects.core import attributes, errors, ops, target
+from fxmlir.dialects.core.bindings import ir, passmanager
+from fxmlir.dialects.core.errors import CompileError, PassError
 
 
 @dataclass(frozen=True)

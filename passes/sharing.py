@@ -16,8 +16,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from fxmlir.dialects import attributes, native, ops, types
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native
 
 _NEVER, _END = -1, 1 << 62
 _BY_STRIDES = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")

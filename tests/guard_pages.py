@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from fxmlir import torch_types
-from fxmlir.runtime import memory
+from fxmlir.runtime.kernel import memory
 
 SIDES = ("end", "start")
 _FENCE = 4 * mmap.PAGESIZE

@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxmlir
 from fxmlir.diagnosis.cuda_eager import CudaArithmetic
-from fxmlir.runtime.runs import RunSite
+from fxmlir.runtime.plan.runs import RunSite
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-# For the host's side of CUDA. With no GPU, tests/test_stand_in.py runs these under a stand-in.
+# For the host's side of CUDA. With no GPU, tests/gpu/test_stand_in.py runs these under a stand-in.
 needs_cuda_host = [*needs_gpu, pytest.mark.cuda_host]
 CUDA = pytest.param("cuda", marks=needs_gpu)
 TARGETS = ["cpu", "simulate", CUDA]

@@ -7,7 +7,7 @@ it, and `< %s` or `2>&1` after it. Nothing else in it means anything to the shel
 import re
 import shlex
 
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core.errors import CompileError
 from fxmlir.tools.opt import arguments, run_lines
 
 PRELUDE = 'not() { "$@"; test $? -eq 1; }; FileCheck() { filecheck "$@"; }; '

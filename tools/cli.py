@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fxmlir.dialects.errors import CompileError
-from fxmlir.dialects.target import CHOICES
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.core.target import CHOICES
 from fxmlir.tools import loading
 
 

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fxmlir.dialects import errors
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core import errors
+from fxmlir.dialects.core.errors import CompileError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

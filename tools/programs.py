@@ -12,10 +12,10 @@ from torch.fx import GraphModule
 import fxmlir
 from fxmlir import dumps, options, pipeline, profiling, torch_internals
 from fxmlir.diagnosis import verify as verification
-from fxmlir.dialects import errors
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core import errors
+from fxmlir.dialects.core.errors import CompileError
 from fxmlir.report import REPORT, Report
-from fxmlir.runtime.module import lean
+from fxmlir.runtime.module.compiled import lean
 from fxmlir.tools import loading
 
 _OPTIONS = ("target", "arch", "numerics", "products", "freeze", "bypass_ops", "dump_dir")

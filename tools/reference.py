@@ -8,7 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from fxmlir.dialects import calls, fx, kernel, native, ops, plan, program, types
+from fxmlir.dialects import fx, kernel, plan
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.fx import calls, native, program
 from fxmlir.passes.decompose.policy import NATIVE_OPS
 from fxmlir.passes.decompose.rules import RULES, Rule
 

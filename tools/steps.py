@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
-from fxmlir.dialects import errors
+from fxmlir.dialects.core import errors
 
 Status = Literal["ok", "failed", "skipped"]
 _GRACE = 3  # seconds in which a child may end by itself

@@ -27,22 +27,17 @@ from fxmlir.archive import (
 )
 from fxmlir.archive.manifest import FORMAT as FORMAT
 from fxmlir.archive.manifest import Manifest
-from fxmlir.dialects import errors, program
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.context import ir_context
+from fxmlir.dialects.core import errors
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.fx import program
 from fxmlir.frontend import autocast
 from fxmlir.report import REPORT, Report
-from fxmlir.runtime import (
-    frozen,
-    guarded,
-    kernels,
-    original,
-    preconditions,
-    replay,
-    warming,
-    weights,
-)
-from fxmlir.runtime.module import CompiledModule, lean
+from fxmlir.runtime.kernel import kernels
+from fxmlir.runtime.module import guarded, original, preconditions
+from fxmlir.runtime.module.compiled import CompiledModule, lean
+from fxmlir.runtime.plan import replay, warming
+from fxmlir.runtime.weights import frozen, lookup
 
 
 def save(module: GraphModule, file: streams.File) -> None:
@@ -162,7 +157,7 @@ def load(
             migrations.complete(module, contents)
             module = lean(module, strict=False)
     for folder, paths in contents.folded.items():
-        frozen.add_watch(module, weights.find(module, paths), folder)
+        frozen.add_watch(module, lookup.find(module, paths), folder)
     if contents.original is not None:
         contents.original.attach(module)
     if (move is not None and move.changes_kind) or migrations.has_wrong_kernel(contents):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 from fxmlir.archive import manifest
-from fxmlir.dialects import errors
+from fxmlir.dialects.core import errors
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals
 from fxmlir.frontend import copies, effects
-from fxmlir.runtime import kernels
+from fxmlir.runtime.kernel import kernels
 from fxmlir.torch_internals import HigherOrderOperator, OpOverload
 
 _LAYOUT = re.compile(r"\.(stride|storage_offset)\(\)")

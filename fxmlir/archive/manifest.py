@@ -9,8 +9,8 @@ from typing import Any
 import pydantic
 
 from fxmlir.report import Report
-from fxmlir.runtime.original import Original
-from fxmlir.runtime.preconditions import Preconditions
+from fxmlir.runtime.module.original import Original
+from fxmlir.runtime.module.preconditions import Preconditions
 
 FORMAT = 3
 NAME = "fxmlir.json"

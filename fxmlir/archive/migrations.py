@@ -11,8 +11,8 @@ from fxmlir import options, torch_internals, torch_types
 from fxmlir.archive.manifest import Manifest
 from fxmlir.frontend import autocast, checks, effects, modes
 from fxmlir.report import short_op
-from fxmlir.runtime import guarded, preconditions
-from fxmlir.runtime.preconditions import DefaultDtype, Mode, Preconditions
+from fxmlir.runtime.module import guarded, preconditions
+from fxmlir.runtime.module.preconditions import DefaultDtype, Mode, Preconditions
 
 _READS_LAYOUT = re.compile(r"as_strided|resize|set_|is_set_to")
 

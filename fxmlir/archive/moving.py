@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fxmlir.archive.manifest import Manifest
-from fxmlir.runtime.original import Code
+from fxmlir.runtime.module.original import Code
 
 _DEVICE = re.compile(r'\{"type": "(\w+)", "index": (null|\d+)\}')
 _KERNEL = "torch.ops.fxmlir."

@@ -19,11 +19,11 @@ from torch.fx import GraphModule, Node
 
 from fxmlir import api, options, torch_internals, torch_types
 from fxmlir.archive import exporting
-from fxmlir.dialects import errors
-from fxmlir.dialects.context import ir_context
+from fxmlir.dialects.core import errors
+from fxmlir.dialects.core.context import ir_context
 from fxmlir.frontend import effects
 from fxmlir.report import REPORT
-from fxmlir.runtime import guarded, original, preconditions
+from fxmlir.runtime.module import guarded, original, preconditions
 from fxmlir.torch_internals import OpOverload
 
 _ATEN = torch.ops.aten

@@ -11,11 +11,13 @@ from typing import Any, Protocol
 import torch
 
 from fxmlir import torch_internals
-from fxmlir.dialects import attributes, expr, kernel, names, ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.target import Target
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import names, program
 
 # Takes the buffers' addresses, packed as 64-bit words.
 # Returns 0, or 1 plus the position of an error in `fx.ERRORS`.

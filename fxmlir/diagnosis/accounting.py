@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fxmlir.diagnosis.costs import Costs
-from fxmlir.dialects import assumptions, attributes, native, ops, program, solving
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.sources import kernel_labels, model_line
-from fxmlir.dialects.target import CPU
+from fxmlir.dialects.core import attributes, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.target import CPU
+from fxmlir.dialects.fx import assumptions, native, program, solving
+from fxmlir.dialects.fx.sources import kernel_labels, model_line
 from fxmlir.frontend import checks
 from fxmlir.passes.decompose import policy
 from fxmlir.report import Cost, Fallback, KernelCall, NativeOp, Report, Split

@@ -5,8 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from fxmlir.dialects import native, ops, program, traits, types
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, program, traits
 from fxmlir.report import Cost
 
 _FREE = re.compile(r"py\.(getitem|parameter|attribute)$|aten\.(new_)?empty|aten\._assert")

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import expr, program, types
-from fxmlir.dialects.solving import Bindings
-from fxmlir.dialects.types import SymInt, Tensor
-from fxmlir.runtime.signature import concrete
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.types import SymInt, Tensor
+from fxmlir.dialects.fx import program
+from fxmlir.dialects.fx.solving import Bindings
+from fxmlir.runtime.kernel.signature import concrete
 
 _DEFAULT_SIZE = 8
 _INTEGERS = 4  # so few that they are usually valid as indices

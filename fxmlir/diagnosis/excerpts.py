@@ -8,9 +8,10 @@ import dataclasses
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 
-from fxmlir.dialects import expr, native, ops, program, solving, sources, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.native import name_of
+from fxmlir.dialects.core import expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, program, solving, sources
+from fxmlir.dialects.fx.native import name_of
 from fxmlir.passes import effects, manager
 from fxmlir.passes.aliasing import Aliasing
 

@@ -15,11 +15,12 @@ from torch.fx import Node
 from fxmlir.diagnosis import reproducers
 from fxmlir.diagnosis.excerpts import Excerpt, Original, Read
 from fxmlir.diagnosis.verify import Check, Claim, KernelCheck, Replay, Result, RewriteCheck
-from fxmlir.dialects import attributes, native, ops, program, sources, types
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, program, sources
 from fxmlir.frontend.exporter import Exported
 from fxmlir.report import short_op
-from fxmlir.runtime import kernels
+from fxmlir.runtime.kernel import kernels
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,16 @@ from torch.fx import GraphModule, Node
 from fxmlir import torch_internals, torch_types
 from fxmlir.diagnosis import examples
 from fxmlir.diagnosis.costs import Costs
-from fxmlir.dialects import native, ops, program, sources, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.context import ir_context
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.fx import native, program, sources
 from fxmlir.frontend import copies, effects, importer
 from fxmlir.report import REPORT, KernelCall, NativeOp, Report
-from fxmlir.runtime import kernels, replay
-from fxmlir.runtime.module import lean
-from fxmlir.runtime.original import Code, Original
+from fxmlir.runtime.kernel import kernels
+from fxmlir.runtime.module.compiled import lean
+from fxmlir.runtime.module.original import Code, Original
+from fxmlir.runtime.plan import replay
 
 Lap = Callable[[int], None]
 ENTRY = -1  # the lap before the first step, in which a call checks its inputs and finds its weights

@@ -7,7 +7,7 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass
 
-from fxmlir.dialects import sources
+from fxmlir.dialects.fx import sources
 from fxmlir.report import byte_count, source_lines
 
 

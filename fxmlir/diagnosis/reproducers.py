@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fxmlir.dialects import sources
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import PassError
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import PassError
+from fxmlir.dialects.fx import sources
 
 if TYPE_CHECKING:
-    from fxmlir.dialects.target import Target
+    from fxmlir.dialects.core.target import Target
 
 _RUN = re.compile(r"^// RUN: fxmlir-opt %s (.*)$", re.MULTILINE)
 

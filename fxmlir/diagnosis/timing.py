@@ -16,9 +16,9 @@ from fxmlir import torch_internals
 from fxmlir.diagnosis import laps
 from fxmlir.diagnosis.profile import Profile, Timing
 from fxmlir.diagnosis.stopwatch import WHOLE, Stopwatch
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core.errors import CompileError
 from fxmlir.frontend.checks import BrokenAssumption
-from fxmlir.runtime import original
+from fxmlir.runtime.module import original
 
 _ROUNDS = range(3, 31)  # the fewest, and one past the most
 _ENOUGH_SECONDS = 2.0

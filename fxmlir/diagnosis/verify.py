@@ -19,14 +19,15 @@ from fxmlir import torch_internals
 from fxmlir.diagnosis import examples, reproducers, tolerance
 from fxmlir.diagnosis.cuda_eager import CudaArithmetic
 from fxmlir.diagnosis.tolerance import Difference
-from fxmlir.dialects import calls, native, ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.context import ir_context
-from fxmlir.dialects.errors import CompileError
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import calls, native, program
 from fxmlir.frontend import exporter
 from fxmlir.passes.decompose import products
-from fxmlir.runtime import kernels
+from fxmlir.runtime.kernel import kernels
 
 
 class Divergence(CompileError):

@@ -16,9 +16,9 @@ from torch.nn import Module
 
 from fxmlir import torch_internals
 from fxmlir.diagnosis import instrumenting, verify
-from fxmlir.dialects import assumptions, program
-from fxmlir.dialects.context import ir_context
-from fxmlir.dialects.program import Settings
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.fx import assumptions, program
+from fxmlir.dialects.fx.program import Settings
 from fxmlir.driver.fusion import Fusion
 from fxmlir.driver.open_graph import OpenGraph, Step
 from fxmlir.driver.untyped import with_untyped_nodes
@@ -26,8 +26,9 @@ from fxmlir.dumps import Dumps
 from fxmlir.frontend import autocast, copies, effects, exporter, inference, overlap, strides
 from fxmlir.options import Options
 from fxmlir.report import Report
-from fxmlir.runtime import guarded, kernels
-from fxmlir.runtime.original import Original
+from fxmlir.runtime.kernel import kernels
+from fxmlir.runtime.module import guarded
+from fxmlir.runtime.module.original import Original
 
 FROM_DYNAMO = "fxmlir_from_dynamo"  # in the `meta` of a graph whose inputs Dynamo guards
 

@@ -12,18 +12,19 @@ from fxmlir.backends.interface import Program
 from fxmlir.backends.llvm import jit
 from fxmlir.diagnosis import excerpts, instrumenting, reproducers, verify
 from fxmlir.diagnosis.accounting import Ledger
-from fxmlir.dialects import attributes, ops, program, sources
-from fxmlir.dialects.assumptions import Case
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError
-from fxmlir.dialects.target import TARGETS, Target
+from fxmlir.dialects.core import attributes, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.core.target import TARGETS, Target
+from fxmlir.dialects.fx import program, sources
+from fxmlir.dialects.fx.assumptions import Case
 from fxmlir.driver.open_graph import OpenGraph, Step
 from fxmlir.dumps import Dumps
 from fxmlir.frontend import exporter
 from fxmlir.passes import manager
 from fxmlir.report import Report
-from fxmlir.runtime import kernels
-from fxmlir.runtime.signature import call_options
+from fxmlir.runtime.kernel import kernels
+from fxmlir.runtime.kernel.signature import call_options
 
 _AFTER_REWRITES = manager.GRAPH_PIPELINE[manager.GRAPH_PIPELINE.index("decompose") :]
 

@@ -8,9 +8,10 @@ from torch.fx import GraphModule
 
 from fxmlir.diagnosis import reproducers
 from fxmlir.diagnosis.excerpts import Original
-from fxmlir.dialects import attributes, native, ops, program
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.program import Settings
+from fxmlir.dialects.core import attributes, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, program
+from fxmlir.dialects.fx.program import Settings
 from fxmlir.dumps import Dumps
 from fxmlir.frontend import importer
 from fxmlir.options import Options

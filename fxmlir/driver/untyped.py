@@ -2,8 +2,9 @@
 
 import dataclasses
 
-from fxmlir.dialects import native, ops
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core import ops
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.fx import native
 from fxmlir.driver.fusion import Fusion
 from fxmlir.frontend import inference
 from fxmlir.passes.decompose import policy

@@ -15,8 +15,8 @@ import torch
 from torch.fx import GraphModule
 
 from fxmlir import pipeline
-from fxmlir.dialects import errors
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core import errors
+from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dynamo.compiler import Compiler
 from fxmlir.dynamo.freezing import Boxed
 from fxmlir.frontend import upsampling

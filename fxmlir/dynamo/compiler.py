@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from torch.fx import GraphModule
 
 from fxmlir import driver, torch_internals
-from fxmlir.dialects.context import ir_context
+from fxmlir.dialects.core.context import ir_context
 from fxmlir.dynamo.freezing import Boxed, FrozenGraph
 from fxmlir.options import Options
 from fxmlir.pipeline import Pipeline
-from fxmlir.runtime.module import boxed
+from fxmlir.runtime.module.compiled import boxed
 
 
 @dataclass(frozen=True)

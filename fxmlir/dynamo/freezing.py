@@ -15,8 +15,8 @@ import torch
 from torch.fx import GraphModule
 
 from fxmlir.pipeline import graphs
-from fxmlir.runtime import frozen
-from fxmlir.runtime.frozen import Watch
+from fxmlir.runtime.weights import frozen
+from fxmlir.runtime.weights.frozen import Watch
 
 Boxed = Callable[[list[Any]], Any]
 

@@ -23,9 +23,10 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxmlir import torch_internals
-from fxmlir.dialects import native, ops, program, traits, types
-from fxmlir.dialects.context import ir_context
-from fxmlir.dialects.program import Settings
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.fx import native, program, traits
+from fxmlir.dialects.fx.program import Settings
 from fxmlir.frontend import effects, importer
 from fxmlir.passes import manager
 from fxmlir.passes.fuse import cost

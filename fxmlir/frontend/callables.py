@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fxmlir import library_ops, torch_internals  # noqa: F401  (it registers its ops)
-from fxmlir.dialects import native
-from fxmlir.dialects.ops import require
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import native
 
 _OPERATORS = "getitem add sub mul floordiv truediv mod pow neg abs eq ne lt le gt ge and_ or_"
 _FUNCTIONS = {

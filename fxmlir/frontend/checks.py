@@ -1,7 +1,7 @@
 """Nodes that stop a call for which a graph's types do not hold, and the ops that they call.
 
-A check of the inputs comes before any effect, so `runtime/guarded.py` can answer it by running the
-original ops. One of a size that depends on data comes too late for that, and is an error.
+A check of the inputs comes before any effect, so `runtime/module/guarded.py` can answer it by
+running the original ops. One of a size that depends on data comes too late, and is an error.
 """
 
 import functools
@@ -13,10 +13,11 @@ import torch
 from torch.fx import Node
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import expr, native, ops
-from fxmlir.dialects.assumptions import MORE, Case
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.solving import Bindings
+from fxmlir.dialects.core import expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native
+from fxmlir.dialects.fx.assumptions import MORE, Case
+from fxmlir.dialects.fx.solving import Bindings
 from fxmlir.frontend import overlap
 from fxmlir.frontend.sizes import SizeNodes
 

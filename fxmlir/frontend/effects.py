@@ -10,7 +10,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import native, types, views
+from fxmlir.dialects.core import types
+from fxmlir.dialects.fx import native, views
 from fxmlir.torch_internals import HigherOrderOperator, OpOverload
 
 # Higher-order ops that call their bodies on the shapes that those were traced with.

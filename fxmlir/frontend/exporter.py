@@ -16,13 +16,14 @@ import torch
 from torch.fx import Graph, Node
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import attributes, calls, native, ops, program, types
-from fxmlir.dialects.assumptions import Case
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError, Unsupported
-from fxmlir.dialects.locks import cached_property
-from fxmlir.dialects.ops import require
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError, Unsupported
+from fxmlir.dialects.core.locks import cached_property
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import calls, native, program
+from fxmlir.dialects.fx.assumptions import Case
 from fxmlir.frontend import callables, checks
 from fxmlir.frontend.sizes import SizeNodes
 

@@ -10,10 +10,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import context, native, ops, program, types
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.solving import Bindings
+from fxmlir.dialects.core import context, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, program
+from fxmlir.dialects.fx.solving import Bindings
 from fxmlir.frontend import effects, squeezes
 from fxmlir.torch_internals import OpOverload
 

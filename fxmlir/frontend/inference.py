@@ -13,8 +13,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import types
-from fxmlir.dialects.ops import require
+from fxmlir.dialects.core import types
+from fxmlir.dialects.core.ops import require
 from fxmlir.frontend import copies
 from fxmlir.torch_internals import OpOverload, OpOverloadPacket
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxmlir import torch_internals
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core.errors import CompileError
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 

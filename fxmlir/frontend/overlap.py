@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import types
+from fxmlir.dialects.core import types
 from fxmlir.frontend import effects
 
 Span = tuple[int, int]  # its first byte, and the one past its last

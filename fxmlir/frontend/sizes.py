@@ -6,11 +6,11 @@ import torch
 from torch.fx import Graph, Node
 
 from fxmlir import torch_types
-from fxmlir.dialects import expr, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.solving import Bindings
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx.solving import Bindings
 
 
 class SizeNodes:

@@ -1,7 +1,7 @@
 """Where tracing records other strides than eager gives, and what to do about it.
 
 A kernel lays its results out as `meta["val"]` says. For a few ops the fake implementation is wrong,
-and every value that follows inherits the mistake. tests/test_opinfo.py looks for such ops.
+and every value that follows inherits the mistake. The tests of OpInfo look for such ops.
 """
 
 import contextlib

@@ -26,7 +26,7 @@ from fxmlir.pipeline import graphs, transforms
 from fxmlir.pipeline.config import STAGES, PipelineFile, TransformConfig
 from fxmlir.pipeline.registry import TRANSFORMS, Transform
 from fxmlir.report import Report, TransformInfo
-from fxmlir.runtime import preconditions
+from fxmlir.runtime.module import preconditions
 
 _log = logging.getLogger("fxmlir")
 

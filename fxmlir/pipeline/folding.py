@@ -12,7 +12,7 @@ from fxmlir.driver import Compilation
 from fxmlir.frontend import copies
 from fxmlir.options import Options
 from fxmlir.pipeline import graphs
-from fxmlir.runtime import frozen
+from fxmlir.runtime.weights import frozen
 
 Marked = Mapping[str, Sequence[str]]  # the names of nodes, by the path of their graph
 

@@ -12,14 +12,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import library_ops, torch_internals, torch_types
-from fxmlir.dialects import native
-from fxmlir.dialects.products import INT4_BLOCK
+from fxmlir.dialects.fx import native
+from fxmlir.dialects.fx.products import INT4_BLOCK
 from fxmlir.driver import Compilation
 from fxmlir.frontend import effects
 from fxmlir.options import Options
 from fxmlir.pipeline import folding, graphs
 from fxmlir.report import Report
-from fxmlir.runtime import frozen, original
+from fxmlir.runtime.module import original
+from fxmlir.runtime.weights import frozen
 from fxmlir.torch_internals import OpOverload
 
 _VIEWS = ("view", "reshape", "_unsafe_view", "t", "transpose", "permute", "unflatten", "alias")

@@ -15,11 +15,12 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from fxmlir import torch_internals
-from fxmlir.dialects import attributes, native, ops, program, types
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import PassError, Unsupported
-from fxmlir.dialects.ops import require
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import PassError, Unsupported
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import native, program
 from fxmlir.driver import Compilation
 from fxmlir.frontend import callables, effects
 from fxmlir.passes import effects as effects_pass

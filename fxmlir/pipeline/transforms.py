@@ -13,7 +13,8 @@ from fxmlir.pipeline import folding, freezing
 from fxmlir.pipeline.config import Stage, TransformConfig
 from fxmlir.pipeline.registry import TRANSFORMS, Transform
 from fxmlir.report import REPORT, Report, TransformInfo
-from fxmlir.runtime import preconditions, replay
+from fxmlir.runtime.module import preconditions
+from fxmlir.runtime.plan import replay
 from fxmlir.torch_internals import OpOverload
 
 FUSION = "mlir_elementwise_fusion"

@@ -18,9 +18,9 @@ from torch.fx import GraphModule
 
 from fxmlir import torch_internals
 from fxmlir.frontend import modes
-from fxmlir.runtime import source
-from fxmlir.runtime.preconditions import Mode, Preconditions
-from fxmlir.runtime.updates import Places
+from fxmlir.runtime.module.preconditions import Mode, Preconditions
+from fxmlir.runtime.module.updates import Places
+from fxmlir.runtime.weights import source
 from fxmlir.tracing import digests, reach, wrapping
 from fxmlir.tracing.digests import Digests
 from fxmlir.tracing.session import Inputs as Inputs

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
 from fxmlir.frontend import effects
-from fxmlir.runtime import writes
+from fxmlir.runtime.weights import writes
 
 
 def _of_text(*parts: Any) -> str:

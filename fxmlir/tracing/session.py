@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from fxmlir import torch_internals
 from fxmlir.frontend import metadata, strides
-from fxmlir.runtime.updates import Places, WithUpdates
+from fxmlir.runtime.module.updates import Places, WithUpdates
 from fxmlir.tracing import state
 from fxmlir.tracing.branches import Branches
 from fxmlir.tracing.reach import Reach

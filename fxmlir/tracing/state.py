@@ -3,7 +3,7 @@
 | a call that | is |
 |---|---|
 | assigns a buffer a tensor of the same type | kept, as a write to that buffer |
-| changes a dict, a list or an object among its arguments | kept, as `runtime.updates` |
+| changes a dict, a list or an object among its arguments | kept, as an `Update` |
 | leaves a tensor on its model, which the next call does not read | kept likewise |
 | changes anything else | refused, unless calling again does just the same |
 """
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fxmlir import torch_internals
-from fxmlir.runtime.updates import Update
+from fxmlir.runtime.module.updates import Update
 from fxmlir.tracing import reach
 from fxmlir.tracing.reach import Holder
 

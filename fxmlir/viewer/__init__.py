@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from fxmlir.dialects import kernel, program, sources
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import program, sources
 from fxmlir.report import KernelCall, Report, short_op, totals
 from fxmlir.viewer import picture
 

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fxmlir.dialects import attributes, native, ops, program, sources, types
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, program, sources
 from fxmlir.report import KernelCall, short_op
 
 _WHY_REMOVED = {

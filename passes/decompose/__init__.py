@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from fxmlir import torch_internals
-from fxmlir.dialects import attributes, expr, native, ops, program, types, values
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.types import SymInt, Tensor
-from fxmlir.dialects.values import Value
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.types import SymInt, Tensor
+from fxmlir.dialects.fx import native, program, values
+from fxmlir.dialects.fx.values import Value
 from fxmlir.passes import effects
 from fxmlir.passes.canonicalize import erase_dead
 from fxmlir.passes.decompose import (

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from fxmlir.dialects.values import Value, apply, full, where
+from fxmlir.dialects.fx.values import Value, apply, full, where
 from fxmlir.passes.decompose.rules import Site, computable, pointwise, rule, wrap_dim
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715

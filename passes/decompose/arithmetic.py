@@ -5,11 +5,12 @@ import math
 import operator
 from collections.abc import Callable
 
-from fxmlir.dialects import dtypes, fx
-from fxmlir.dialects.dtypes import BOOL, F32, F64, DType
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.types import Shape
-from fxmlir.dialects.values import Number, Operand, Value, apply, checked, full, rounded, where
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import dtypes
+from fxmlir.dialects.core.dtypes import BOOL, F32, F64, DType
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.types import Shape
+from fxmlir.dialects.fx.values import Number, Operand, Value, apply, checked, full, rounded, where
 from fxmlir.passes.decompose.rules import (
     Site,
     as_fill_value,

@@ -7,10 +7,11 @@ each value is read once. The exponentials stay in float32, and are divided by th
 import math
 from typing import Any
 
-from fxmlir.dialects import expr, products, values
-from fxmlir.dialects.dtypes import BOOL
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Value, apply, iota, position, where
+from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.dtypes import BOOL
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import products, values
+from fxmlir.dialects.fx.values import Value, apply, iota, position, where
 from fxmlir.passes.decompose.products import rule
 from fxmlir.passes.decompose.rules import Site
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fxmlir.dialects.dtypes import I32, I64, DType
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Value, apply, full, iota, position, where
+from fxmlir.dialects.core.dtypes import I32, I64, DType
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx.values import Value, apply, full, iota, position, where
 from fxmlir.passes.decompose.pooling import scales_of
 from fxmlir.passes.decompose.rules import Site, rule
 

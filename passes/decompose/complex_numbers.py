@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fxmlir.dialects import dtypes, types
-from fxmlir.dialects.dtypes import F32, F64, DType
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.types import Tensor
-from fxmlir.dialects.values import Number, Value, apply, concat, full, where
+from fxmlir.dialects.core import dtypes, types
+from fxmlir.dialects.core.dtypes import F32, F64, DType
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx.values import Number, Value, apply, concat, full, where
 from fxmlir.passes.decompose import arithmetic
 from fxmlir.passes.decompose.rules import F, Rule, Site, as_type, find_rule
 from fxmlir.torch_internals import OpOverload

@@ -5,11 +5,11 @@ Routers of mixtures of experts use both on a few integers, where a call costs mo
 
 from typing import Any
 
-from fxmlir.dialects.dtypes import F32, F64, I32, I64
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.expr import Expr
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Number, Value, apply, iota, position, rounded, where
+from fxmlir.dialects.core.dtypes import F32, F64, I32, I64
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.expr import Expr
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx.values import Number, Value, apply, iota, position, rounded, where
 from fxmlir.passes.decompose.rules import Site, at_least_1d, rule, wrap_dim
 
 _MOST_BINS = 128

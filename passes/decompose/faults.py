@@ -6,9 +6,10 @@ Rules emit only ops without effects, so what one has left half done is dead code
 import contextlib
 from collections.abc import Iterator
 
-from fxmlir.dialects import errors, native, ops, program
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import PassError, Unsupported
+from fxmlir.dialects.core import errors, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import PassError, Unsupported
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes.decompose import probes
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fxmlir.dialects import expr, types
-from fxmlir.dialects.dtypes import I32, I64
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Value, checked, iota, position, where
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.dtypes import I32, I64
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx.values import Value, checked, iota, position, where
 from fxmlir.passes.decompose.rules import Site, at_least_1d, rule, wrap_dim
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from fxmlir.dialects.dtypes import I32
-from fxmlir.dialects.values import Value, checked, iota, position, where
+from fxmlir.dialects.core.dtypes import I32
+from fxmlir.dialects.fx.values import Value, checked, iota, position, where
 from fxmlir.passes.decompose import tracing
 from fxmlir.passes.decompose.rules import Site, at_least_1d, rule
 

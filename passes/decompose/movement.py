@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from fxmlir import torch_internals
-from fxmlir.dialects import expr, views
-from fxmlir.dialects.dtypes import E8M0, F32, F64, I32, DType
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import (
+from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.dtypes import E8M0, F32, F64, I32, DType
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import views
+from fxmlir.dialects.fx.values import (
     Number,
     Operand,
     Value,
@@ -23,7 +24,7 @@ from fxmlir.dialects.values import (
     position,
     where,
 )
-from fxmlir.dialects.views import Kind
+from fxmlir.dialects.fx.views import Kind
 from fxmlir.passes.decompose.rules import Site, as_type, at_least_1d, rule, wrap_dim
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fxmlir.dialects import expr
-from fxmlir.dialects.dtypes import F64
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Value, apply, full, where
+from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.dtypes import F64
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx.values import Value, apply, full, where
 from fxmlir.passes.decompose.reductions import count, mean_of, moments
 from fxmlir.passes.decompose.rules import Site, rule
 

@@ -3,11 +3,12 @@
 from fnmatch import fnmatchcase
 from functools import cache
 
-from fxmlir.dialects import attributes, native, ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError, Unsupported
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.target import TARGETS
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError, Unsupported
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.target import TARGETS
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes.decompose import products
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 from fxmlir.passes.decompose.rules import RULES

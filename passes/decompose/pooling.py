@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy
 
-from fxmlir.dialects import expr, types
-from fxmlir.dialects.dtypes import F32, I32, I64
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.types import Shape
-from fxmlir.dialects.values import Value, apply, full, iota, position, where
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.dtypes import F32, I32, I64
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.types import Shape
+from fxmlir.dialects.fx.values import Value, apply, full, iota, position, where
 from fxmlir.passes.decompose.rules import Site, rule, wrap_dim
 from fxmlir.passes.decompose.scatters import Scatter, Update
 from fxmlir.passes.decompose.windows import Span, Tap, Windows

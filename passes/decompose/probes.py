@@ -18,15 +18,16 @@ from typing import Any
 import torch
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import errors, expr, native, program, types
-from fxmlir.dialects.assumptions import MORE
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import DType
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.expr import Expr, Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.types import SymInt, Tensor
+from fxmlir.dialects.core import errors, expr, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import DType
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.expr import Expr, Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.types import SymInt, Tensor
+from fxmlir.dialects.fx import native, program
+from fxmlir.dialects.fx.assumptions import MORE
 from fxmlir.passes.decompose.rules import find_op
 from fxmlir.torch_internals import OpOverload, tree_leaves
 

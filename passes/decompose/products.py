@@ -8,10 +8,11 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fxmlir.dialects import expr, native, ops, products, traits, types, values
-from fxmlir.dialects.dtypes import I8, I32, U8, DType
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Value, apply
+from fxmlir.dialects.core import expr, ops, types
+from fxmlir.dialects.core.dtypes import I8, I32, U8, DType
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import native, products, traits, values
+from fxmlir.dialects.fx.values import Value, apply
 from fxmlir.passes.decompose.rules import F, Rule, Site
 
 RULES: dict[str, Rule] = {}

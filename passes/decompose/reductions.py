@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from fxmlir.dialects import expr, types
-from fxmlir.dialects.dtypes import BOOL, I32, I64, DType
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.values import Number, Value, apply, full, iota, position, where
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.dtypes import BOOL, I32, I64, DType
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.fx.values import Number, Value, apply, full, iota, position, where
 from fxmlir.passes.decompose.rules import Site, rule, wrap_dims
 
 Dims = Sequence[int] | int | None

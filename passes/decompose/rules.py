@@ -15,13 +15,14 @@ from typing import Any, TypeVar
 import torch
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import dtypes, program, types, values
-from fxmlir.dialects.dtypes import BOOL, F32, F64, I64, DType
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.ranges import Ranges
-from fxmlir.dialects.types import Shape, Tensor
-from fxmlir.dialects.values import Operand, Value
+from fxmlir.dialects.core import dtypes, types
+from fxmlir.dialects.core.dtypes import BOOL, F32, F64, I64, DType
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.ranges import Ranges
+from fxmlir.dialects.core.types import Shape, Tensor
+from fxmlir.dialects.fx import program, values
+from fxmlir.dialects.fx.values import Operand, Value
 from fxmlir.torch_internals import OpOverload
 
 Rule = Callable[..., Any]

@@ -4,10 +4,11 @@ import functools
 import math
 from typing import Any
 
-from fxmlir.dialects import dtypes, expr, fx
-from fxmlir.dialects.dtypes import I32, I64
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Value, apply, iota, position, where
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import dtypes, expr
+from fxmlir.dialects.core.dtypes import I32, I64
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx.values import Value, apply, iota, position, where
 from fxmlir.passes.decompose.rules import Site, at_least_1d, rule, wrap_dim
 
 _LONGEST_ON_GPU = 1 << 15  # of a row that is too much for one program, unless there are many

@@ -11,13 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fxmlir.dialects import expr, fx, native, ops, scatters, types, values
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, I32, I64
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.types import Shape, Tensor
-from fxmlir.dialects.values import Operand, Value, apply, checked, full, where
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, I32, I64
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.types import Shape, Tensor
+from fxmlir.dialects.fx import native, scatters, values
+from fxmlir.dialects.fx.values import Operand, Value, apply, checked, full, where
 from fxmlir.passes.decompose import writes
 from fxmlir.passes.decompose.rules import Site, as_fill_value, as_type, at_least_1d, rule, wrap_dim
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from fxmlir.dialects import assumptions, native, ops, program, types
-from fxmlir.dialects.assumptions import Case
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import Unsupported
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.fx import assumptions, native, program
+from fxmlir.dialects.fx.assumptions import Case
 from fxmlir.passes.decompose import faults, policy, probes
 
 # These address storage itself, so what they give depends on how an earlier op laid it out.

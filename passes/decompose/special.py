@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from fxmlir.dialects.dtypes import F32, F64, I32, I64, DType
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.values import Value, apply, where
+from fxmlir.dialects.core.dtypes import F32, F64, I32, I64, DType
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx.values import Value, apply, where
 from fxmlir.passes.decompose.rules import Site, pointwise, rule
 
 # The Bernoulli numbers B(2), B(4), ...

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import expr, native, types
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.expr import Expr, Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.types import Tensor
-from fxmlir.dialects.values import Value
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.expr import Expr, Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import native
+from fxmlir.dialects.fx.values import Value
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 from fxmlir.passes.decompose.rules import Site, find_op, find_rule, with_defaults

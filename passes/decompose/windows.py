@@ -13,11 +13,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fxmlir.dialects import expr, fx, types
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ranges import Ranges
-from fxmlir.dialects.types import Shape
-from fxmlir.dialects.values import Number, Value, apply, concat, full, iota, position, where
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ranges import Ranges
+from fxmlir.dialects.core.types import Shape
+from fxmlir.dialects.fx.values import Number, Value, apply, concat, full, iota, position, where
 
 _MOST_TAPS = 9
 

@@ -3,9 +3,9 @@
 x.mul_(2);  x.add_(y)      ->      write(x, x * 2 + y)
 """
 
-from fxmlir.dialects import ops, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.values import Value
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx.values import Value
 from fxmlir.passes.aliasing import unversioned
 
 

@@ -12,8 +12,8 @@
 Each step keeps the order of checks and writes that `failures` asks for.
 """
 
-from fxmlir.dialects import program
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import program
 from fxmlir.passes.fuse.chaining import chain
 from fxmlir.passes.fuse.clustering import cluster
 from fxmlir.passes.fuse.failures import Failures

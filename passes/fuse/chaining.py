@@ -14,8 +14,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fxmlir.dialects import ops
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import ops
+from fxmlir.dialects.core.bindings import ir
 from fxmlir.passes.fuse import limits
 from fxmlir.passes.fuse.groups import Group
 

@@ -10,8 +10,10 @@ A *cluster* is ops that are linked by values of one size, or by a storage. Its o
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 
-from fxmlir.dialects import fx, ops, traits, types
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import traits
 from fxmlir.passes.aliasing import Aliasing
 from fxmlir.passes.fuse import launches, limits
 from fxmlir.passes.fuse.failures import Failures

@@ -11,9 +11,9 @@ arithmetic, plus a part of the shorter. For `x.exp()` on 1,000 float32 elements:
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fxmlir.dialects import expr
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.target import Target
+from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.target import Target
 from fxmlir.passes.space import Point, Space
 
 _BYTES_PER_ADDITION = 0.125

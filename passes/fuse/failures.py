@@ -13,8 +13,9 @@ failed one destroys the context, as in eager, and no tensor can be read afterwar
 groups, and `schedule` makes the checks of one group before its writes.
 """
 
-from fxmlir.dialects import attributes, native, ops, program
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import attributes, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes.aliasing import Aliasing
 
 

@@ -16,8 +16,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from fxmlir.dialects import attributes, native, traits
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import attributes
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, traits
 from fxmlir.passes.fuse import launches, limits
 from fxmlir.passes.fuse.groups import Boundary, Group
 from fxmlir.passes.fuse.trees import Forest, Tree

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.locks import cached_property
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.locks import cached_property
 from fxmlir.passes import space
 from fxmlir.passes.fuse import cost, limits, products, structure
 from fxmlir.passes.fuse.trees import Forest, Tree

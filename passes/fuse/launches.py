@@ -15,8 +15,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fxmlir.dialects import native, program, types, views
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, program, views
 from fxmlir.passes.aliasing import unversioned
 from fxmlir.passes.fuse import limits
 from fxmlir.passes.fuse.chaining import Chain

@@ -11,9 +11,9 @@ value at which to cut.
 
 from collections.abc import Container
 
-from fxmlir.dialects import expr
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.expr import Size
+from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
 from fxmlir.passes.space import Definition, Index, Walk
 
 TOO_LARGE = "one kernel would be too large"

@@ -15,9 +15,11 @@ import functools
 import hashlib
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
-from fxmlir.dialects import attributes, calls, expr, fx, native, ops, program, traits, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.types import SymInt
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.types import SymInt
+from fxmlir.dialects.fx import calls, native, program, traits
 from fxmlir.passes.fuse import symbols
 from fxmlir.passes.fuse.chaining import Chain
 from fxmlir.passes.fuse.groups import Group

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 
-from fxmlir.dialects import types
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import types
+from fxmlir.dialects.core.bindings import ir
 from fxmlir.passes.space import Output, Subgraph
 
 

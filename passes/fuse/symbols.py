@@ -12,9 +12,9 @@ The call records which of the graph's symbols each of the kernel's stands for.
 
 from collections.abc import Mapping, Sequence
 
-from fxmlir.dialects import expr, types
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.types import Tensor
 from fxmlir.passes.space import Definition
 
 _INDICES = frozenset(f"d{dim}" for dim in range(types.MAX_RANK))  # in an iota; they are no sizes

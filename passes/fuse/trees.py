@@ -23,10 +23,12 @@ from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from fxmlir.dialects import attributes, fx, ops, program, traits, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.traits import Kind
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import program, traits
+from fxmlir.dialects.fx.traits import Kind
 from fxmlir.passes import space
 from fxmlir.passes.aliasing import Aliasing
 from fxmlir.passes.fuse import limits, structure

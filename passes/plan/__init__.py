@@ -12,14 +12,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxmlir.dialects import attributes, expr, kernel, native, ops, plan, program, types, views
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError, Unsupported
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.solving import Bindings
-from fxmlir.dialects.types import SymInt
+from fxmlir.dialects import kernel, plan
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError, Unsupported
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.types import SymInt
+from fxmlir.dialects.fx import native, program, views
+from fxmlir.dialects.fx.solving import Bindings
 from fxmlir.passes.plan import forms, libraries
 from fxmlir.passes.plan.forms import Form
 

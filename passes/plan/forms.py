@@ -16,16 +16,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxmlir.backends.executor import arguments, symbols
-from fxmlir.dialects import attributes, expr, native, ops, plan, program, types, views
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import I8, I16, I32, I64, U8
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.ranges import Ranges
-from fxmlir.dialects.types import SymInt, Tensor, contiguous_strides
-from fxmlir.dialects.views import Conditions, Layout
+from fxmlir.dialects import plan
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import I8, I16, I32, I64, U8
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.ranges import Ranges
+from fxmlir.dialects.core.types import SymInt, Tensor, contiguous_strides
+from fxmlir.dialects.fx import native, program, views
+from fxmlir.dialects.fx.views import Conditions, Layout
 
 _PRODUCT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = (U8, I8, I16, I32, I64)

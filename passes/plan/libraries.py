@@ -6,12 +6,14 @@ from typing import Any
 
 from fxmlir import library_ops, machine
 from fxmlir.backends.executor.arguments import Argument, Call, Packed, Present
-from fxmlir.dialects import attributes, expr, native, plan, products, program, types
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import F32
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects import plan
+from fxmlir.dialects.core import attributes, expr, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import F32
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import native, products, program
 
 # MKL packs a weight in each call, and then runs a little faster. It takes so many rows to gain.
 _ROWS_FOR_MKL = 256

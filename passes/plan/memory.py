@@ -9,9 +9,11 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fxmlir.dialects import attributes, ops, plan, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.expr import Size
+from fxmlir.dialects import plan
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.fx import program
 
 
 def run(module: ir.Operation) -> None:

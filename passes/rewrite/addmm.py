@@ -6,9 +6,10 @@ the add is left for that kernel, in which it costs nothing. With fused products 
 
 from dataclasses import dataclass
 
-from fxmlir.dialects import attributes, native, ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes import decompose
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.rewrite import building

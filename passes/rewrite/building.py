@@ -5,13 +5,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fxmlir.dialects import attributes, native, ops, types, views
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.expr import Expr, Size
-from fxmlir.dialects.locks import cached_property
-from fxmlir.dialects.types import SymInt, Tensor
-from fxmlir.dialects.views import Kind
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Expr, Size
+from fxmlir.dialects.core.locks import cached_property
+from fxmlir.dialects.core.types import SymInt, Tensor
+from fxmlir.dialects.fx import native, views
+from fxmlir.dialects.fx.views import Kind
 from fxmlir.passes import effects
 from fxmlir.passes.aliasing import Aliasing
 from fxmlir.passes.canonicalize import erase_dead

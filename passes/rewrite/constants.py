@@ -7,9 +7,10 @@ what unpacks a quantised or narrow weight is not marked: it is better done in re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fxmlir.dialects import attributes, native, ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes.aliasing import Aliasing
 
 _WEIGHTS = (native.PARAMETER, native.ATTRIBUTE)

@@ -13,11 +13,12 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fxmlir.dialects import attributes, expr, native, ops, program, types
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import F16
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import F16
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.rewrite import building, constants, matching
 from fxmlir.passes.rewrite.building import Rewriter

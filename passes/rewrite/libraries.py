@@ -17,10 +17,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxmlir import library_ops
-from fxmlir.dialects import attributes, native, ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, F32
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BF16, F32
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes import decompose
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.rewrite import building, constants

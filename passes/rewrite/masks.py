@@ -6,10 +6,11 @@ On the CPU, each would begin by making of it the same tensor of 0 and -inf.
 import math
 from collections import defaultdict
 
-from fxmlir.dialects import ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, DType
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, DType
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import program
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.rewrite import building
 from fxmlir.passes.rewrite.building import Rewriter

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fxmlir import torch_internals
-from fxmlir.dialects import attributes, native, ops, program, types
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.decompose.rules import find_op, with_defaults
 from fxmlir.passes.rewrite import building

@@ -6,8 +6,9 @@ moves the write earlier, so it is right only if no other input overlaps `x`, as 
 
 from collections import defaultdict
 
-from fxmlir.dialects import native, ops, program, types
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes.aliasing import Aliasing, unversioned
 from fxmlir.passes.rewrite import building
 from fxmlir.passes.rewrite.building import Rewriter

@@ -10,10 +10,11 @@ PyTorch's fused attention on the CPU takes the heads as they are, so it is just 
 
 from dataclasses import dataclass
 
-from fxmlir.dialects import attributes, expr, native, ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.types import Shape, Tensor
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.types import Shape, Tensor
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.rewrite import building
 from fxmlir.passes.rewrite.building import ATTENTION, Rewriter, Writes, packet

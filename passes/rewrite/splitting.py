@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from fxmlir import torch_internals
-from fxmlir.dialects import attributes, native, ops, program, types
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import native, program
 from fxmlir.passes import decompose
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.rewrite import building

@@ -1,13 +1,14 @@
 """Lowers each kernel to kernel form, as a new function beside it.
 
 1. `styles` chooses a style for each of the kernel's iteration spaces, and `lowering` makes a nest.
-2. `unrolling` removes short axes. `reshaping` merges those that always step together, and takes
-   concatenations apart.
-3. `tabling` joins nests that are alike, and `splitting` cuts the reductions that `chunking` finds
-   long into phases.
-4. `blocking` unrolls matrix products, whose loops `weights` has put in order. `jamming` unrolls
-   a CPU's transposes and narrow sums.
-5. `streaming` and `vectorizing` for a CPU, or `tiling` for a GPU, write on a nest how it runs.
+2. `unroll_short_axis` removes short axes. `reshape_nests` merges those that always step together,
+   and takes concatenations apart.
+3. `merge_into_tables` joins nests that are alike, and `split_reductions` cuts the reductions that
+   `choose_chunks` finds long into phases.
+4. `block_registers` unrolls matrix products, whose loops `weights` has put in order.
+   `unroll_and_jam` unrolls a CPU's transposes and narrow sums.
+5. `stream_tensors` and `choose_vectors` for a CPU, or `choose_tiles` for a GPU, write on a nest how
+   it runs.
 
 `parts` takes each part of a kernel through these, and hands products of many rows to a library. It
 makes a part's checks before its writes.
@@ -16,14 +17,16 @@ makes a part's checks before its writes.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fxmlir.dialects import attributes, expr, fx, kernel, ops, program, traits, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.target import Target
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import program, traits
 from fxmlir.passes import space
-from fxmlir.passes.schedule import overwriting
+from fxmlir.passes.schedule.loop.cpu import reuse_inputs
 from fxmlir.passes.schedule.parts import Scheduler, writes_visibly
 from fxmlir.passes.space import Definition, Definitions, Output, checks
 
@@ -162,6 +165,6 @@ def _schedule(source: ir.Operation, target: Target, examples: Mapping[str, int])
         attributes.put(function, kernel.SUITS, list(scheduler.lengths.suits))
     scratch = len(ops.body(function).arguments) - len(roles)
     attributes.put(function, kernel.ROLES, roles + ["scratch"] * scratch)
-    if target.processor == "cpu" and not has_products and (pairs := overwriting.pairs(function)):
+    if target.processor == "cpu" and not has_products and (pairs := reuse_inputs.pairs(function)):
         attributes.put(function, kernel.OVERWRITES, pairs)
     ops.finish_function(function, [])

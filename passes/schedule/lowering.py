@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxmlir.dialects import expr, fx, kernel, ops, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, F32, F64, I8, I64
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.target import Target
-from fxmlir.passes.schedule import scalars, scattering, weights
-from fxmlir.passes.schedule.scattering import OWNER
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, F32, F64, I8, I64
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.target import Target
+from fxmlir.passes.schedule import scalars
+from fxmlir.passes.schedule.loop import order_scatters
+from fxmlir.passes.schedule.loop.order_scatters import OWNER
+from fxmlir.passes.schedule.matmul import weights
 from fxmlir.passes.space import Point, Space, Store
 
 
@@ -156,7 +159,7 @@ def lower(
     space: Space, style: str, parallel: Sequence[str], context: LoweringContext
 ) -> ir.Operation:
     """`parallel` has the space's parallel axes, in the order that the nest is to have them."""
-    names, owners = axis_names(space, parallel), scattering.owners(space, context.target)
+    names, owners = axis_names(space, parallel), order_scatters.owners(space, context.target)
     extents: dict[str, Size] = {OWNER: owners} if owners > 1 else {}
     extents |= {name: space.extents[axis] for axis, name in names.items()}
     nest = kernel.create_nest(extents, len(extents) - len(space.inner), style, phase=0)

@@ -5,35 +5,33 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fxmlir.dialects import attributes, expr, kernel, ops, products, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, F32
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.target import Target
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BF16, F32
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import products
+from fxmlir.dialects.kernel.analysis import Nest
 from fxmlir.passes import space
-from fxmlir.passes.schedule import (
-    blocking,
-    chunking,
-    jamming,
-    lowering,
-    reshaping,
-    splitting,
-    staging,
-    streaming,
+from fxmlir.passes.schedule import lowering
+from fxmlir.passes.schedule.loop import (
+    choose_chunks,
+    merge_into_tables,
+    reshape_nests,
+    split_reductions,
     styles,
-    tabling,
-    tiling,
-    unrolling,
-    vectorizing,
-    weights,
+    unroll_short_axis,
 )
+from fxmlir.passes.schedule.loop.cpu import choose_vectors, stream_tensors, unroll_and_jam
+from fxmlir.passes.schedule.loop.gpu import choose_tiles
+from fxmlir.passes.schedule.matmul import block_registers, stage_left_operand, weights
 from fxmlir.passes.space import Illegal, Output, Space, Subgraph, checks
 from fxmlir.passes.space.indices import AxisFactored
 
-_ARRANGE = {"cpu": vectorizing.vectorize, "gpu": tiling.tile}  # by the target's processor
-_ARRANGE_BLOCKED = {**_ARRANGE, "cpu": vectorizing.vectorize_blocked}
+_ARRANGE = {"cpu": choose_vectors.vectorize, "gpu": choose_tiles.tile}  # by the target's processor
+_ARRANGE_BLOCKED = {**_ARRANGE, "cpu": choose_vectors.vectorize_blocked}
 
 
 def writes_visibly(part: Iterable[Output], target: Target) -> bool:
@@ -75,15 +73,15 @@ class Scheduler:
         return ops.body(self.function).add_argument(types.to_ir(type_), ir.Location.current)
 
     def as_groups(self, found: Space) -> Nest | None:
-        """In rows, if `splitting` will then make columns of the channels in each."""
-        nest = reshaping.coalesce(lowering.lower(found, "rows", found.parallel, self.context))
-        if chunking.channel_of_groups(nest):
+        """In rows, if `split_reductions` will then make columns of the channels in each."""
+        nest = reshape_nests.coalesce(lowering.lower(found, "rows", found.parallel, self.context))
+        if choose_chunks.channel_of_groups(nest):
             return nest
         nest.op.erase()
         return None
 
     def nests(self, found: Space) -> list[Nest]:
-        target, short = self.target, unrolling.short_axes(found, self.target)
+        target, short = self.target, unroll_short_axis.short_axes(found, self.target)
         if short and short == found.inner[1:][-1:] and (nest := self.as_groups(found)):
             return [nest]
         if found.only_multiplies:
@@ -95,25 +93,29 @@ class Scheduler:
             lowering.axis_names(found, parallel),
             lowering.lower(found, style, parallel, self.context),
         )
-        nests = [reshaping.coalesce(unrolling.unroll(op, [names[axis] for axis in short]))]
+        nests = [
+            reshape_nests.coalesce(unroll_short_axis.unroll(op, [names[axis] for axis in short]))
+        ]
         if found.only_multiplies and target.processor == "cpu":
-            nests = staging.stage_left(nests[0], self.function)
-        return [piece for nest in nests for piece in reshaping.separate(nest)]
+            nests = stage_left_operand.stage_left(nests[0], self.function)
+        return [piece for nest in nests for piece in reshape_nests.separate(nest)]
 
     def split(self, nest: Nest) -> list[Nest]:
         arguments = ops.body(self.function).arguments
         before, phases = (
             len(arguments),
-            splitting.split(nest, self.function, self.target, self.rows),
+            split_reductions.split(nest, self.function, self.target, self.rows),
         )
         if nest.table is None:
             return phases
-        return tabling.hand_on(nest.table, phases, list(ops.body(self.function).arguments)[before:])
+        return merge_into_tables.hand_on(
+            nest.table, phases, list(ops.body(self.function).arguments)[before:]
+        )
 
     def arrange(self, nest: Nest) -> Nest:
         """Only the op and the phase of what it returns are up to date."""
         arrange = (_ARRANGE_BLOCKED if nest.dots else _ARRANGE)[self.target.processor]
-        nest = blocking.block(nest, self.target, self.rows) if nest.dots else nest
+        nest = block_registers.block(nest, self.target, self.rows) if nest.dots else nest
         arrange(nest, self.target)
         return nest
 
@@ -130,11 +132,11 @@ class Scheduler:
     def store(self, parts: Sequence[Sequence[Output]]) -> None:
         spaces = (found for outputs in parts for found in self.spaces(outputs))
         nests = [nest for found in spaces for nest in self.nests(found)]
-        nests = tabling.tabulate(nests, self.target, self.by_value)
+        nests = merge_into_tables.tabulate(nests, self.target, self.by_value)
         nests = [phase for nest in nests for phase in self.split(nest)]
         if self.target.processor == "cpu":
-            nests = [piece for nest in nests for piece in jamming.jam(nest)]
-            nests = streaming.marked(nests)
+            nests = [piece for nest in nests for piece in unroll_and_jam.jam(nest)]
+            nests = stream_tensors.marked(nests)
         nests = list(map(self.arrange, nests))
         start = self.phase - min((nest.phase for nest in nests), default=0)
         for nest in nests:

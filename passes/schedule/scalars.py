@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fxmlir.dialects import attributes, expr, fx, kernel, ops
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, F32, I8, I32, I64, U8, DType
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.products import DOT
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, F32, I8, I32, I64, U8, DType
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.fx.products import DOT
 
 
 def scalar_type(dtype: DType) -> ir.Type:

@@ -6,8 +6,8 @@ at `rows[0]`, for which eager raises. Such a check needs a space of its own.
 
 from collections.abc import Collection, Sequence
 
-from fxmlir.dialects import expr, types
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.bindings import ir
 from fxmlir.passes.space.placement import covers
 from fxmlir.passes.space.spaces import Output, Space
 from fxmlir.passes.space.subgraph import Subgraph

@@ -20,11 +20,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fxmlir.dialects import expr, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.types import Shape
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.types import Shape
 from fxmlir.passes.space.spaces import (
     GatheredIndex,
     Illegal,

@@ -20,11 +20,11 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fxmlir.dialects import expr, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.types import Shape, Tensor
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.types import Shape, Tensor
 from fxmlir.passes.space.indices import AxisFactored, Walk, Watcher
 from fxmlir.passes.space.ordering import order_loops
 from fxmlir.passes.space.spaces import Illegal, Index, Output, Space

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fxmlir.dialects import attributes, expr, fx, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.types import Shape, Tensor
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, expr, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.types import Shape, Tensor
+from fxmlir.dialects.fx import program
 from fxmlir.passes.space.subgraph import Definition, Subgraph
 
 Index = tuple[Size, ...]  # for each dimension of a value, an expression of axes and sizes

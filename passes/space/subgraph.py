@@ -4,13 +4,14 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from fxmlir.dialects import attributes, ops, traits, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.ranges import Ranges
-from fxmlir.dialects.target import Target
-from fxmlir.dialects.traits import Traits
-from fxmlir.dialects.types import Tensor
+from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ranges import Ranges
+from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx import traits
+from fxmlir.dialects.fx.traits import Traits
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,12 +17,15 @@ import fxmlir
 from fxmlir import torch_internals, torch_types
 from fxmlir.backends import disassembly
 from fxmlir.backends.triton.programs import GpuProgram
-from fxmlir.dialects import calls, expr, kernel
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.target import CUDA
-from fxmlir.dialects.tiles import WARP
-from fxmlir.runtime import kernels
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.target import CUDA
+from fxmlir.dialects.fx import calls
+from fxmlir.dialects.kernel import analysis
+from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.tiles import WARP
+from fxmlir.runtime.kernel import kernels
 from fxmlir.tools.bench import cliffs
 from fxmlir.tools.bench.kernels import PATTERNS
 from fxmlir.tools.bench.results import Counts
@@ -101,7 +104,7 @@ def _phases(program: GpuProgram, sizes: Mapping[str, int], moved: int) -> Iterat
     code, binaries = program.compile(program.variant(sizes))
     with program.function() as function:
         for phase, binary, nests in zip(
-            code.phases, binaries, kernel.phases(function), strict=True
+            code.phases, binaries, analysis.phases(function), strict=True
         ):
             cubin, blocks = binary.asm["cubin"], expr.evaluate(phase.programs, sizes)
             trips = max(_trips(nest, sizes) for nest in nests)

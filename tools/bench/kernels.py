@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fxmlir
 from fxmlir import torch_internals
 from fxmlir.diagnosis import examples
-from fxmlir.runtime import memory
+from fxmlir.runtime.kernel import memory
 from fxmlir.tools.bench import more_patterns, patterns, timing
 from fxmlir.tools.bench.results import Result
 from fxmlir.torch_internals import compilers

@@ -11,7 +11,7 @@ import torch
 
 import fxmlir
 from fxmlir import torch_internals
-from fxmlir.dialects import errors
+from fxmlir.dialects.core import errors
 from fxmlir.tools.bench import timing, workloads, zoo
 from fxmlir.tools.bench.results import Result
 from fxmlir.tools.steps import Skip

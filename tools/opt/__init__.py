@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fxmlir import files
-from fxmlir.dialects.context import ir_context
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.core.errors import CompileError
 from fxmlir.passes import manager
 from fxmlir.tools import isolation, loading
 from fxmlir.tools.opt import arguments, diagnostics, job, reading, run_lines

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core.errors import CompileError
 from fxmlir.passes import manager
 from fxmlir.tools import loading
 

@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fxmlir.dialects import errors, ops, sources
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core import errors, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.fx import sources
 
 _DIRECTIVE = re.compile(
     r"expected-(error|warning|remark|note)(-re)? *(?:@([+-]\d+|above|below|unknown))? *\{\{(.*)\}\}"

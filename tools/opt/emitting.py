@@ -7,10 +7,12 @@ from torch.fx import GraphModule
 
 from fxmlir import machine, targets
 from fxmlir.backends import disassembly
-from fxmlir.dialects import kernel, ops, program, sources
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError
-from fxmlir.dialects.target import CPU, CUDA, INTERPRET, UNPLACED, Target
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.core.target import CPU, CUDA, INTERPRET, UNPLACED, Target
+from fxmlir.dialects.fx import program, sources
 from fxmlir.tools.opt import running
 
 _EXTENSIONS = {

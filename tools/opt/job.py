@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fxmlir.dialects import attributes, fx, native, ops, program, sources, traits
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError
-from fxmlir.dialects.target import TARGETS
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.core.target import TARGETS
+from fxmlir.dialects.fx import native, program, sources, traits
 from fxmlir.passes import manager
 from fxmlir.tools.opt import validation
 

@@ -9,9 +9,11 @@ import zipfile
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxmlir.dialects import ops, plan, program, sources
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects import plan
+from fxmlir.dialects.core import ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.fx import program, sources
 from fxmlir.tools import loading
 from fxmlir.tools.opt import diagnostics, validation
 from fxmlir.tools.opt.arguments import SEPARATOR

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from fxmlir.diagnosis import reproducers
-from fxmlir.dialects import native, ops, program, sources
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core import ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.fx import native, program, sources
 from fxmlir.passes import manager
 from fxmlir.tools import isolation
 from fxmlir.tools.opt import diagnostics, job, reading, shrinking

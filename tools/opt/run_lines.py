@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fxmlir.diagnosis import reproducers
-from fxmlir.dialects.errors import CompileError
+from fxmlir.dialects.core.errors import CompileError
 from fxmlir.passes import manager
 from fxmlir.tools.opt import arguments
 

@@ -11,14 +11,16 @@ from torch.fx import Interpreter, Node
 from fxmlir import torch_types
 from fxmlir.diagnosis import examples, instrumenting, verify
 from fxmlir.diagnosis.excerpts import Original
-from fxmlir.dialects import attributes, errors, kernel, native, ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError, Unsupported
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import attributes, errors, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError, Unsupported
+from fxmlir.dialects.fx import native, program
 from fxmlir.frontend import exporter
 from fxmlir.frontend.exporter import Exported, Place
 from fxmlir.passes.fuse.outline import kernel_name
-from fxmlir.runtime import kernels
-from fxmlir.runtime.signature import call_options, concrete
+from fxmlir.runtime.kernel import kernels
+from fxmlir.runtime.kernel.signature import call_options, concrete
 from fxmlir.tools import loading
 
 

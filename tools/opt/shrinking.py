@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
-from fxmlir.dialects import attributes, expr, ops, program, traits, types
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import program, traits
 
 # Ops that only connect values to memory. Cutting an op out may add some.
 _PLUMBING = ("fx.read", "fx.materialize", "func.return")

@@ -7,23 +7,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from fxmlir.dialects import (
-    assumptions,
-    attributes,
-    calls,
-    errors,
-    fx,
-    kernel,
-    names,
-    native,
-    ops,
-    program,
-    traits,
-)
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.errors import CompileError, Unsupported
-from fxmlir.dialects.ops import require
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import attributes, errors, ops
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import CompileError, Unsupported
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import assumptions, calls, names, native, program, traits
 from fxmlir.passes import manager
 
 _EFFECTS = (native.RANDOM, native.ORDERED, native.UNKNOWN)

@@ -20,10 +20,10 @@ from fxmlir.backends.executor.words import Words, from_pointer, word
 from fxmlir.backends.interface import NativeLaunch
 from fxmlir.backends.llvm import control, jit
 from fxmlir.backends.llvm.lanes import Lanes, lanes_type
-from fxmlir.dialects import ops
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.context import ir_context
-from fxmlir.dialects.dtypes import I64
+from fxmlir.dialects.core import ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.core.dtypes import I64
 
 _METH_O = 8  # a method that takes one argument
 _never_freed: list[object] = []

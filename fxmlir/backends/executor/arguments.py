@@ -12,12 +12,13 @@ import torch
 
 from fxmlir import torch_internals
 from fxmlir.backends.executor import symbols
-from fxmlir.dialects import native, types
-from fxmlir.dialects.attributes import OperandRef
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import DType
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.ops import require
+from fxmlir.dialects.core import types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import DType
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import native
 
 _KINDS_OF_OPERAND = {
     "TensorType": types.Tensor,

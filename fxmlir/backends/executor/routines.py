@@ -21,7 +21,7 @@ from fxmlir.backends.executor.words import (
 )
 from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.lanes import Lanes
-from fxmlir.dialects.dtypes import F64
+from fxmlir.dialects.core.dtypes import F64
 
 # The first words of a frame. Its handles lie before it, the first at -1.
 CODE, INSTRUCTIONS, HANDLES, RESULTS, LENGTH, OPERANDS, THREAD = range(7)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from fxmlir import torch_internals
-from fxmlir.dialects.errors import Unsupported
+from fxmlir.dialects.core.errors import Unsupported
 
 _TORCH_LIBRARIES = ("libtorch_cpu", "libtorch_python", "libtorch_cuda")
 

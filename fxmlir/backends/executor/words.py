@@ -11,9 +11,9 @@ from typing import TypeAlias
 from fxmlir.backends.executor import symbols
 from fxmlir.backends.llvm import control, lanes
 from fxmlir.backends.llvm.lanes import Lanes
-from fxmlir.dialects import ops
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import I64
+from fxmlir.dialects.core import ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import I64
 
 Word: TypeAlias = Lanes | int
 

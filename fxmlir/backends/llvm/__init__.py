@@ -27,12 +27,15 @@ from fxmlir.backends.llvm.instructions import Instructions
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, lanes_type
 from fxmlir.backends.llvm.memory import Buffers
 from fxmlir.backends.llvm.position import Position
-from fxmlir.dialects import attributes, bindings, expr, kernel, ops, program, traits
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.context import ir_context
-from fxmlir.dialects.dtypes import I32, I64
-from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.target import Target
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import attributes, bindings, expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.core.dtypes import I32, I64
+from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.fx import program, traits
+from fxmlir.dialects.kernel import analysis
+from fxmlir.dialects.kernel.analysis import Nest
 
 _WORTH_THREADS = 1 << 19  # scalar ops, which take about as long as waking the pool does
 _NO_OPENMP = (
@@ -128,8 +131,8 @@ def _worker(
 
 def _steps(source: ir.Operation) -> Iterator[list[list[Nest]] | ir.Operation]:
     """Each call of a library, which starts threads of its own, and the phases between those."""
-    phases = kernel.phases(source)
-    for call in sorted(kernel.library_calls(source), key=lambda op: attributes.get(op, "phase")):
+    phases = analysis.phases(source)
+    for call in sorted(analysis.library_calls(source), key=lambda op: attributes.get(op, "phase")):
         if before := [nests for nests in phases if nests[0].phase < attributes.get(call, "phase")]:
             yield before
         yield call
@@ -192,7 +195,7 @@ class CpuProgram:
     def __init__(self, function: ir.Operation, target: Target, examples: Mapping[str, int]) -> None:
         self._text = ops.to_text(function, locations=False)
         self.interface = Interface.read(function)
-        nests = kernel.nests(function)
+        nests = analysis.nests(function)
         self._work = sum(_work(nest) for nest in nests)
         most = program.ranges_of(self.interface.symbols).upper(self._work)
         self._can_pay = most is None or most >= _WORTH_THREADS
@@ -200,7 +203,7 @@ class CpuProgram:
         externals = emit(function, threaded=self._threaded)
         jit.lower(module := externals.module)
         self._code = jit.start(module, {name: host.address(name) for name in externals})
-        self._allocates = workspace.ALLOCATOR in externals or bool(kernel.library_calls(function))
+        self._allocates = workspace.ALLOCATOR in externals or bool(analysis.library_calls(function))
 
     def wait(self) -> None:
         self._code.result()

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.lanes import Lanes, constant
 from fxmlir.backends.llvm.workspace import Workspace
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import F32, F64, I64
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import F32, F64, I64
 
 
 class Accumulator:

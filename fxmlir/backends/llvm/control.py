@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from fxmlir import machine
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, lanes_type, make, shuffle, where
-from fxmlir.dialects import attributes, ops, program
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, I32, I64, DType
+from fxmlir.dialects.core import attributes, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, I32, I64, DType
+from fxmlir.dialects.fx import program
 
 _DYNAMIC_INDEX = -(2**31)
 _SEQUENTIALLY_CONSISTENT = 7  # in `llvm.fence`

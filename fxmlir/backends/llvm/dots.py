@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fxmlir.backends.llvm import control, narrow
 from fxmlir.backends.llvm.lanes import Lanes, fma, make, shuffle
-from fxmlir.dialects.dtypes import BF16
+from fxmlir.dialects.core.dtypes import BF16
 
 
 def _single(total: Lanes, a: Lanes, b: Lanes) -> Lanes:

@@ -15,12 +15,15 @@ from fxmlir.backends.llvm.position import Position
 from fxmlir.backends.llvm.reductions import Reductions
 from fxmlir.backends.llvm.scans import Scans
 from fxmlir.backends.llvm.workspace import Workspace
-from fxmlir.dialects import attributes, expr, fx, kernel, stages, traits, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, I64
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.stages import Loop, Stage
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import attributes, expr, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, I64
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.fx import traits
+from fxmlir.dialects.kernel import stages
+from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.stages import Loop, Stage
 
 
 class NestEmitter:

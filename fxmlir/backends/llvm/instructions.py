@@ -7,10 +7,12 @@ from fxmlir.backends.llvm import host, lanes, narrow
 from fxmlir.backends.llvm.control import Externals, opaque, unless
 from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
 from fxmlir.backends.llvm.transcendentals import INLINE, MAX_ANGLE, PERIODIC, is_plain_power, power
-from fxmlir.dialects import attributes, fx, kernel, traits, values
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, F16, F32, F64, I16, I32
-from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import attributes
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BF16, F16, F32, F64, I16, I32
+from fxmlir.dialects.fx import traits, values
+from fxmlir.dialects.kernel.analysis import Nest
 
 # Those that LLVM has no instruction for, by their names in C.
 _LIBRARY = {

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from fxmlir.backends.llvm import control
-from fxmlir.dialects import ops
-from fxmlir.dialects.bindings import ExecutionEngine, ir, passmanager
+from fxmlir.dialects.core import ops
+from fxmlir.dialects.core.bindings import ExecutionEngine, ir, passmanager
 
 _LOWERING = (
     "cse,arith-expand,convert-scf-to-cf,convert-vector-to-llvm,"

@@ -6,10 +6,11 @@ from fxmlir.backends.llvm import control, narrow
 from fxmlir.backends.llvm.lanes import Lanes
 from fxmlir.backends.llvm.position import STRIP, Access, Position
 from fxmlir.backends.llvm.workspace import Workspace
-from fxmlir.dialects import expr, kernel, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BF16, F32
-from fxmlir.dialects.kernel import Nest
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BF16, F32
+from fxmlir.dialects.kernel.analysis import Nest
 
 
 class Kept:

@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from fxmlir.dialects import attributes, fx, kernel, ops
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.context import cached
-from fxmlir.dialects.dtypes import BOOL, F32, I32, DType
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import attributes, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.context import cached
+from fxmlir.dialects.core.dtypes import BOOL, F32, I32, DType
 
 Operand: TypeAlias = "Lanes | int | float"
 

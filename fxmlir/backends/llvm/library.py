@@ -7,10 +7,11 @@ from fxmlir.backends.llvm import control, host, workspace
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, lanes_type
 from fxmlir.backends.llvm.position import Position
-from fxmlir.dialects import attributes, expr, ops, program, types
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import F32, I8, I32, I64
-from fxmlir.dialects.expr import Size
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import F32, I8, I32, I64
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.fx import program
 from fxmlir.torch_internals import onednn
 
 _NO_POST_OP = int.from_bytes(b"none", "little")

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise
 from fxmlir.backends.llvm.position import STRIP, Position
-from fxmlir.dialects import expr
-from fxmlir.dialects.dtypes import I64
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.vectors import VectorLoop, Vectors
+from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.dtypes import I64
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.vectors import VectorLoop, Vectors
 
 
 def _counts(nest: Nest) -> dict[str, Size]:

@@ -17,11 +17,13 @@ from fxmlir.backends.llvm.lanes import (
     where,
 )
 from fxmlir.backends.llvm.position import Access, Indices, Position
-from fxmlir.dialects import expr, kernel, vectors
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, I8, I64, DType
-from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.vectors import CACHE_LINE, MOST_INTERLEAVED, TRANSPOSED
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, I8, I64, DType
+from fxmlir.dialects.kernel import vectors
+from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.vectors import CACHE_LINE, MOST_INTERLEAVED, TRANSPOSED
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import math
 from fxmlir import machine
 from fxmlir.backends.interface import e4m3_saturates
 from fxmlir.backends.llvm.lanes import Lanes, apply, make, shuffle, where
-from fxmlir.dialects import dtypes
-from fxmlir.dialects.dtypes import BF16, E4M3, E5M2, F16, F32, I16, I32, DType
+from fxmlir.dialects.core import dtypes
+from fxmlir.dialects.core.dtypes import BF16, E4M3, E5M2, F16, F32, I16, I32, DType
 
 
 def in_memory(dtype: DType) -> DType:

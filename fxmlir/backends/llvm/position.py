@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.control import FirstLanes
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, make
-from fxmlir.dialects import expr, kernel
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, I64, DType
-from fxmlir.dialects.expr import Atom, Size
-from fxmlir.dialects.ranges import Ranges
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, I64, DType
+from fxmlir.dialects.core.expr import Atom, Size
+from fxmlir.dialects.core.ranges import Ranges
 
 STRIP = "<strip>"  # where the current strip starts, under a name that no size can have
 

@@ -12,12 +12,13 @@ from fxmlir.backends.llvm.accumulators import Accumulator, CarryingSum
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, shuffle, where
 from fxmlir.backends.llvm.position import STRIP, Access, Position
 from fxmlir.backends.llvm.workspace import Workspace
-from fxmlir.dialects import attributes, fx, kernel
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import F32
-from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.products import DOT
-from fxmlir.dialects.vectors import Vectors
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import attributes
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import F32
+from fxmlir.dialects.fx.products import DOT
+from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.vectors import Vectors
 
 
 def _larger_magnitude(a: Lanes, b: Lanes) -> Lanes:

@@ -12,8 +12,9 @@ from fxmlir.backends.llvm.instructions import Instructions
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, joined, shuffle, where
 from fxmlir.backends.llvm.position import Position
 from fxmlir.backends.llvm.reductions import Reductions
-from fxmlir.dialects import attributes, fx, kernel
-from fxmlir.dialects.bindings import ir
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import attributes
+from fxmlir.dialects.core.bindings import ir
 
 
 class Scans:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from fxmlir.backends.llvm import control, loops
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant
 from fxmlir.backends.llvm.position import Position
-from fxmlir.dialects import attributes, ops, program
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import I64
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.tables import ROW_SIZE
+from fxmlir.dialects.core import attributes, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import I64
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.fx import program
+from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.tables import ROW_SIZE
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from fxmlir import machine
 from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.lanes import Lanes, apply, by_register, constant, fma, where
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import F32, F64, I16, I32, I64
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import F32, F64, I16, I32, I64
 
 _LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.lanes import constant, make
-from fxmlir.dialects import ops
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, I8, I64, DType
+from fxmlir.dialects.core import ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, I8, I64, DType
 
 ALLOCATOR = "aligned_alloc"
 OUT_OF_MEMORY = -1  # a kernel's status

@@ -20,8 +20,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from fxmlir.backends.executor import symbols
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.locks import ForkSafeLock
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.locks import ForkSafeLock
 from fxmlir.torch_internals import cuda
 
 T = TypeVar("T")

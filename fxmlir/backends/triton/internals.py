@@ -12,8 +12,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fxmlir.dialects.errors import CompileError, describe
-from fxmlir.dialects.locks import ForkSafeLock
+from fxmlir.dialects.core.errors import CompileError, describe
+from fxmlir.dialects.core.locks import ForkSafeLock
 
 # The interpreter patches `triton.language` while it runs, and keeps its position in a global.
 _lock = ForkSafeLock()

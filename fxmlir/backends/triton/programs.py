@@ -13,12 +13,15 @@ from fxmlir.backends.interface import Interface, Launch, NativeLaunch
 from fxmlir.backends.triton import device, driver, emulation, internals, source
 from fxmlir.backends.triton.source import TritonCode
 from fxmlir.backends.triton.tuning import Tuning
-from fxmlir.dialects import attributes, expr, fx, kernel, ops, program
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.context import ir_context
-from fxmlir.dialects.errors import CompileError
-from fxmlir.dialects.target import Target
-from fxmlir.dialects.types import span
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.core.errors import CompileError
+from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.core.types import span
+from fxmlir.dialects.fx import program
+from fxmlir.dialects.kernel import analysis
 
 # Lanes past the end of a tile compute offsets too, so 32-bit indices keep some room.
 _NARROW_LIMIT = 2**31 - 2**24
@@ -39,7 +42,7 @@ class _TritonProgram:
     def __init__(self, function: ir.Operation) -> None:
         self.interface = Interface.read(function)
         self._text = ops.to_text(function, locations=True)
-        nests = kernel.nests(function)
+        nests = analysis.nests(function)
         self.is_tunable = all(nest.style == "flat" for nest in nests)
         self._volumes = [
             volume

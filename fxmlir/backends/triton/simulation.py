@@ -15,7 +15,8 @@ from fxmlir.backends.simulator.faults import FailedAssert
 from fxmlir.backends.triton import driver
 from fxmlir.backends.triton.programs import GpuProgram, Variant
 from fxmlir.dialects import fx, kernel
-from fxmlir.dialects.locks import cached_property
+from fxmlir.dialects.core.locks import cached_property
+from fxmlir.dialects.kernel import analysis
 
 _LEAVE_STREAM_AT_0 = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
 
@@ -48,7 +49,7 @@ class SimulatedProgram(GpuProgram):
         """The positions of the buffers that it stores to at an index from data."""
         found = set()
         with self.function() as function:
-            for nest in kernel.nests(function):
+            for nest in analysis.nests(function):
                 stores = filter(kernel.index_operands, nest.named("kernel.store"))
                 own = {store.operands[0].arg_number for store in stores}
                 found |= own

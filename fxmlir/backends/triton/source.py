@@ -10,14 +10,16 @@ from fxmlir.backends.interface import Interface
 from fxmlir.backends.triton import spelling
 from fxmlir.backends.triton.tuning import Tuning
 from fxmlir.backends.triton.writer import NestWriter
-from fxmlir.dialects import attributes, expr, kernel, ops, program
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import I32, I64
-from fxmlir.dialects.expr import Size
-from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.ranges import Ranges
-from fxmlir.dialects.tables import ROW_SIZE
-from fxmlir.dialects.tiles import Tile
+from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import I32, I64
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ranges import Ranges
+from fxmlir.dialects.fx import program
+from fxmlir.dialects.kernel import analysis
+from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.tables import ROW_SIZE
+from fxmlir.dialects.kernel.tiles import Tile
 
 # Left out of the text that is run, where `device` may be its emulation instead.
 IMPORTS = "import triton.language as tl\n\nfrom fxmlir.backends.triton import device\n"
@@ -145,7 +147,7 @@ def write(
     def body(nest: Nest, tile: Tile) -> list[str]:
         return NestWriter(nest, tile, buffers, by_value, flags).write()
 
-    for number, nests in enumerate(kernel.phases(function)):
+    for number, nests in enumerate(analysis.phases(function)):
         name = program.name_of(function).removesuffix("_gpu") + (
             f"_phase{number}" if number else ""
         )
@@ -166,5 +168,5 @@ def write(
             define(name, arguments, start + _by_halves(firsts, calls))
         warps = max(tiles, key=lambda tile: (bool(tile.inner), tile.warps)).warps
         phases.append(Phase(name, starts[-1], warps))
-    has_checks = any(nest.named("kernel.check") for nest in kernel.nests(function))
+    has_checks = any(nest.named("kernel.check") for nest in analysis.nests(function))
     return TritonCode("\n".join(lines) + "\n", signature, phases, has_checks, overlaps)

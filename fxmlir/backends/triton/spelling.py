@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fxmlir.backends.interface import e4m3_saturates
-from fxmlir.dialects import attributes, expr, fx, kernel
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import (
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import attributes, expr
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import (
     BF16,
     BOOL,
     E4M3,
@@ -23,7 +24,7 @@ from fxmlir.dialects.dtypes import (
     U8,
     DType,
 )
-from fxmlir.dialects.ranges import Ranges
+from fxmlir.dialects.core.ranges import Ranges
 
 # In source, and in a signature. A float8 is held as its bits, since not every GPU has its type.
 TYPES = {

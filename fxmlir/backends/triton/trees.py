@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fxmlir.dialects.tiles import WARP, Dim, Tile
+from fxmlir.dialects.kernel.tiles import WARP, Dim, Tile
 
 _ROW_SPREAD = 1 << 14  # no row that a program holds is longer
 _MOST_GATHERED = 16  # elements, for all the sums of a block together

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from fxmlir.dialects.tiles import WARP, Tile
+from fxmlir.dialects.kernel.tiles import WARP, Tile
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,16 @@ from collections import ChainMap, Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from fxmlir.backends.triton import division, spelling, trees
-from fxmlir.dialects import attributes, expr, fx, kernel, ops, sources, stages
-from fxmlir.dialects.bindings import ir
-from fxmlir.dialects.dtypes import BOOL, F32, I32, I64
-from fxmlir.dialects.expr import Atom, Size
-from fxmlir.dialects.kernel import Nest
-from fxmlir.dialects.stages import Loop, Stage
-from fxmlir.dialects.tiles import WARP, Dim, Tile
+from fxmlir.dialects import fx, kernel
+from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL, F32, I32, I64
+from fxmlir.dialects.core.expr import Atom, Size
+from fxmlir.dialects.fx import sources
+from fxmlir.dialects.kernel import stages
+from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.stages import Loop, Stage
+from fxmlir.dialects.kernel.tiles import WARP, Dim, Tile
 
 
 class NestWriter:

@@ -18,8 +18,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals
-from fxmlir.dialects.context import ir_context
-from fxmlir.dialects.errors import Unsupported
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.core.errors import Unsupported
 from fxmlir.frontend import autocast, inference
 from fxmlir.pipeline import registry
 from fxmlir.pipeline.patterns import matching, splicing, tracing

@@ -9,9 +9,9 @@ import torch
 from torch.fx import Graph, Node
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import types
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.ops import require
+from fxmlir.dialects.core import types
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.ops import require
 from fxmlir.frontend import effects
 from fxmlir.pipeline.patterns.tracing import Trace, inputs_of, results_of
 from fxmlir.torch_internals import OpOverload

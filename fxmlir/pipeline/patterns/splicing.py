@@ -10,10 +10,11 @@ from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
 from fxmlir.diagnosis import verify
-from fxmlir.dialects import errors, sources
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.ops import require
-from fxmlir.dialects.program import Settings
+from fxmlir.dialects.core import errors
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import sources
+from fxmlir.dialects.fx.program import Settings
 from fxmlir.frontend import effects, importer
 from fxmlir.pipeline.patterns import matching
 from fxmlir.pipeline.patterns.matching import Match

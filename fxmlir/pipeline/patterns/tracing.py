@@ -8,9 +8,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects import errors, program, types
-from fxmlir.dialects.errors import Unsupported
-from fxmlir.dialects.ops import require
+from fxmlir.dialects.core import errors, types
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import program
 from fxmlir.frontend import effects
 from fxmlir.torch_internals import OpOverload
 

@@ -1,0 +1,1 @@
+"""What all dialects share: the bindings, integer expressions, types, attributes and targets."""

@@ -1,0 +1,290 @@
+"""The `kernel` dialect: the only form that a back end sees.
+
+A scheduled kernel is a function on buffers whose body is a list of `kernel.nest` ops. Nests of one
+`phase` are independent and share a launch. A nest names its axes, of which the first `parallel`
+are spread over threads. Its body is straight-line scalar code in `arith` and `math`, in which each
+value varies along the axes that its loads mention, and `kernel.reduce` removes some.
+
+An expression in an attribute may name its nest's axes, its function's symbols, and its own op's
+index operands `g0`, `g1`, ... No name may be two of those. Each entry of a `when` list is an
+expression that must be at least 0.
+
+`schedule` writes down how to run each nest, so that a back end has nothing to choose. For a CPU
+that is `vectors`: its strips, lanes, tails and pairing. For a GPU it is `tile`. A sum with
+`carry_every` sets its total aside after so many terms. A value with `kernel.kept_by` is stored by
+that outermost loop of its row and loaded by later ones. One that is `kernel.hoisted` is computed
+for a whole strip of lanes, ahead of the loops that it does not vary in. An access with `prefetch`
+asks for memory so many bytes ahead. A store with `traffic` goes past the caches if so many bytes
+would not fit in them. A `kernel.product` stands among the nests, in a phase of its own.
+
+A nest with a `table` runs once for each of its rows, with that row's buffers and size. One that
+loads and stores a buffer at an index from data is *sequential*: it takes its inner axes in order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.bindings import ext, ir
+from fxmlir.dialects.core.dtypes import F32, DType
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.ranges import Ranges
+from fxmlir.dialects.core.target import PROCESSORS
+from fxmlir.dialects.fx import products, program, traits
+from fxmlir.dialects.kernel.tables import ROW_SIZE, Table
+from fxmlir.dialects.kernel.tiles import Tile
+from fxmlir.dialects.kernel.vectors import Vectors
+
+SCHEDULED = "kernel.target"  # on a function in kernel form: `cpu` or `gpu`
+ROLES = "kernel.roles"  # one for each argument
+ROLE_NAMES = ("in", "inout", "out", "scratch", "value")  # a `value` is an input passed by value
+REQUIRES = "kernel.requires"  # for each entry, one of its expressions must be at least 0
+# Pairs of positions: of a result, and of an input in whose memory it may lie, if nothing else does.
+OVERWRITES = "kernel.overwrites"
+SUITS = "kernel.suits"  # expressions that are at least 0 at the sizes that its styles are good for
+
+CARRY_EVERY = "carry_every"
+KEPT_BY = "kernel.kept_by"
+HOISTED = "kernel.hoisted"
+PREFETCH = "prefetch"
+TRAFFIC = "traffic"
+LIBRARIES = ("blas", "onednn")
+
+# How a nest maps to hardware. `flat` has no inner axes; `tiled` neither, but its last two axes are
+# each contiguous for some operand. `rows` and `columns` put vector lanes along the innermost inner
+# axis and along the last parallel axis, and `scalar` has none.
+STYLES = ("flat", "tiled", "rows", "columns", "scalar")
+
+# The numbering of `arith.cmpf` and `arith.cmpi`. On floats, only `ne` holds for a NaN.
+FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
+INT_PREDICATES = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5}
+
+_BEFORE_INDICES = {"kernel.load": 1, "kernel.store": 2, "kernel.index": 0, "kernel.when": 0}
+_AXIS = re.compile(r"[a-z][0-9]*")
+
+Decide = Callable[[ir.Operation], list[Size] | None]  # gives an op's `open_conditions`
+
+
+class Dialect(ext.Dialect, name="kernel"):  # type: ignore[misc, call-arg]
+    pass
+
+
+def offset(op: ir.Operation) -> Size:
+    """The expression of a load, a store or a `kernel.index`."""
+    return expr.parse(attributes.decode(op.attributes["at"]))
+
+
+def conditions(op: ir.Operation) -> list[Size]:
+    return [expr.parse(text) for text in attributes.get(op, "when", ())]
+
+
+def open_conditions(found: Sequence[Size], ranges: Ranges) -> list[Size] | None:
+    """Those that the ranges do not prove, or None if one is sure to fail."""
+    if any(ranges.nonnegative(-1 - condition) for condition in found):
+        return None
+    return [condition for condition in found if not ranges.nonnegative(condition)]
+
+
+def index_operands(op: ir.Operation) -> dict[str, ir.Value]:
+    fixed = _BEFORE_INDICES.get(op.name)
+    return {} if fixed is None else {f"g{i}": v for i, v in enumerate(list(op.operands)[fixed:])}
+
+
+def expressions(op: ir.Operation) -> list[Size]:
+    if not op.name.startswith("kernel."):
+        return []
+    return ([offset(op)] if "at" in op.attributes else []) + conditions(op)
+
+
+def prefetch_distance(op: ir.Operation) -> Size:
+    return expr.parse(attributes.get(op, PREFETCH, 0))
+
+
+def traffic(op: ir.Operation) -> Size:
+    return expr.parse(attributes.get(op, TRAFFIC, 0))
+
+
+def scalar_operands(op: ir.Operation) -> list[ir.Value]:
+    return list(op.operands)[op.name in ("kernel.load", "kernel.store") :]
+
+
+def dtype_moved(op: ir.Operation) -> DType:
+    """Of what an op stores, or else of its result."""
+    value = op.operands[1] if op.name == "kernel.store" else op.result
+    return attributes.dtype_of(value.type)
+
+
+def _symbols_around(nest: ir.Operation) -> Collection[str]:
+    symbols: Collection[str] = attributes.get(nest.parent, program.KERNEL, {}).get("symbols", ())
+    return (*symbols, ROW_SIZE) if "table" in nest.attributes else symbols
+
+
+def _nest_around(op: ir.Operation) -> ir.Operation:
+    require(op.parent.name == "kernel.nest", "must be in a kernel.nest")
+    return op.parent
+
+
+def _require_in_scope(found: Iterable[Size], *scopes: Collection[str]) -> None:
+    if unknown := expr.symbols_of(found).difference(*scopes):
+        raise Unsupported(f"names {min(unknown)!r:.80}, which is no axis, size or operand in scope")
+
+
+def _verify_scope(op: ir.Operation) -> None:
+    nest, operands = _nest_around(op), index_operands(op)
+    axes, symbols = attributes.get(nest, "axes"), _symbols_around(nest)
+    for name in operands:
+        require(name not in axes and name not in symbols, f"has an operand that hides {name}")
+    _require_in_scope([*expressions(op), prefetch_distance(op)], axes, symbols, operands)
+    _require_in_scope([traffic(op)], symbols)
+
+
+def _verify_nest(op: ir.Operation) -> None:
+    """Loops over `axes` of `extents`, the first `parallel` of them on many threads."""
+    attrs = attributes.get_all(op)
+    require(len(attrs["axes"]) == len(attrs["extents"]), "needs an extent for each axis")
+    require(all(map(_AXIS.fullmatch, attrs["axes"])), "needs axes with names like i0")
+    require(0 <= attrs["parallel"] <= len(attrs["axes"]), "has more parallel axes than axes")
+    require(attrs["style"] in STYLES, f"needs a style among {STYLES}")
+    require(attrs["phase"] >= 0, "needs a phase of 0 or more")
+    extents = dict(zip(attrs["axes"], map(expr.parse, attrs["extents"]), strict=True))
+    require(len(extents) == len(attrs["axes"]), "names an axis twice")
+    parallel, inner = attrs["axes"][: attrs["parallel"]], attrs["axes"][attrs["parallel"] :]
+    symbols, names = _symbols_around(op), list(extents)
+    _require_in_scope((extents[axis] for axis in parallel), symbols)
+    _require_in_scope((extents[axis] for axis in inner), symbols, parallel)
+    if "table" in attrs:
+        table = Table.read(attrs["table"])
+        table.verify(list(map(types.tensor_of, ops.body(op.parent).arguments)))
+        _require_in_scope(table.sizes, set(symbols) - {ROW_SIZE})
+    if "vectors" in attrs:
+        vectors = Vectors.read(attrs["vectors"])
+        in_strips = bool(parallel) and attrs["style"] not in ("rows", "scalar")
+        uses_mask = bool(inner) or any(x.name == "kernel.check" for x in ops.children(op))
+        vectors.verify(extents, in_strips=in_strips, only_stores=not uses_mask)
+        _require_in_scope(vectors.bounds, symbols, parallel)
+    if "tile" in attrs:
+        tile = Tile.read(attrs["tile"], extents)
+        tile.verify(parallel, inner)
+        names += [dim.name for dim in tile.grid]
+    for name in names:
+        require(name not in symbols, f"has an axis {name}, which is also the name of a size")
+    for name in dict.fromkeys(child.operation.name for child in ops.body(op).operations):
+        is_scalar = traits.of(name).kind is not traits.Kind.STRUCTURE and not name.startswith("fx.")
+        require(is_scalar, f"cannot hold '{name}'")
+
+
+def _verify_addressed(op: ir.Operation) -> None:
+    """Loads, stores or yields the index `at`. Where `when` fails, no memory is touched."""
+    require("at" in op.attributes, "needs the attribute 'at'")
+    ahead = prefetch_distance(op)
+    require(not isinstance(ahead, int) or ahead >= 0, "cannot prefetch behind itself")
+    _verify_scope(op)
+
+
+def _verify_reduce(op: ir.Operation) -> None:
+    """Folds its operand over `axes`, by `kind`. With `dot`, it sums products unrounded."""
+    attrs = attributes.get_all(op)
+    require(attrs["kind"] in fx.REDUCTIONS, f"needs a kind among {tuple(fx.REDUCTIONS)}")
+    require(attrs["axes"], "needs an axis")
+    require(op.result.type == op.operands[0].type, "must keep its operand's type")
+    if (run := attrs.get(CARRY_EVERY)) is not None:
+        is_float32_sum = attrs["kind"] == "sum" and dtype_moved(op) is F32
+        require(is_float32_sum, "can carry only a sum of float32")
+        require(run > 0 and run.bit_count() == 1, "needs to carry after a power of two of terms")
+    if products.DOT in attrs:
+        require(attrs[products.DOT] in products.DOTS, f"needs a dot among {products.DOTS}")
+        term = ops.producer(op.operands[0])
+        multiplies = term is not None and term.name in ("arith.mulf", "arith.muli")
+        require(multiplies and attrs["kind"] == "sum", "is a dot, so it needs a sum of products")
+    _require_inner(op, (*attrs["axes"], *attrs.get("within", ())))
+
+
+def _require_inner(op: ir.Operation, axes: Iterable[str]) -> None:
+    nest = _nest_around(op)
+    inner = attributes.get(nest, "axes")[attributes.get(nest, "parallel") :]
+    for axis in axes:
+        require(axis in inner, f"names {axis!r:.80}, which is not an inner axis of its nest")
+
+
+def _verify_scan(op: ir.Operation) -> None:
+    """Folds its operand so far along `axis`, which is the innermost loop of all that use it."""
+    require(attributes.get(op, "kind") in fx.SCANS, f"needs a kind among {fx.SCANS}")
+    require(op.result.type == op.operands[0].type, "must keep its operand's type")
+    _require_inner(op, [attributes.get(op, "axis")])
+
+
+def _verify_guard(op: ir.Operation) -> None:
+    """Skips a step of a sequential nest where its operand, which is one for all lanes, is false."""
+    _nest_around(op)
+
+
+def _verify_check(op: ir.Operation) -> None:
+    """Makes the call fail with `error` where its operand is false."""
+    require(attributes.get(op, "error") in fx.ERRORS, f"needs an error among {fx.ERRORS}")
+
+
+def _verify_when(op: ir.Operation) -> None:
+    """Whether every expression of `when` is at least 0."""
+    require(conditions(op), "needs a condition")
+    _verify_scope(op)
+
+
+def _verify_product(op: ir.Operation) -> None:
+    """Has a `library` multiply two matrices into a third, which is contiguous.
+
+    `sizes` are the rows, columns and depth. `left` and `right` are each an offset, and the strides
+    of its rows or columns and of its depth.
+    """
+    attrs = attributes.get_all(op)
+    require(op.parent.name == "func.func", "must stand directly in a function")
+    require(attrs["library"] in LIBRARIES, f"needs a library among {LIBRARIES}")
+    require(attrs["phase"] >= 0, "needs a phase of 0 or more")
+    for key in ("sizes", "left", "right"):
+        require(len(attrs[key]) == 3, f"needs three sizes for '{key}'")
+        _require_in_scope(map(expr.parse, attrs[key]), _symbols_around(op))
+
+
+def verify_function(function: ir.Operation) -> None:
+    """Checks a function's own attributes, which MLIR's verifier does not show to a dialect."""
+    attrs, arguments = attributes.get_all(function), list(ops.body(function).arguments)
+    require(attrs[SCHEDULED] in PROCESSORS, f"needs a '{SCHEDULED}' among {PROCESSORS}")
+    roles = attrs.get(ROLES, ())
+    require(len(roles) == len(arguments), "needs a role for each argument")
+    for argument, role in zip(arguments, roles, strict=True):
+        require(role in ROLE_NAMES, f"needs roles among {ROLE_NAMES}")
+        is_stored_to = any(user.name == "kernel.store" for user in ops.users(argument))
+        require(not is_stored_to or role not in ("in", "value"), "stores to an input")
+    pairs = itertools.product(range(roles.count("out")), range(len(roles)))
+    are_pairs = set(attrs.get(OVERWRITES, ())) <= set(pairs)
+    require(are_pairs, f"needs pairs of a result and an argument for '{OVERWRITES}'")
+    texts = [*itertools.chain(*attrs.get(REQUIRES, ())), *attrs.get(SUITS, ())]
+    _require_in_scope(map(expr.parse, texts), attrs[program.KERNEL]["symbols"])
+
+
+_NO_TERMINATOR = (ir.NoTerminatorTrait,)
+ops.define(Dialect, "nest", 0, _verify_nest, traits=_NO_TERMINATOR, result=False, region=True)
+# No step of a nest reads a buffer after it writes it, so loads are pure.
+ops.define(Dialect, "load", 1, _verify_addressed, variadic=True)
+ops.define(Dialect, "store", 2, _verify_addressed, traits=(), variadic=True, result=False)
+ops.define(Dialect, "index", 0, _verify_addressed, variadic=True)
+ops.define(Dialect, "when", 0, _verify_when, variadic=True)
+ops.define(Dialect, "reduce", 1, _verify_reduce)
+ops.define(Dialect, "scan", 1, _verify_scan)
+ops.define(Dialect, "guard", 1, _verify_guard, traits=(), result=False)
+ops.define(Dialect, "product", 3, _verify_product, traits=(), result=False)
+ops.define(Dialect, "check", 1, _verify_check, traits=(), result=False)
+
+
+def create_nest(extents: dict[str, Size], parallel: int, style: str, phase: int) -> ir.Operation:
+    attrs = {"axes": list(extents), "extents": list(extents.values())}
+    op = ops.create("kernel.nest", attrs=attrs, regions=1)
+    for name, value in {"parallel": parallel, "style": style, "phase": phase}.items():
+        attributes.put(op, name, value)
+    op.regions[0].blocks.append()
+    return op

@@ -1,0 +1,226 @@
+"""Kernels as ops in `torch.ops.fxmlir`. Each is registered once in a process.
+
+A kernel's name is a hash of its IR, so two kernels of one name compute the same. Profilers show its
+label too, which says what it computes.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxmlir import targets, torch_internals, torch_types
+from fxmlir.backends.interface import Program
+from fxmlir.dialects import kernel as kernel_form
+from fxmlir.dialects.core import ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.fx import calls, names, sources
+from fxmlir.passes.fuse.outline import kernel_name
+from fxmlir.runtime.kernel.calls import CallSite
+from fxmlir.runtime.kernel.signature import Signature
+
+CODE = "fxmlir_code"  # in a module's `meta`: that of the kernels that it calls
+
+_library = torch.library.Library("fxmlir", "FRAGMENT")
+_kernels: dict[str, Kernel] = {}
+_kept_for_good: list[Code] = []
+
+
+class _NoBackward(torch.autograd.Function):
+    """Lets a kernel run with grad enabled, and stops a backward pass from skipping it silently."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, options: dict[str, Any], *args: Any) -> Any:
+        with torch_internals.below_autograd():
+            results = torch_internals.tree_leaves(kernel.call(*args, **options))
+        written = [args[position] for position in sorted(kernel.signature.written)]
+        ctx.mark_dirty(*written)
+        return (*(result for result in results if result is not None), *written)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise RuntimeError(
+            "a module from fxmlir.fuse or fxmlir.compile is for inference, and its kernels have no "
+            'backward. To train, use torch.compile(module, backend="fxmlir").'
+        )
+
+
+class Code:
+    """A kernel's compiled programs. The modules that call it hold this, and the kernel does not."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self._programs: dict[tuple[Target, frozenset[int]], list[Program]] = {}
+        self.shared_site = functools.cache(self.site)
+
+    def program(
+        self,
+        target: Target,
+        contiguous: frozenset[int],
+        examples: Mapping[str, int],
+        overwrites: Collection[tuple[int, int]] = (),
+    ) -> Program:
+        """One that suits these values of its symbols. It is built if none of those so far does.
+
+        A plan that relies on `overwrites` gets the program that promised them, if this does not.
+        """
+        built = self._programs.setdefault((target, contiguous), [])
+        found = next((p for p in built if p.interface.suits(examples)), None)
+        if found is None:
+            built.append(found := targets.build(self._text(target), target, contiguous, examples))
+        needed = set(overwrites)
+        found = next((p for p in (found, *built) if needed <= set(p.interface.overwrites)), None)
+        if found is None:
+            built.append(found := targets.build(self._text(target), target, contiguous))
+        return found
+
+    def _text(self, target: Target) -> str:
+        """A GPU's profilers show the function's name, so there it starts with its main ops."""
+        kernel = self.kernel
+        name = kernel.signature.name
+        main_ops = kernel.label.rpartition("_")[0]
+        if target.processor == "gpu":
+            return kernel.text.replace(f"@{name}(", f"@{main_ops}_{name}(")
+        return kernel.text
+
+    def first_program(self, target: Target) -> Program | None:
+        return next(iter(self._programs.get((target, frozenset()), ())), None)
+
+    def site(self, detour: Callable[..., Any] | None, **options: Any) -> CallSite:
+        bound = detour and functools.partial(detour, **options)
+        return CallSite(self.kernel.signature, self.program, bound, **options)
+
+    def __deepcopy__(self, memo: Any) -> Code:
+        return self
+
+
+class Kernel:
+    op: torch_internals.OpOverload  # absent until `define_op` has finished
+    label: str  # of the latest graph that has it
+
+    def __init__(self, function: ir.Operation) -> None:
+        self.signature = signature = Signature.read(function)
+        read = len(signature.inputs) - len(signature.written)
+        are_last = not signature.takes_lists or min(signature.written, default=read) == read
+        ops.require(are_last, "calls a kernel of many tensors that does not write its last ones")
+        self.text = ops.to_text(function, locations=True)
+        self._code: Callable[[], Code | None] = lambda: None
+        self._overwrites: dict[Target, tuple[tuple[int, int], ...]] = {}
+
+    def code(self) -> Code:
+        """It is freed with its last holder."""
+        if (code := self._code()) is None:
+            code = Code(self)
+            self._code = weakref.ref(code)
+        return code
+
+    def _shared_site(self, detour: Callable[..., Any] | None, **options: Any) -> CallSite:
+        """For its op. If no module holds the code, as for a retraced graph, it stays for good."""
+        if (code := self._code()) is None:
+            code = self.code()
+            _kept_for_good.append(code)
+        return code.shared_site(detour, **options)
+
+    def define_op(self) -> None:
+        """After an interrupt at any point, another call finishes the job."""
+        name = self.signature.name
+        if not hasattr(torch.ops.fxmlir, name):
+            _library.define(self.signature.schema, tags=[torch.Tag.pt2_compliant_tag])
+        implementations: dict[str, Callable[..., Any]] = {
+            "CompositeExplicitAutograd": self._run,
+            "Autograd": self._run_at_autograd,
+            "Negative": torch.library.fallthrough_kernel,  # `CallSite` resolves it
+        }
+        for key, function in implementations.items():
+            if not torch_internals.has_kernel(f"fxmlir::{name}", key):
+                _library.impl(name, function, key)
+        torch_internals.register_fake(_library, name, self._fake)
+        self.op = getattr(torch.ops.fxmlir, name).default
+
+    def overwrites(self, target: Target) -> tuple[tuple[int, int], ...]:
+        """As `kernel.OVERWRITES`. It compiles nothing."""
+        if target not in self._overwrites:
+            built = self.code().first_program(target)
+            interface = built.interface if built else targets.interface(self.text, target)
+            self._overwrites[target] = interface.overwrites
+        return self._overwrites[target]
+
+    def call(self, *args: Any, **options: Any) -> Any:
+        """Its op, on its function's arguments."""
+        return self.op(*self.signature.grouped(args), **options)
+
+    def direct_site(self, **options: Any) -> CallSite:
+        """A way to call it that skips the dispatcher wherever that changes nothing."""
+        return self.code().site(self.call, **options)
+
+    def _run(self, *args: Any, **options: Any) -> Any:
+        if self.signature.device_source is None and options["device"].type == "meta":
+            return self._fake(*args, **options)
+        return self._labelled(self._shared_site(None, **options).run, self.signature.flat(args))
+
+    def _run_at_autograd(self, *args: Any, **options: Any) -> Any:
+        site = self._shared_site(self._redispatch, **options)
+        return self._labelled(
+            site.miss if torch_internals.has_tangents() else site.run, self.signature.flat(args)
+        )
+
+    def _labelled(self, run: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if not torch_internals.is_profiling() or torch_internals.is_intercepted():
+            return run(*args)
+        with torch.profiler.record_function(self.label):
+            return run(*args)
+
+    def _redispatch(self, *args: Any, **options: Any) -> Any:
+        tensors = args[: len(self.signature.inputs)]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            results = _NoBackward.apply(self, options, *args)
+            return self.signature.pack(results[: len(self.signature.outputs)])
+        with torch_internals.below_autograd():
+            return self.call(*args, **options)
+
+    def _fake(self, *args: Any, device: torch.device | None = None, **_: Any) -> Any:
+        given, source = calls.flat(args), self.signature.device_source
+        sizes = self.signature.symbols(given)
+        device = device if source is None else given[source].device
+        return self.signature.pack(
+            [torch_types.empty(t, sizes, device) for t in self.signature.outputs]
+        )
+
+
+def register(function: ir.Operation) -> Kernel:
+    """The kernel with this IR. Whatever the function was called, it gets that kernel's name."""
+    name = kernel_name(function)
+    if name not in _kernels:
+        # Kernel form has raw offsets and any op, and nothing checks that these are safe to run.
+        ops.require(
+            kernel_form.SCHEDULED not in function.attributes,
+            "calls a function in kernel form, and not the kernel that it was scheduled from",
+        )
+        names.check_kernel(function)
+        _kernels[name] = Kernel(function)
+    _kernels[name].label = sources.kernel_labels([function])[name]
+    if not hasattr(_kernels[name], "op"):
+        _kernels[name].define_op()
+    return _kernels[name]
+
+
+def named(name: str) -> Kernel:
+    return _kernels[name]
+
+
+def behind(target: Any) -> Kernel | None:
+    """The kernel that a node's target is, if it is one."""
+    ours = isinstance(target, torch_internals.OpOverload) and target.namespace == "fxmlir"
+    return _kernels.get(str(target).split(".")[1]) if ours else None
+
+
+def called_by(root: GraphModule) -> list[Kernel]:
+    graphs = (part.graph for part in root.modules() if isinstance(part, GraphModule))
+    called = {behind(node.target): None for graph in graphs for node in graph.nodes}
+    return [kernel for kernel in called if kernel is not None]

@@ -1,0 +1,1 @@
+"""The modules that users call, and what each call checks."""

@@ -1,0 +1,1 @@
+"""Running a plan: its native calls, and the Python between and behind them."""

@@ -1,0 +1,490 @@
+"""The executor's program for a `plan.run`.
+
+Whatever depends on the sizes of a call, or on its device, is a key in the program's frame, which
+`binding` looks up. Each instruction belongs to a step, from which Python can take over if it fails.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections import Counter
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.fx import Node
+
+from fxmlir.backends.executor import arguments, symbols
+from fxmlir.backends.executor.arguments import Argument, Packed, Present
+from fxmlir.backends.executor.program import OPERANDS, THREAD, Cell, Program
+from fxmlir.dialects import plan
+from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core.attributes import OperandRef
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import U8, DType
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.types import SymInt, Tensor
+from fxmlir.dialects.fx import calls, native, views
+from fxmlir.passes.plan import libraries
+
+# Symbols that a binding adds to those of the graph. They are in bytes.
+ARENA_SIZE, SCRATCH_OFFSET = "arena0", "scratch0"
+ARENA = Tensor((expr.symbol(ARENA_SIZE),), U8)
+
+
+def slot_offset(slot: int) -> str:
+    return f"slot{slot}"
+
+
+class Key(enum.Enum):
+    DEVICE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Function:
+    """A routine or a C function. `{device}` in its name stands for the device's type."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class AddressGetter:
+    """Torch's function for an operand's address. `writes` takes a writable one for a write."""
+
+    operand: int | None  # its position, or None for an op's result
+
+
+@dataclass(frozen=True)
+class Allocator:
+    type: Tensor
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """All that a launch depends on, which is the same in each layer of a model."""
+
+    kernel: str
+    options: tuple[tuple[str, Any], ...]
+    arguments: tuple[Tensor | SymInt, ...]
+    results: tuple[Tensor, ...]
+    overwrites: tuple[tuple[int, int], ...]  # as the plan takes it to allow
+
+
+@dataclass(eq=False)
+class Block:
+    """The memory of a tensor that is no view: an operand, a result of a step, or the arena."""
+
+    type: Tensor
+    handle: Cell
+    address: Cell
+    operand: int | None = None  # its position, if it is one
+    is_owned: bool = True  # whether the handle is the program's, or lies in a Python object
+
+
+@dataclass(frozen=True)
+class Place:
+    """A tensor, as part of a block."""
+
+    block: Block
+    type: Tensor
+    offset: Size = 0  # in bytes
+
+    @property
+    def is_whole(self) -> bool:
+        return self.offset == 0 and self.type == self.block.type
+
+
+@dataclass
+class Value:
+    """A value of the plan, which Python needs if it takes over after step `born`, up to `freed`."""
+
+    name: str
+    place: Place | SymInt
+    born: int
+    freed: int | None = None
+
+
+@dataclass
+class Assembly:
+    program: Program = field(default_factory=Program)
+    steps: list[int] = field(default_factory=list)  # for each instruction, the first to run again
+    functions: list[str] = field(default_factory=list)  # for each instruction
+    values: list[Value] = field(default_factory=list)
+    integers: list[Size] = field(default_factory=list)  # the run's operands that are
+    integer_results: list[Size] = field(default_factory=list)
+    conditions: list[Size] = field(default_factory=list)
+    slots: list[list[Size]] = field(default_factory=list)
+    allocations: Counter[Tensor] = field(default_factory=Counter)
+    library_nodes: list[Node] = field(default_factory=list)  # which allocate for themselves
+    random_nodes: list[Node] = field(default_factory=list)
+    kernels: dict[KernelCall, None] = field(default_factory=dict)
+    packed: dict[Packed, None] = field(default_factory=dict)  # each of one of the run's operands
+    uses_onednn: bool = False
+    product_dtypes: set[DType] = field(default_factory=set)
+    written: set[int] = field(default_factory=set)  # the positions of such tensor operands
+    written_by_kernels: set[int] = field(default_factory=set)
+
+
+_reach = functools.lru_cache(maxsize=1 << 12)(plan.reach)
+
+
+def _exactly_strided(steps: Sequence[ir.Operation]) -> Iterator[ir.Value]:
+    """The values whose strides choose eager's way to multiply, even in dimensions of size 1."""
+    for step in steps:
+        folds = step.name == "plan.product" and plan.callee(step) in (plan.LINEAR, plan.MATMUL)
+        if folds and len(step.operands) == 2 and step.operands[0].type.rank > 2:
+            value = step.operands[0]
+            while view := ops.producer(value, "plan.view"):
+                if views.VIEWS[plan.callee(view)].kind is views.Kind.RESHAPE:
+                    break
+                value = view.operands[0]
+            yield value
+
+
+class _Assembler:
+    def __init__(
+        self, run: ir.Operation, nodes: Mapping[str, Node], names: Mapping[ir.Value, str]
+    ) -> None:
+        self.nodes, self.names, self.steps = nodes, names, ops.children(run)
+        self.out = Assembly(conditions=plan.conditions(run), slots=plan.slot_sizes(run))
+        self.program, self.step = self.out.program, 0
+        self.values: dict[ir.Value, Value] = {}
+        self.views = Counter[Block]()  # how many values that are not yet freed lie in each
+        self.origins: dict[ir.Value, frozenset[Block]] = {}  # the blocks whose memory it may share
+        self.exact = set(_exactly_strided(self.steps))
+        results = [v for v in self.steps[-1].operands if not isinstance(types.type_of(v), SymInt)]
+        self.results = {value: self.program.handles() for value in results}
+        self.program.results = len(results)
+        self.temporaries = [self.program.handles() for _ in range(4)]  # for a product's tensors
+        self.item = self.program.variables()  # of a list
+        self.array = functools.cache(self.program.variables)  # one of each length will do
+        self.arena = Block(ARENA, self.program.handles(), self.program.variables())
+
+    def emit(self, function: str, *arguments: Hashable) -> None:
+        self.program.emit(Function(function), *arguments)
+        self.out.steps.append(self.step)
+        self.out.functions.append(function)
+
+    def define(self, value: ir.Value, place: Place | SymInt, born: int) -> None:
+        self.values[value] = Value(self.names[value], place, born)
+        if isinstance(place, Place):
+            self.views[place.block] += 1
+            self.origins[value] = frozenset({place.block})
+
+    def place(self, value: ir.Value) -> Place:
+        place = self.values[value].place
+        assert isinstance(place, Place)
+        return place
+
+    def description(self, type_: Tensor, *, is_exact: bool = False) -> Cell:
+        facts = (symbols.code("dtype", type_.dtype.name), len(type_.shape), type_.dtype.bytes)
+        words = (*facts, _reach(type_), int(is_exact), *type_.shape, *type_.strides)
+        return self.program.constants(words).address
+
+    def check(self, value: ir.Value, block: Block) -> None:
+        described = self.description(block.type, is_exact=value in self.exact)
+        getter = AddressGetter(block.operand)
+        self.emit("check", block.handle, block.address.address, described, Key.DEVICE, getter)
+
+    def allocate(self, block: Block) -> None:
+        self.out.allocations[block.type] += 1
+        places = block.handle.address, block.address.address
+        self.emit(
+            "allocate", *places, self.description(block.type), Key.DEVICE, Allocator(block.type)
+        )
+
+    def new_block(self, value: ir.Value, type_: Tensor) -> Block:
+        handle = self.results.get(value) or self.program.handles()
+        return Block(type_, handle, self.program.variables())
+
+    def make_handle(self, place: Place, target: Cell) -> None:
+        """A new one, which whoever gets it must release."""
+        if place.is_whole:
+            self.emit("aoti_torch_new_tensor_handle", place.block.handle, target.address)
+        else:
+            self.make_view(place, target)
+
+    def make_view(self, place: Place, target: Cell) -> None:
+        """Likewise, to a new tensor."""
+        block, type_ = place.block, place.type
+        sizes, strides = (self.program.constants(x).address for x in (type_.shape, type_.strides))
+        layout = len(type_.shape), sizes, strides
+        if block is self.arena:
+            start = block.handle, place.offset, symbols.code("dtype", type_.dtype.name)
+            self.emit("aoti_torch__alloc_from_pool", *start, *layout, target.address)
+        else:
+            offset = expr.floordiv(place.offset, type_.dtype.bytes)
+            self.emit(
+                "aoti_torch__reinterpret_tensor", block.handle, *layout, offset, target.address
+            )
+
+    def enter(self, operands: Sequence[ir.Value], given_up: Container[ir.Value]) -> None:
+        """Checks the operands, and takes handles of its own where a borrowed one will not do.
+
+        Torch takes the GIL whenever a tensor's count of handles goes between 1 and 2.
+        """
+        dispatched = {v for s in self.steps if s.name == "plan.library" for v in s.operands}
+        taken = []
+        for position, value in enumerate(operands):
+            if isinstance(type_ := types.type_of(value), SymInt):
+                self.out.integers.append(type_.value)
+                self.define(value, type_, born=-1)
+                continue
+            cells = self.program.variables(), self.program.variables()
+            block = Block(types.tensor_of(value), *cells, operand=position, is_owned=False)
+            self.define(value, Place(block, block.type), born=-1)
+            self.emit("borrow", block.handle.address, OPERANDS, position)
+            self.check(value, block)
+            taken += [(value, block)] * (value in dispatched or value in given_up)
+        for value, block in taken:
+            self.make_handle(self.place(value), handle := self.program.handles())
+            block.handle, block.is_owned = handle, True
+            if value in given_up:
+                self.emit("drop", OPERANDS, block.operand)
+            else:
+                self.views[block] += 1  # it is released at the end, with the GIL
+        self.emit("release_gil", THREAD.address)
+
+    def give_memory(self, step: ir.Operation) -> list[Place]:
+        for result, slot in zip(step.results, plan.slots_of(step), strict=True):
+            type_ = types.tensor_of(result)
+            if slot is None:
+                self.allocate(block := self.new_block(result, type_))
+                place = Place(block, type_)
+            else:
+                place = Place(self.arena, type_, expr.symbol(slot_offset(slot)))
+            self.define(result, place, self.step)
+            self.origins[result] -= {self.arena}
+        return list(map(self.place, step.results))
+
+    def operands_behind(self, values: Sequence[ir.Value]) -> set[int]:
+        blocks = (block for value in values for block in self.origins[value])
+        return {block.operand for block in blocks if block.operand is not None}
+
+    def addresses_of(self, places: Sequence[Place]) -> Cell:
+        addresses = self.array(len(places))
+        for at, place in enumerate(places):
+            self.emit("add", (addresses + at).address, place.block.address, place.offset)
+        return addresses
+
+    def keep_apart(self, places: Sequence[Place], written: Container[int], addresses: Cell) -> None:
+        reaches = (_reach(p.type) * (-1 if at in written else 1) for at, p in enumerate(places))
+        listed = self.program.constants(tuple(reaches)).address
+        self.emit("apart", addresses.address, listed, len(places), Function("by_start"))
+
+    def apart(self, step: ir.Operation) -> None:
+        places = list(map(self.place, step.operands))
+        written = range(len(attributes.get(step, "written")))
+        self.keep_apart(places, written, self.addresses_of(places))
+
+    def launch(self, step: ir.Operation) -> None:
+        node, given = self.nodes[native.node_of(step)], iter(map(types.type_of, step.operands))
+        args = calls.flat(node.args)
+        declared: Any = [next(given) if isinstance(x, Node) else SymInt(x) for x in args]
+        tensors = [v for v in step.operands if isinstance(types.type_of(v), Tensor)]
+        results = self.give_memory(step)
+        places = [*map(self.place, tensors), *results]
+        addresses, written = self.addresses_of(places), native.written(step)
+        self.out.written_by_kernels |= self.operands_behind(written)
+        if written:
+            self.keep_apart(places[: len(tensors)], set(map(tensors.index, written)), addresses)
+        call = KernelCall(
+            plan.callee(step),
+            tuple(node.kwargs.items()),
+            tuple(declared),
+            tuple(place.type for place in results),
+            attributes.get(step, plan.OVERWRITES, ()),
+        )
+        self.out.kernels[call] = None
+        self.emit("add", self.item.address, self.arena.address, expr.symbol(SCRATCH_OFFSET))
+        self.emit("launch", call, addresses.address, len(places), self.item)
+
+    def product(self, step: ir.Operation) -> None:
+        name, (out,) = plan.callee(step), self.give_memory(step)
+        name = plan.LINEAR if name == native.LIBRARY_LINEAR else name
+        places = [out, *map(self.place, step.operands)]
+        if name in (plan.LINEAR, plan.MATMUL):
+            _, x, weight, *bias = places
+            if name == plan.LINEAR:
+                weight = replace(weight, type=plan.transposed(weight.type))
+            places = [_as_rows(out), *bias, _as_rows(x), weight]
+            name = plan.ADDMM if bias else plan.MM
+        handles, made = [], []
+        for place, temporary in zip(places, self.temporaries, strict=False):
+            if place.is_whole and place.block.is_owned:
+                handles.append(place.block.handle)
+            else:
+                self.make_view(place, temporary)
+                handles.append(temporary)
+                made.append(temporary)
+        function = f"aoti_torch_{{device}}_{name.split('.')[1]}_out"
+        if name == plan.ADDMM:
+            factors = (arguments.bits_of(attributes.get(step, key, 1)) for key in ("beta", "alpha"))
+            self.emit("addmm", Function(function), *handles, *factors)
+        else:
+            self.emit(function, *handles)
+        for temporary in made:
+            self.emit("release", temporary.address)
+        self.out.product_dtypes.add(out.type.dtype)
+
+    def put(self, argument: Argument, target: Cell, operands: Sequence[ir.Value]) -> None:
+        match argument:
+            case int():
+                self.emit("add", target.address, argument, 0)
+            case str():
+                text = self.program.text(argument), len(argument.encode())
+                self.emit("torch_new_string_handle", *text, target.address)
+            case Present(value):
+                self.put(value, target, operands)
+                self.emit("box", target.address)
+            case OperandRef(position):
+                place = self.values[operands[position]].place
+                if isinstance(place, SymInt):
+                    self.emit("add", target.address, place.value, 0)
+                else:
+                    self.make_handle(place, target)
+            case Packed(weight):
+                operand = self.place(operands[weight.position]).block.operand
+                assert operand is not None
+                self.out.packed[key := replace(argument, weight=OperandRef(operand))] = None
+                self.emit("aoti_torch_new_tensor_handle", key, target.address)
+            case tuple():
+                self.emit("torch_new_list_reserve_size", len(argument), target.address)
+                cell = self.program.variables() if target == self.item else self.item
+                for item in argument:
+                    self.put(item, cell, operands)
+                    self.emit("torch_list_push_back", target, cell)
+
+    def library(self, step: ir.Operation) -> None:
+        operands = list(step.operands)
+        node = self.nodes[native.node_of(step)]
+        self.out.library_nodes.append(node)
+        if attributes.get(step, native.EFFECT) == native.RANDOM:
+            self.out.random_nodes.append(node)
+        is_onednn = not plan.callee(step).startswith("aten.")
+        if is_onednn:
+            call = libraries.onednn_call(step)
+            self.out.uses_onednn = True
+            self.out.product_dtypes.add(types.tensor_of(step.result).dtype)
+        else:
+            call = arguments.call_of(plan.callee(step), step, list(map(types.type_of, operands)))
+        stack = self.array(max(len(call.arguments), call.returns or 1))
+        for at, argument in enumerate(call.arguments):
+            if is_onednn and at == 0:
+                x = replace(self.place(operands[0]), type=libraries.input_type(step))
+                self.make_view(x, stack)
+            else:
+                self.put(argument, stack + at, operands)
+        name = map(self.program.text, (call.name, call.overload))
+        self.emit("aoti_torch_call_dispatcher", *name, stack.address)
+        if is_onednn and (activation := libraries.activation_after(step)):
+            name = map(self.program.text, (activation, ""))
+            self.emit("aoti_torch_call_dispatcher", *name, stack.address)
+        if call.returns is None:
+            first = self.program.handles(len(step.results))
+            self.emit("unpack", stack, len(step.results), first.address)
+        shared = frozenset[Block]().union(*map(self.origins.__getitem__, plan.shared_with(step)))
+        checked = []
+        for at, result in enumerate(step.results):
+            type_ = types.type_of(result)
+            block = self.new_block(result, type_ if isinstance(type_, Tensor) else ARENA)
+            source = first + -at if call.returns is None else stack + at
+            self.emit("move", block.handle.address, source.address)
+            self.define(result, Place(block, block.type), self.step)
+            self.origins[result] |= shared
+            checked += [(result, block)] * isinstance(type_, Tensor)
+        places = (self.values[value].place for value in operands)
+        saw_arena = any(isinstance(place, Place) and place.block is self.arena for place in places)
+        self.step += 1  # the op has run
+        for result, block in checked:
+            self.check(result, block)
+            if saw_arena:  # in case it gives a view, though neither its schema nor tracing said so
+                pair = self.place(result), Place(self.arena, ARENA)
+                self.keep_apart(pair, {0}, self.addresses_of(pair))
+
+    def view(self, step: ir.Operation) -> None:
+        base, type_ = self.place(step.operands[0]), types.tensor_of(step.result)
+        offset = base.offset + plan.offset(step) * type_.dtype.bytes
+        self.define(step.result, Place(base.block, type_, offset), self.step)
+        self.origins[step.result] = self.origins[step.operands[0]]
+
+    def size(self, step: ir.Operation) -> None:
+        type_ = types.type_of(step.result)
+        assert isinstance(type_, SymInt)
+        self.define(step.result, type_, self.step)
+
+    def free(self, step: ir.Operation) -> None:
+        for value in step.operands:
+            self.values[value].freed, block = self.step, self.place(value).block
+            self.views[block] -= 1
+        self.step += 1  # Python would have nothing to let go of
+        for block in dict.fromkeys(self.place(value).block for value in step.operands):
+            if block.is_owned and not self.views[block] and block is not self.arena:
+                self.emit("release", block.handle.address)
+
+    def finish(self, step: ir.Operation) -> None:
+        for value in step.operands:
+            if isinstance(place := self.values[value].place, SymInt):
+                self.out.integer_results.append(place.value)
+                continue
+            if place.block.handle != self.results[value]:
+                self.make_view(place, self.results[value])
+
+    def last_to_need_arena(self) -> int:
+        """A kernel may need it for scratch."""
+        owners = plan.Owners(self.steps)
+        results = (
+            pair for s in self.steps for pair in zip(s.results, plan.slots_of(s), strict=True)
+        )
+        inside = {result for result, slot in results if slot is not None}
+
+        def needs(step: ir.Operation) -> bool:
+            values = (*step.operands, *step.results)
+            return step.name == "plan.launch" or any(owners[value] in inside for value in values)
+
+        return next((at for at in reversed(range(len(self.steps))) if needs(self.steps[at])), -1)
+
+    def assemble(self, operands: Sequence[ir.Value], given_up: Container[ir.Value]) -> Assembly:
+        self.enter(operands, given_up)
+        if (last := self.last_to_need_arena()) >= 0:
+            self.allocate(self.arena)
+        for at, step in enumerate(self.steps):
+            self.step = at
+            _ASSEMBLE[step.name](self, step)
+            self.out.written |= self.operands_behind(native.written(step))
+            if at == last:
+                self.emit("release", self.arena.handle.address)
+        self.out.values = list(self.values.values())
+        tensors = {v.place.type for v in self.out.values if isinstance(v.place, Place)} - {ARENA}
+        self.out.conditions += {size - 1 for type_ in tensors for size in type_.shape}
+        return self.out
+
+
+_ASSEMBLE = {
+    "plan.launch": _Assembler.launch,
+    "plan.product": _Assembler.product,
+    "plan.library": _Assembler.library,
+    "plan.apart": _Assembler.apart,
+    "plan.view": _Assembler.view,
+    "plan.size": _Assembler.size,
+    "plan.free": _Assembler.free,
+    "plan.yield": _Assembler.finish,
+}
+
+
+def _as_rows(place: Place) -> Place:
+    *outer, width = place.type.shape
+    rows = Tensor((expr.product(outer), width), place.type.dtype)
+    return place if len(outer) == 1 else replace(place, type=rows)
+
+
+def assemble(
+    run: ir.Operation,
+    nodes: Mapping[str, Node],
+    names: Mapping[ir.Value, str],
+    operands: Sequence[ir.Value],
+    given_up: Container[ir.Value],
+) -> Assembly:
+    """`operands` are the run's, tensors first. Nothing else holds those that are `given_up`."""
+    return _Assembler(run, nodes, names).assemble(operands, given_up)

@@ -1,0 +1,1 @@
+"""Finding a module's weights, and noticing when they change."""

@@ -1,0 +1,80 @@
+"""Notices a change to the weights that others have been made of."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxmlir.runtime.weights.lookup import Weights, find
+from fxmlir.runtime.weights.writes import Witness
+
+KEY = "fxmlir_frozen"  # in a module's `meta`
+
+
+class Watch:
+    """It holds them weakly: a weight that is gone cannot change, and its memory should be free."""
+
+    def __init__(
+        self, weights: Mapping[str, torch.Tensor], folder: str = "", kept: Sequence[str] = ()
+    ) -> None:
+        """`folder` names what folded them. The module still holds those whose paths are `kept`."""
+        self.names = list(weights)
+        self.folder = folder
+        self.kept = list(kept)
+        self._witnesses = {name: Witness(weight) for name, weight in weights.items()}
+        self._lookup: Weights | None = None
+
+    def changed(self) -> list[str]:
+        return [name for name, witness in self._witnesses.items() if not witness.is_unchanged()]
+
+    def holds(self, weights: Sequence[Any]) -> bool:
+        """Whether these are the very tensors, unchanged."""
+        witnesses = self._witnesses.values()
+        is_same = all(map(Witness.is_of, witnesses, weights))
+        return is_same and all(map(Witness.is_unchanged, witnesses))
+
+    def gone(self) -> list[str]:
+        return [name for name, witness in self._witnesses.items() if witness.tensor() is None]
+
+    def _replaced(self, module: torch.nn.Module) -> list[str]:
+        if not self.kept:
+            return []
+        self._lookup = self._lookup or Weights(module, list(find(module, self.kept)))
+        held = zip(self._lookup.paths, self._lookup.of(module), strict=True)
+        return [path for path, x in held if not self._witnesses[path].is_of(x)]
+
+    def check(self, module: torch.nn.Module) -> None:
+        if changed := self.changed() or self._replaced(module):
+            raise changed_after_folding(changed, self.folder)
+
+    def __deepcopy__(self, memo: Any) -> Watch:
+        """A copy of a module has weights of its own, and owes nothing to the others."""
+        if changed := self.changed():
+            raise changed_after_folding(changed, self.folder)
+        weights = {path: self._witnesses[path].tensor() for path in self.kept}
+        copies = {path: copy.deepcopy(x, memo) for path, x in weights.items() if x is not None}
+        return Watch(copies, self.folder, list(copies))
+
+
+def changed_after_folding(names: Sequence[str], folder: str) -> RuntimeError:
+    more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return RuntimeError(
+        f"'{names[0]}'{more} changed after {folder} had folded it into other weights; "
+        "compile the model again"
+    )
+
+
+def watches(module: torch.nn.Module) -> tuple[Watch, ...]:
+    return tuple(getattr(module, "meta", {}).get(KEY, ()))
+
+
+def add_watch(
+    module: torch.fx.GraphModule, weights: Mapping[str, torch.Tensor], folder: str
+) -> None:
+    """`weights` are by the paths that they had in the module."""
+    kept = [path for path, held in find(module, weights).items() if held is weights[path]]
+    watch = Watch(weights, folder, kept)
+    module.meta[KEY] = (*watches(module), watch)

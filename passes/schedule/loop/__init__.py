@@ -1,0 +1,1 @@
+"""Schedules loops over pointwise ops, reductions, scans and scatters."""

@@ -1,0 +1,1 @@
+"""The choices that only a CPU's loops need."""

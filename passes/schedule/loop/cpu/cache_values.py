@@ -1,0 +1,94 @@
+"""Chooses the values that a CPU keeps in cache, and computes only once.
+
+In a softmax, the loop that sums `exp(x - max)` also stores it, and the loop that divides loads it.
+
+A loop across columns or channels is the innermost, so nothing that varies along it can stay in a
+register. A batch norm's `rsqrt(variance)` is *hoisted* instead: into an array, for all its pixels.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import attributes, expr
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL
+from fxmlir.dialects.fx import traits
+from fxmlir.dialects.kernel import stages
+from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.stages import Loop, Stage
+
+_MAX_ELEMENTS, _MAX_VALUES = 1 << 14, 4  # so that they stay in cache
+_MAX_HOISTED = 8
+_NARROWEST_STRIP, _LONGEST_COLUMN = 64, 1024
+_WORTH_KEEPING = 3  # instructions, against a store and a load
+# A CPU holds a narrow float widened, and rounds one with integer arithmetic.
+_CONVERSION_COSTS = {"arith.extf": 0, "arith.truncf": 5}
+
+
+def _varying(nest: Nest, op: ir.Operation) -> list[str]:
+    return [axis for axis in nest.inner if axis in nest.axes[op]]
+
+
+def _can_be_kept(nest: Nest, op: ir.Operation) -> bool:
+    has_lanes = nest.across is None or nest.across in nest.axes[op]
+    is_bool = attributes.dtype_of(op.result.type) is BOOL
+    return has_lanes and not is_bool and not traits.of(op.name).reduces
+
+
+def _is_costly(steps: Sequence[ir.Operation], along: str) -> bool:
+    cost = sum(_CONVERSION_COSTS.get(o.name, traits.of(o.name).cost) for o in steps)
+    loads = (o for o in steps if o.name == "kernel.load")
+    is_gathered = any(expr.stride_of(kernel.offset(o), along) not in (0, 1) for o in loads)
+    return cost >= _WORTH_KEEPING or is_gathered
+
+
+def _is_worth_keeping(nest: Nest, op: ir.Operation, first: Loop) -> bool:
+    most = _LONGEST_COLUMN if nest.across else _MAX_ELEMENTS
+    size = nest.sizes.upper(nest.volume(_varying(nest, op)))
+    beside = [t for t in stages.tasks_in(first.stages) if nest.domain(t) == nest.domain(op)]
+    if size is None or size > most or op not in nest.cone(beside, stop="kernel.reduce"):
+        return False
+    steps = [op, *(o for o in nest.cone([op], stop="kernel.reduce") if _varying(nest, o))]
+    return _can_be_kept(nest, op) and _is_costly(steps, nest.across or nest.inner[-1])
+
+
+def kept_values(nest: Nest, outermost: Sequence[Stage]) -> dict[ir.Operation, int]:
+    """Each value to keep, and the number of the outermost loop that first computes it."""
+    loops = stages.loops_in(outermost) if nest.style == "rows" or not nest.scans else []
+    kept: dict[ir.Operation, int] = {}
+    first: dict[ir.Operation, int] = {}
+    for number, loop in enumerate(loops):
+        pending = [s for task in stages.tasks_in(loop.stages) for s in nest.sources(task)]
+        seen = set()
+        while pending:
+            op = pending.pop()
+            if op in seen or op in kept or not _varying(nest, op):
+                continue
+            seen.add(op)
+            is_repeated = first.setdefault(op, number) != number and len(kept) < _MAX_VALUES
+            if is_repeated and _is_worth_keeping(nest, op, loops[first[op]]):
+                kept[op] = first[op]
+            else:
+                pending += nest.sources(op)
+    return kept
+
+
+def strip_for(nest: Nest, kept: Iterable[ir.Operation], widest: int) -> int:
+    """A strip of columns that is narrow enough for its kept values to stay in cache."""
+    size = max((nest.sizes.upper(nest.volume(_varying(nest, op))) or 1 for op in kept), default=1)
+    return min(max(1 << (_MAX_ELEMENTS // size).bit_length() - 1, _NARROWEST_STRIP), widest)
+
+
+def hoisted_values(nest: Nest, strip: int) -> list[ir.Operation]:
+    """Those that vary along the lanes, and not along the loops just outside of theirs."""
+    if (across := nest.across) is None or nest.is_sequential:
+        return []
+    repeats = nest.inner or nest.parallel[-2:-1] * nest.fits_in_strip(strip)
+    users = (op for op in nest.body if op in nest.reductions or nest.axes[op] & set(repeats))
+    found = []
+    for op in dict.fromkeys(source for user in users for source in nest.sources(user)):
+        if repeats and nest.axes[op].isdisjoint(repeats) and _can_be_kept(nest, op):
+            cone = [op, *nest.cone([op], stop="kernel.reduce")]
+            steps = [o for o in cone if across in nest.axes[o]]
+            found += [op] * (_is_costly(steps, across) and not any(map(kernel.conditions, cone)))
+    return found[:_MAX_HOISTED]

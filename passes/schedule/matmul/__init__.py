@@ -1,0 +1,1 @@
+"""Schedules matrix products of few rows."""
