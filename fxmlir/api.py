@@ -73,8 +73,9 @@ def compile(
         fused.meta[preconditions.KEY] = replace(traced.preconditions, default_dtype=default_dtype)
         fused.meta[updates.PLACES] = traced.places
         result = lean(fused, strict=strict, is_training=traced.is_training)
-    if traced.roots:
-        result.meta[source.KEY] = source.Source(result, traced.roots, traced.used)
+    if traced.roots or traced.held_elsewhere:
+        followed = source.Source(result, traced.roots, traced.used, traced.held_elsewhere)
+        result.meta[source.KEY] = followed
     return result
 
 

@@ -7,6 +7,7 @@ Torch keeps the state of an export, a save or a load in globals, so all three ha
 of `ir_context`.
 """
 
+import enum
 from collections import defaultdict
 from typing import Any, BinaryIO
 
@@ -51,6 +52,12 @@ def save(module: GraphModule, file: streams.File) -> None:
             f"not a {type(module).__name__}"
         )
     streams.check(file, "write")
+    for node in module.graph.find_nodes(op="placeholder"):
+        if isinstance(node.meta.get("val"), enum.Enum):
+            raise TypeError(
+                f"the argument '{node.name}' is an Enum, which torch cannot save; compile a "
+                "function that has its value built in"
+            )
     guarded.bring_up_to_date(module)
     state, ops = module.meta.get(guarded.AUTOCAST), original.find(module)
     with ir_context(), torch_internals.autocast_as(autocast.current() if state is None else state):

@@ -7,22 +7,26 @@ doubt, it is traced again in another way, and the two graphs are compared.
 
 import functools
 import inspect
+import pickle
 import random
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 
-from fxmlir import torch_internals
+from fxmlir import torch_internals, torch_types
 from fxmlir.frontend import modes
 from fxmlir.runtime.module.preconditions import Mode, Preconditions
 from fxmlir.runtime.module.updates import Places
 from fxmlir.runtime.weights import source
 from fxmlir.tracing import digests, reach, wrapping
 from fxmlir.tracing.digests import Digests
+from fxmlir.tracing.holders import Globals
 from fxmlir.tracing.session import Inputs as Inputs
 from fxmlir.tracing.session import Session
 from fxmlir.tracing.state import ABSENT, Change, DroppedState, is_same
@@ -38,6 +42,7 @@ class Traced:
     places: Places
     is_training: bool
     used: set[str]  # the paths of the weights that it reads
+    held_elsewhere: dict[str, source.Entry]
 
 
 def _each_its_own(inputs: Inputs, module: torch.nn.Module) -> Inputs:
@@ -173,6 +178,27 @@ def _without_unused_roots(
     return module, {name: root for name, root in roots.items() if name not in unused}
 
 
+def _python_generators() -> tuple[Any, ...]:
+    return random.getstate(), pickle.dumps(np.random.get_state())
+
+
+def _held_elsewhere(exported: ExportedProgram, reachable: reach.Reach) -> dict[str, source.Entry]:
+    """By its path, each constant of the graph that has one place in a list, a dict or a module."""
+    places = defaultdict(list)
+    for holder in reachable.holders:
+        if isinstance(holder.target, dict | list) and not isinstance(holder, Globals):
+            for key, x in holder.contents().items():
+                if torch_types.is_ordinary(x):
+                    places[_layout(x)].append(source.Entry(holder.target, key, x))
+    constants: Any = exported.constants
+    found = {p: places[_layout(x)] for p, x in constants.items() if torch_types.is_ordinary(x)}
+    return {path: entries[0] for path, entries in found.items() if len(entries) == 1}
+
+
+def _layout(x: torch.Tensor) -> tuple[Any, ...]:
+    return torch_internals.storage_id(x), x.storage_offset(), x.shape, x.stride(), x.dtype
+
+
 def trace(function: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> Traced:
     """The function, the modules behind it and the inputs are left as they were."""
     reachable = reach.Reach({(("attribute", "self"),): function})
@@ -186,9 +212,10 @@ def trace(function: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> 
     def export(session: Session) -> ExportedProgram:
         return session.export(inputs, dynamic_shapes, reachable)
 
-    draws = random.getstate()
+    draws = _python_generators()
     exported = export(session := Session(module, function))
-    has_state = session.changes or session.real_tensors.may_hide_state or random.getstate() != draws
+    has_state = session.changes or session.real_tensors.may_hide_state
+    has_state = has_state or reachable.has_hidden_state or _python_generators() != draws
     if has_state and (leaves := _check_repeatable(session, Digests(exported), export)):
         exported = export(session := Session(module, function, leaves=leaves))
     minds_order = _may_see_order(module, inputs) and _minds_order(
@@ -203,4 +230,5 @@ def trace(function: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> 
         session.places,
         is_training=module.training if mode is None else mode.is_training,
         used={path for path, is_read in _weights(exported).items() if is_read},
+        held_elsewhere=_held_elsewhere(exported, reachable),
     )

@@ -13,69 +13,26 @@ and the attributes of each submodule. It reads closures and the names in bytecod
 import collections
 import contextlib
 import functools
+import random
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from fxmlir import torch_internals
-
-Step = tuple[str, Any]  # "item" with a key, or "attribute" with a name
-Path = tuple[Step, ...]
+from fxmlir.tracing import holders
+from fxmlir.tracing.holders import Holder, Path
 
 _OPAQUE_PACKAGES = frozenset({*sys.stdlib_module_names, "torch", "fxmlir"}) - {"__main__"}
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type, torch.Tensor)
+_HIDDEN_STATE = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
+_LARGEST_ARRAY = 1 << 20  # bytes; a larger one is taken to be data
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial, torch.nn.Module)
-
-
-def describe(path: Path) -> str:
-    """Such as `self.cache['sum']`."""
-    parts = (f"[{key!r}]" if kind == "item" else f".{key}" for kind, key in path)
-    return "".join(parts).removeprefix(".")
-
-
-@dataclass(frozen=True, eq=False)
-class Holder:
-    """A container, the attributes of an object, some globals, or the cell of a closure."""
-
-    path: Path
-    target: Any
-    kind: str = "item"  # of the step to what it holds
-    names: Collection[str] | None = None  # for globals and cells, those that count
-
-    def contents(self) -> dict[Any, Any]:
-        if isinstance(self.target, types.CellType):
-            with contextlib.suppress(ValueError):  # it is empty
-                return dict.fromkeys(self.names or (), self.target.cell_contents)
-            return {}
-        if self.names is not None:
-            return {name: self.target[name] for name in self.names if name in self.target}
-        if isinstance(self.target, set):
-            return {item: item for item in list(self.target)}
-        is_dict = isinstance(self.target, dict)
-        return dict(list(self.target.items() if is_dict else enumerate(self.target)))
-
-    def restore(self, contents: Mapping[Any, Any]) -> None:
-        if isinstance(self.target, types.CellType):
-            for value in contents.values():
-                self.target.cell_contents = value
-        elif isinstance(self.target, dict):
-            for key in self.contents().keys() - contents.keys():
-                del self.target[key]
-            for key, value in contents.items():
-                self.target[key] = value
-        else:
-            self.target.clear()
-            add = self.target.update if isinstance(self.target, set) else self.target.extend
-            add(contents.values())
-
-    def path_to(self, key: Any) -> Path:
-        return (*self.path, (self.kind, key))
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -106,6 +63,7 @@ class Reach:
     def __init__(self, values: Mapping[Path, Any]) -> None:
         self.holders: list[Holder] = []
         self.modules: list[tuple[Path, torch.nn.Module]] = []  # the nearest first
+        self.has_hidden_state = False  # such as an iterator's, which cannot be read or restored
         self._seen: dict[int, Any] = {}
         self._queue = collections.deque(values.items())
         while self._queue:
@@ -129,8 +87,15 @@ class Reach:
             self._queue += [(path, part) for part in (value.func, value.args, value.keywords)]
         elif isinstance(value, tuple):
             self._queue += [((*path, ("item", at)), item) for at, item in enumerate(value)]
-        elif isinstance(value, dict | list | set | collections.deque):
-            self._hold(Holder(path, value))
+        elif isinstance(value, dict):
+            self._hold(holders.Dict(path, value))
+        elif isinstance(value, list | set | collections.deque):
+            self._hold(holders.Items(path, value))
+        elif type(value) is np.ndarray:
+            if value.nbytes <= _LARGEST_ARRAY and not value.dtype.hasobject:
+                self._hold(holders.Array(path, value))
+        elif isinstance(value, _HIDDEN_STATE):
+            self.has_hidden_state = True
         elif isinstance(value, torch.nn.Module):
             self._visit_module(path, value)
         elif isinstance(value, types.SimpleNamespace) or not _is_opaque(type(value)):
@@ -140,26 +105,34 @@ class Reach:
         self.modules.append((path, module))
         for _, table in torch_internals.attribute_tables(module):
             self._seen[id(table)] = table
-            self._hold(Holder(path, table, "attribute"))
+            self._hold(holders.Attributes(path, table))
         self._visit_class(type(module))
 
     def _visit_object(self, path: Path, value: Any) -> None:
         with contextlib.suppress(AttributeError):  # a lazy object must not be woken
-            self._hold(Holder(path, object.__getattribute__(value, "__dict__"), "attribute"))
+            self._hold(holders.Attributes(path, object.__getattribute__(value, "__dict__")))
+        members = (item for base in type(value).__mro__[:-1] for item in vars(base).items())
+        if slots := [name for name, x in members if isinstance(x, types.MemberDescriptorType)]:
+            self._hold(holders.Fields(path, value, slots))
         self._visit_class(type(value))
 
     def _visit_class(self, cls: type) -> None:
         if id(cls) not in self._seen:
             self._seen[id(cls)] = cls
             self._queue += [((), method) for method in _methods(cls) if _is_users(method)]
+            source = sys.modules.get(cls.__module__)
+            if source is not None and not _is_installed_module(source):
+                members = vars(cls).items()
+                names = [k for k, x in members if k[:2] != "__" and not hasattr(x, "__get__")]
+                self._hold(holders.Fields((("attribute", cls.__name__),), cls, names))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         """Of a library's function, only what it wraps, and the modules that it names."""
         code = function.__code__
         names = _names_in(code)
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        closure = [Holder((), cell, "attribute", [name]) for name, cell in cells]
-        scope = Holder((), function.__globals__, "attribute", sorted(names))
+        closure = [holders.Cell((), cell, name) for name, cell in cells]
+        scope = holders.Globals((), function.__globals__, sorted(names))
         if not _is_users(function):
             for holder in (*closure, scope):
                 kinds = (torch.nn.Module,) if holder is scope else _CALLABLES
@@ -169,10 +142,11 @@ class Reach:
         self._queue.append(((("attribute", "defaults"),), function.__defaults__))
         for holder in (*closure, scope):
             self._hold(holder)
-        for name, value in scope.contents().items():
+        named = (item for holder in (*closure, scope) for item in holder.contents().items())
+        for name, value in named:
             is_python_module = type(value) is types.ModuleType
             if is_python_module and not _is_installed_module(value):
-                self._hold(Holder(scope.path_to(name), vars(value), "attribute", scope.names))
+                self._hold(holders.Globals(scope.path_to(name), vars(value), scope.names))
             elif isinstance(value, type):
                 self._visit_class(value)
 

@@ -16,8 +16,7 @@ import torch
 
 from fxmlir import torch_internals
 from fxmlir.runtime.module.updates import Update
-from fxmlir.tracing import reach
-from fxmlir.tracing.reach import Holder
+from fxmlir.tracing.holders import Holder, describe
 
 ABSENT = object()  # as the value of a key that a holder lacks
 _NUMBERS_AND_TEXT = (bool, int, float, complex, str, bytes)
@@ -43,7 +42,7 @@ class Change:
     new: Any
 
     def __str__(self) -> str:
-        return reach.describe(self.holder.path_to(self.key))
+        return describe(self.holder.path_to(self.key))
 
     @property
     def current(self) -> Any:
@@ -129,14 +128,14 @@ def as_updates(changes: Sequence[Change], names: Sequence[str]) -> list[tuple[Up
             value = None if is_deleted else change.new
         else:
             update = Update(holder.path, "refill")
-            value = list(holder.target)
+            value = list(holder.contents().values())
         has_plain_keys = all(type(key) in (str, int) for _, key in update.path)
         if not (
             has_plain_keys and isinstance(holder.target, dict | list) and _can_be_returned(value)
         ):
             (_, is_keyword), (_, key), *rest = holder.path_to(change.key)
             name = key if is_keyword else names[key] if key < len(names) else f"args[{key}]"
-            where = reach.describe((("attribute", name), *rest))
+            where = describe((("attribute", name), *rest))
             raise DroppedState(f"the call changes {where}")
         found[update] = value
     return list(found.items())

@@ -3,11 +3,13 @@
 import copy
 import functools
 import gc
+import itertools
 import random
 import types
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from harness import assert_same, natively, report_of
@@ -228,6 +230,35 @@ def test_other_state_is_refused_and_left_as_it_was(body):
     assert (model.history, model.info.is_first, model.cache.tolist()) == ([], True, [[0] * 4])
 
 
+def test_state_in_other_kinds_of_place_is_refused():
+    class Slots:
+        __slots__ = ("count",)
+
+    class Shared:
+        count = 0
+
+    slots, array, numbers = Slots(), np.zeros((2, 2)), itertools.count()
+    slots.count = 0
+
+    def in_slots(x):
+        slots.count += 1
+        return x * slots.count
+
+    def in_a_class(x):
+        Shared.count += 1
+        return x * Shared.count
+
+    def in_an_array(x):
+        array[1, 0] += 1
+        return x * float(array.sum())
+
+    hidden = [lambda x: x * next(numbers), lambda x: x * float(np.random.rand())]
+    for function in (in_slots, in_a_class, in_an_array, *hidden):
+        with pytest.raises(RuntimeError, match="a compiled module would not do"):
+            fxmlir.compile(function, (randn(4),))
+    assert slots.count == Shared.count == array.sum() == 0
+
+
 def test_state_in_a_closure_is_refused_and_left_as_it_was():
     total = torch.zeros(4)
 
@@ -382,6 +413,16 @@ def test_it_follows_them_under_torch_compile():
     for _ in range(3):
         assert_same([again(x), again(x)], [model(x), model(x)])
         assign(model)
+
+
+def test_it_follows_weights_that_the_model_has_not_registered():
+    outside = nn.Linear(4, 4)
+    model = Stateful(lambda self, x: outside(x).tanh() * self.history[0])
+    model.history.append(randn(4))
+    fast = compiled(model, x := randn(4))
+    for _ in range(2):
+        assert_same(fast(x), model(x))
+        outside.weight, model.history[0] = nn.Parameter(randn(4, 4)), randn(4)
 
 
 def test_tied_weights():

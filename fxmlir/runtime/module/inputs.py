@@ -29,7 +29,7 @@ def _describe(value: Any) -> str:
 
 def _is_same_constant(value: Any, example: Any) -> bool:
     """Unlike `==`, this tells 1 from True and from 1.0, and 0.0 from -0.0."""
-    if isinstance(example, enum.Enum) or isinstance(value, enum.Enum):
+    if isinstance(example, enum.Enum):
         return value is example
     if isinstance(example, float):
         return isinstance(value, float) and value.hex() == example.hex()

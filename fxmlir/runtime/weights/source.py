@@ -26,19 +26,23 @@ _lock = ForkSafeLock()
 
 
 @dataclass(frozen=True)
-class _Entry:
-    table: dict[str, Any]
-    key: str
+class Entry:
+    table: Any  # a dict or a list
+    key: Any
     value: Any  # a module, a tensor, or None for a parameter such as an absent bias
 
+    def now(self) -> Entry:
+        keys = self.table if isinstance(self.table, dict) else range(len(self.table))
+        return Entry(self.table, self.key, self.table[self.key] if self.key in keys else None)
 
-def _entries(prefix: str, root: Module) -> Iterator[tuple[str, _Entry]]:
+
+def _entries(prefix: str, root: Module) -> Iterator[tuple[str, Entry]]:
     for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
         for kind, table in torch_internals.attribute_tables(module):
             for key, value in list(table.items()):
                 is_absent = value is None and kind == "_parameters"
                 if is_absent or isinstance(value, torch.Tensor) or kind == "_modules":
-                    yield f"{path}.{key}".removeprefix("."), _Entry(table, key, value)
+                    yield f"{path}.{key}".removeprefix("."), Entry(table, key, value)
 
 
 def _held(module: Module, path: str) -> Any:
@@ -67,11 +71,23 @@ def _refuse(path: str, problem: str) -> NoReturn:
 class Source:
     """It holds the model's own modules weakly. Once those are gone, nothing can change."""
 
-    def __init__(self, module: Module, roots: Mapping[str, Module], used: set[str]) -> None:
-        """`roots` are by their paths in the module. `used` has the paths that its trace read."""
+    def __init__(
+        self,
+        module: Module,
+        roots: Mapping[str, Module],
+        used: set[str],
+        elsewhere: Mapping[str, Entry],
+    ) -> None:
+        """Each argument goes by paths in the module.
+
+        `used` has those that its trace read, and `elsewhere` the constants that no root may hold.
+        """
         self._module = weakref.ref(module)
         self._roots = {path: weakref.ref(root, self._forget) for path, root in roots.items()}
+        self._elsewhere: dict[str, Entry] = {}
         entries = self._survey()
+        self._elsewhere = {path: x for path, x in elsewhere.items() if path not in entries}
+        entries |= self._elsewhere
         read = {id(entries[path].value) for path in used & entries.keys()}
         self._entries = {
             path: entry
@@ -90,9 +106,11 @@ class Source:
         self._nested = weakref.WeakSet(part for part in parts if of(part))
         self._index()
 
-    def _survey(self) -> dict[str, _Entry]:
+    def _survey(self) -> dict[str, Entry]:
         roots = ((path, reference()) for path, reference in self._roots.items())
-        return dict(itertools.chain(*(_entries(path, r) for path, r in roots if r is not None)))
+        found = dict(itertools.chain(*(_entries(path, r) for path, r in roots if r is not None)))
+        self._elsewhere = {path: entry.now() for path, entry in self._elsewhere.items()}
+        return found | self._elsewhere
 
     def _index(self) -> None:
         entries = self._entries.values()
@@ -106,6 +124,7 @@ class Source:
         prefix = next(path for path, reference in self._roots.items() if reference is gone)
         start = f"{prefix}." if prefix else ""
         self._entries = {p: e for p, e in self._entries.items() if not p.startswith(start)}
+        self._elsewhere = {p: e for p, e in self._elsewhere.items() if p in self._entries}
         self._index()
 
     def follow(self, module: Module) -> None:
@@ -113,14 +132,18 @@ class Source:
             for part in self._nested:
                 follow(part)
         tables, keys, values = self.last
-        if not all(map(operator.is_, map(dict.get, tables, keys), values)):
-            with _lock:
-                self._update(module)
+        try:
+            if all(map(operator.is_, map(operator.getitem, tables, keys), values)):
+                return
+        except LookupError:
+            pass
+        with _lock:
+            self._update(module)
 
     def has_changed(self) -> bool:
         """Dynamo can trace this, and so guards on each entry."""
         entries = zip(*self.last, strict=True)
-        return any([table.get(key) is not value for table, key, value in entries])  # noqa: C419
+        return any([table[key] is not value for table, key, value in entries])  # noqa: C419
 
     def _update(self, module: Module) -> None:
         now = self._survey()
@@ -136,7 +159,8 @@ class Source:
                 _refuse(path, "has stopped being tied to another weight")
         for path, entry in self._entries.items():
             if isinstance(entry.value, torch.Tensor) and now[path].value is not entry.value:
-                _put(module, path, now[path].value)
+                weight = now[path].value
+                _put(module, path, weight.detach() if path in self._elsewhere else weight)
         self._entries = {path: now[path] for path in self._entries if path in now}
         self._index()
 
