@@ -103,6 +103,15 @@ def _has_no_dropout(name: str, named: Mapping[str, Any]) -> bool:
     return "scaled_dot_product" in name and not named.get("dropout_p")
 
 
+def draws(node: Node) -> bool:
+    """Whether it may advance a random generator."""
+    if not isinstance(node.target, OpOverload):
+        return False
+    named = named_arguments(node)
+    is_off = named.get("train") is False or _has_no_dropout(name_of(node.target), named)
+    return torch.Tag.nondeterministic_seeded in node.target.tags and not is_off
+
+
 def _of_op(
     node: Node, op: OpOverload, named: Mapping[str, Any], type_of: Mapping[Node, types.Type]
 ) -> tuple[list[Node], list[Node], str | None]:
@@ -164,6 +173,14 @@ def bodies(node: Node, root: GraphModule) -> dict[str, GraphModule]:
         return {}
     found = {path: operator.attrgetter(path)(root) for path in paths}
     return {path: body for path, body in found.items() if isinstance(body, GraphModule)}
+
+
+def may_write(node: Node, root: GraphModule) -> bool:
+    """For a node of an exported program."""
+    if isinstance(node.target, HigherOrderOperator):
+        graphs = bodies(node, root)
+        return not graphs or any(map(_mutates, graphs.values()))
+    return count_writes(node) > 0
 
 
 def _of_callable(

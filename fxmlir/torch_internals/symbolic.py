@@ -14,12 +14,20 @@ def sympy_of(size: torch.SymInt) -> Any:
     return size.node.expr
 
 
+def comparison(size: torch.SymInt, relation: str, other: torch.SymInt | int) -> Any:
+    """A sympy expression that is left unsimplified. `relation` is such as "eq" or "lt"."""
+    import sympy
+
+    bound = sympy_of(other) if isinstance(other, torch.SymInt) else int(other)
+    return sympy.Rel(sympy_of(size), bound, relation, evaluate=False)
+
+
 def as_python(expression: Any, names: Mapping[Any, str]) -> str:
     """Source for a sympy expression, given source for each symbol. `holds` can evaluate it."""
     import sympy
     from torch.utils._sympy.printers import PythonPrinter
 
-    named = {s: sympy.Symbol(names[s], **s.assumptions0) for s in expression.free_symbols}
+    named = {s: sympy.Symbol(names[s], integer=True) for s in expression.free_symbols}
     return str(PythonPrinter().doprint(expression.xreplace(named)))
 
 

@@ -1,8 +1,8 @@
 """Exports a user's callable, and makes up for what `torch.export` loses on the way.
 
 Export records one call. So it ties two arguments that have one example, drops changes to Python
-state, and cannot say whether the order of a dict's keys matters. Where a call gives cause for
-doubt, it is traced again in another way, and the two graphs are compared.
+state, and cannot say whether the order of a dict's keys matters, or a size of 1. Where a call gives
+cause for doubt, it is traced again in another way, and the two graphs are compared.
 """
 
 import functools
@@ -24,7 +24,7 @@ from fxmlir.frontend import modes
 from fxmlir.runtime.module.preconditions import Mode, Preconditions
 from fxmlir.runtime.module.updates import Places
 from fxmlir.runtime.weights import source
-from fxmlir.tracing import digests, reach, wrapping
+from fxmlir.tracing import digests, reach, small_sizes, wrapping
 from fxmlir.tracing.digests import Digests
 from fxmlir.tracing.holders import Globals
 from fxmlir.tracing.session import Inputs as Inputs
@@ -221,12 +221,23 @@ def trace(function: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> 
     minds_order = _may_see_order(module, inputs) and _minds_order(
         session, Digests(exported), export
     )
+    branches, is_complete = session.branches.as_source(exported)
+
+    def export_static(small: Inputs) -> ExportedProgram:
+        return Session(module, function, leaves=session.leaves).export(small, None, reachable)
+
+    deciding = small_sizes.deciding_branches(exported, inputs, branches, export_static)
     program, roots = _without_unused_roots(exported, roots)
     mode = _mode(roots, exported.graph_module)
     return Traced(
         program,
         roots,
-        Preconditions(mode, minds_order=minds_order, branches=session.branches.as_source(exported)),
+        Preconditions(
+            mode,
+            minds_order=minds_order,
+            branches=branches if is_complete else None,
+            deciding_branches=deciding,
+        ),
         session.places,
         is_training=module.training if mode is None else mode.is_training,
         used={path for path, is_read in _weights(exported).items() if is_read},

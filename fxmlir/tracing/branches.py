@@ -12,9 +12,11 @@ from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from fxmlir import torch_internals
+from fxmlir.tracing import trials
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class Branches(torch.overrides.TorchFunctionMode):
@@ -22,6 +24,7 @@ class Branches(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.is_in_model = False  # its `forward` is running, and no op is
         self._outcomes: dict[Any, bool] = {}  # by the sympy expression
+        self._thread = threading.get_ident()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -33,28 +36,49 @@ class Branches(torch.overrides.TorchFunctionMode):
         finally:
             self.is_in_model = was_in_model
 
-    @contextlib.contextmanager
-    def noting(self) -> Iterator[None]:
-        """Other threads see the patch too, and it does nothing there."""
+    def _is_noting(self) -> bool:
+        return self.is_in_model and threading.get_ident() == self._thread
+
+    def _noted_decision(self) -> Callable[[Any], bool]:
         decide = torch.SymBool.__bool__
-        thread = threading.get_ident()
 
         def noted(condition: Any) -> bool:
             outcome = bool(decide(condition))
-            if self.is_in_model and threading.get_ident() == thread:
+            if self._is_noting():
                 self._outcomes[torch_internals.sympy_of(condition)] = outcome
             return outcome
 
-        with mock.patch.object(torch.SymBool, "__bool__", noted), self:
+        return noted
+
+    def _noted_comparison(self, method: str) -> Callable[[Any, Any], Any]:
+        """Sizes are positive to sympy, so `size == 0` is false before anything decides on it."""
+        compare = getattr(torch.SymInt, f"__{method}__")
+
+        def noted(size: torch.SymInt, other: Any) -> Any:
+            result = compare(size, other)
+            if self._is_noting() and isinstance(other, int | torch.SymInt):
+                outcome = result if isinstance(result, bool) else torch_internals.sympy_of(result)
+                if outcome in (True, False):
+                    self._outcomes[torch_internals.comparison(size, method, other)] = bool(outcome)
+            return result
+
+        return noted
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Other threads see the patches too, and they do nothing there."""
+        comparisons: Any = {f"__{name}__": self._noted_comparison(name) for name in _COMPARISONS}
+        with (
+            mock.patch.object(torch.SymBool, "__bool__", self._noted_decision()),
+            mock.patch.multiple(torch.SymInt, **comparisons),
+            self,
+        ):
             yield
 
-    def as_source(self, exported: ExportedProgram) -> tuple[str, ...] | None:
-        """What must hold of the flat inputs, `args`. None, if those do not give a symbol."""
-        nodes = exported.graph.find_nodes(op="placeholder")
-        specs = exported.graph_signature.input_specs
-        inputs = [n for n, s in zip(nodes, specs, strict=True) if s.kind is InputKind.USER_INPUT]
+    def as_source(self, exported: ExportedProgram) -> tuple[tuple[str, ...], bool]:
+        """What must hold of the flat inputs, `args`, and whether those can express all of it."""
         names = {}
-        for at, node in enumerate(inputs):
+        for at, node in enumerate(trials.user_inputs(exported)):
             value = node.meta.get("val")
             sizes = {f"args[{at}]": value}
             if isinstance(value, torch.Tensor):
@@ -62,10 +86,10 @@ class Branches(torch.overrides.TorchFunctionMode):
             for name, size in sizes.items():
                 if isinstance(size, torch.SymInt):
                     names[torch_internals.sympy_of(size)] = name
-        found = []
-        for condition, outcome in self._outcomes.items():
-            if not condition.free_symbols <= names.keys():
-                return None
-            if condition.free_symbols:
-                found.append(f"({torch_internals.as_python(condition, names)}) == {outcome}")
-        return tuple(found)
+        known = [c for c in self._outcomes if c.free_symbols <= names.keys()]
+        found = (
+            f"({torch_internals.as_python(condition, names)}) == {self._outcomes[condition]}"
+            for condition in known
+            if condition.free_symbols
+        )
+        return tuple(dict.fromkeys(found)), len(known) == len(self._outcomes)

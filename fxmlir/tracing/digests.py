@@ -22,10 +22,7 @@ def _has_effect(node: Node) -> bool:
     """Whether it writes, draws, or is a call that we cannot see into."""
     if not isinstance(node.target, torch_internals.OpOverload):
         return isinstance(node.target, torch_internals.HigherOrderOperator)
-    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-    named = effects.named_arguments(node)
-    is_off = named.get("train") is False or "scaled_dot_product" in str(node.target)
-    return bool(effects.count_writes(node)) or (is_random and not is_off)
+    return bool(effects.count_writes(node)) or effects.draws(node)
 
 
 def _is_its_operand(node: Node) -> bool:

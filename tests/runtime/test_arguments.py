@@ -1,5 +1,6 @@
 """Arguments that are not like the example's get eager's answer, or an error."""
 
+import copy
 import enum
 import io
 import threading
@@ -200,15 +201,82 @@ def test_an_image_that_shrinks_to_one_pixel(freeze, way):
         fast(randn(2, 3, 16, 16))
 
 
+BOTH_DYNAMIC = ({0: Dim.AUTO, 1: Dim.AUTO},)
+DECIDING = {
+    "one row": (lambda x: x + 1 if x.shape[0] == 1 else x * 2, (1, 4)),
+    "several rows": (lambda x: x - x.mean(0) if x.size(0) > 1 else x * 2, (1, 4)),
+    "one element": (lambda x: x + 1 if x.numel() == 1 else x * 2, (1, 1)),
+    "another shape": (lambda x: (x * 2)[0] if x.shape[0] == 1 else x * 2, (1, 4)),
+    "no element": (lambda x: x.new_ones(()) if x.numel() == 0 else x.sum(), (0, 4)),
+    "truth of a size": (lambda x: x.mean() if x.shape[1] else x.new_zeros(()), (3, 0)),
+    "a write": (lambda x: x.sum() + x.add_(1).sum() * 0 if x.shape[0] < 2 else x.sum(), (1, 4)),
+}
+
+
+@either_way
+@pytest.mark.parametrize("name", DECIDING)
+def test_a_branch_that_a_small_size_turns_is_refused(name, way):
+    f, shape = DECIDING[name]
+    example = torch.ones(3, 5)
+    fast = way(compiled(f, example, dynamic_shapes=BOTH_DYNAMIC))
+    assert torch.equal(example, torch.ones(3, 5))
+    for _ in range(3):
+        assert_same(fast(x := randn(2, 4)), f(x))
+        with pytest.raises(RuntimeError, match="takes a branch that was not traced"):
+            fast(randn(shape))
+
+
+class Totals(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2, 4))
+
+    def forward(self, x):
+        self.total[1].add_(x[0] if x.shape[0] == 1 else x.sum(0))
+        return x * self.total[1] + torch.rand(4)
+
+
+@either_way
+@pytest.mark.parametrize("rows", [0, 1])
 @torch.no_grad()
-def test_a_model_that_branches_on_that_size_is_refused():
+def test_a_branch_that_is_only_a_shortcut_is_served(rows, way):
+    model = Totals() if rows else lambda x: x.clone() if x.numel() == 0 else x * 2
+    twin = copy.deepcopy(model)
+    example = randn(3, 4)
+    generator = torch.get_rng_state()
+    fast = way(compiled(model, example, dynamic_shapes=({0: Dim.AUTO},)))
+    assert torch.equal(torch.get_rng_state(), generator)
+    for x in (randn(rows, 4), randn(2, 4), randn(rows, 4)):
+        with torch.random.fork_rng([]):
+            want = twin(x)
+        assert_same(fast(x), want)
+
+
+def test_a_branch_is_checked_within_another_trace():
+    f, shape = DECIDING["one row"]
+    fast = compiled(f, randn(3, 5), dynamic_shapes=BOTH_DYNAMIC)
+    outer = torch.compile(lambda x: fast(x).sin(), backend="eager")
+    assert_same(outer(x := randn(2, 4)), f(x).sin())
+    with pytest.raises(RuntimeError, match="takes a branch that was not traced"):
+        outer(randn(shape))
+
+
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [
+        (lambda x, y: y.shape[2], "takes a branch that was not traced"),
+        (lambda x, y: x.shape[2] // 16, "a dimension inside the model is 1"),
+    ],
+)
+@torch.no_grad()
+def test_a_model_that_branches_on_an_inner_size_is_refused(size, message):
     layers = shrinking().eval()
 
     def model(x):
         y = layers(x)
-        return y * 2 if y.shape[2] == 1 else y * 3
+        return y * 2 if size(x, y) == 1 else y * 3
 
     fast = compiled(model, randn(1, 3, 64, 96), dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},))
     assert_same(fast(x := randn(1, 3, 40, 16)), model(x))
-    with pytest.raises(RuntimeError, match="a dimension inside the model is 1"):
+    with pytest.raises(RuntimeError, match=message):
         fast(randn(1, 3, 16, 40))

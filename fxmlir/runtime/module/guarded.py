@@ -5,6 +5,7 @@
 | an input of another kind, dtype or rank, or another constant | an error that names the input |
 | sizes or strides that a node of `frontend/checks.py` stops | the original ops |
 | a size of 1 inside the network, which only an op's own guard refuses | the original ops |
+| a size of 0 or 1 for which the model's own Python gives another answer | an error |
 | another autocast state, if that changes any op | the original ops, and a warning |
 | another mode or default dtype, if that matters, or a folded weight that has changed | an error |
 
@@ -97,6 +98,16 @@ class Boundary:
             if values[first] is not values[second]:
                 problem = f"must be argument {first}, since both had one tensor as their example"
                 raise self.inputs.error(second, f"{problem} when the program was exported")
+        self._check_branches(values)
+
+    def _check_branches(self, values: Sequence[Any]) -> None:
+        for branch in self.assumed.deciding_branches:
+            if not torch_internals.holds(branch, values):
+                raise inputs.InputError(
+                    "at these sizes the model's own Python takes a branch that was not traced; "
+                    "compile it again with such inputs as the example, or use "
+                    f'torch.compile(backend="fxmlir"). The trace is for {branch}'
+                )
 
     def check_and_remember(self, guards: Callable[..., None] | None, *values: Any) -> Matcher:
         self.check(values)
@@ -198,6 +209,8 @@ class Boundary:
             source.follow_under_dynamo(module)
         if self.inputs.constants and self.convention.is_positional and not kwargs:
             self.inputs.check_constants(args)
+        if self.assumed.deciding_branches:
+            self._check_branches(self.flatten(args, kwargs))
         return plain(module, *args, **kwargs)
 
     def around(self, plain: Callable[..., Any]) -> Callable[..., Any]:

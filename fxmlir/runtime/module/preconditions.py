@@ -57,6 +57,8 @@ class Preconditions:
     tied: tuple[tuple[int, int], ...] = ()  # flat inputs that were traced as one tensor
     # Source for how the model's own Python branched on the sizes of `args`, if that is known.
     branches: tuple[str, ...] | None = None
+    # Such branches that no guard of export's covers, and whose other side gives another answer.
+    deciding_branches: tuple[str, ...] = ()
 
 
 def of(module: torch.nn.Module) -> Preconditions:
