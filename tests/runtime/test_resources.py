@@ -123,7 +123,7 @@ def test_results_of_varying_size_fit_where_eagers_do():
 def test_child_of_a_fork_compiles_whatever_other_threads_hold():
     run_alone("""
         import os, signal, threading
-        from fxmlir.dialects.context import ir_context
+        from fxmlir.dialects.core.context import ir_context
         from fxmlir.passes.fuse import cost
         from fxmlir.runtime.kernel import memory
 
