@@ -42,6 +42,8 @@ class WatchMetadata(torch.overrides.TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # a body of control flow, which Dynamo checks
+            return func(*args, **kwargs)
         if func == _SET_DATA and torch.compiler.is_exporting() and not _are_same_view(*args):
             raise CompileError(
                 "the model assigns to a tensor's `.data`, which torch.export would leave out",

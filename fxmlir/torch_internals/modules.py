@@ -52,3 +52,12 @@ def call_hooks(module: torch.nn.Module) -> list[Any]:
     own = [module._forward_hooks, module._forward_pre_hooks]
     own += [module._backward_hooks, module._backward_pre_hooks]
     return [*own, _module._global_forward_hooks, _module._global_forward_pre_hooks]
+
+
+def copy_persistence(source: torch.nn.Module, copy: torch.nn.Module) -> None:
+    """Of its buffers. A deep copy of a `GraphModule` on torch 2.11 makes them all persistent."""
+    originals = dict(source.named_modules(remove_duplicate=False))
+    for path, module in copy.named_modules():
+        if path in originals:
+            transient = originals[path]._non_persistent_buffers_set
+            module._non_persistent_buffers_set |= transient & module._buffers.keys()

@@ -260,7 +260,9 @@ class GuardedModule(GraphModule):
 
     def __deepcopy__(self, memo: Any) -> Any:
         source.follow(self)
-        return super().__deepcopy__(memo)
+        copy = super().__deepcopy__(memo)
+        torch_internals.copy_persistence(self, copy)
+        return copy
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
