@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from fxmlir import torch_internals
-from fxmlir.tracing import trials
+from fxmlir.tracing import signatures
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
@@ -78,7 +78,7 @@ class Branches(torch.overrides.TorchFunctionMode):
     def as_source(self, exported: ExportedProgram) -> tuple[tuple[str, ...], bool]:
         """What must hold of the flat inputs, `args`, and whether those can express all of it."""
         names = {}
-        for at, node in enumerate(trials.user_inputs(exported)):
+        for at, node in enumerate(signatures.user_inputs(exported)):
             value = node.meta.get("val")
             sizes = {f"args[{at}]": value}
             if isinstance(value, torch.Tensor):

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from fxmlir import torch_internals, torch_types
 from fxmlir.frontend import effects
 from fxmlir.runtime.weights import writes
+from fxmlir.tracing import signatures
 
 
 def _of_text(*parts: Any) -> str:
@@ -87,9 +88,7 @@ class Digests:
     @property
     def outputs(self) -> Any:
         """The nodes and constants that the program returns, in the structure that it gives them."""
-        nodes: Any = self._exported.graph.output_node().args[0]
-        spec: Any = self._exported.call_spec.out_spec
-        return torch_internals.tree_unflatten(nodes[len(nodes) - spec.num_leaves :], spec)
+        return signatures.user_outputs(self._exported, self._exported.graph.output_node().args[0])
 
     def by_path(self, value: Any) -> Mapping[str, Any]:
         """The digest of each leaf. The order of a dict's keys does not count."""

@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from fxmlir import torch_internals
-from fxmlir.tracing import trials
+from fxmlir.tracing import signatures, trials
 from fxmlir.tracing.session import Inputs
 
 _MOST_AT_ONCE = 3  # sizes that are made small together
@@ -62,7 +62,7 @@ def deciding_branches(
 ) -> tuple[str, ...]:
     """Those of `branches` that a small size turns, unless the answer is then seen to stay."""
     examples, structure = torch_internals.tree_flatten(inputs)
-    traced = [node.meta.get("val") for node in trials.user_inputs(exported)]
+    traced = [node.meta.get("val") for node in signatures.user_inputs(exported)]
     harmless: set[str] = set()
     deciding: set[str] = set()
     for symbols in _small_sizes(traced, exported) if branches else ():

@@ -10,12 +10,7 @@ from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
 from fxmlir.frontend import effects
-
-
-def user_inputs(exported: ExportedProgram) -> list[Node]:
-    nodes = exported.graph.find_nodes(op="placeholder")
-    specs = zip(nodes, exported.graph_signature.input_specs, strict=True)
-    return [node for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+from fxmlir.tracing import signatures
 
 
 def _nodes(exported: ExportedProgram) -> Iterator[Node]:
@@ -47,7 +42,7 @@ class _Trial(torch.fx.Interpreter):
             for x in self.inputs.values()
             if torch_types.is_ordinary(x)
         }
-        self._structure: Any = exported.call_spec.out_spec
+        self._exported = exported
 
     def _copy_storage(self, x: torch.Tensor) -> None:
         borrowed = torch_internals.storage_id(x)
@@ -78,8 +73,7 @@ class _Trial(torch.fx.Interpreter):
         devices = list({x.device for x in tensors if x.is_cuda})
         with torch.no_grad(), torch.random.fork_rng(devices, enabled=draws):
             flat = self.run(*self.inputs.values(), enable_io_processing=False)
-        own = flat[len(flat) - self._structure.num_leaves :]
-        outputs = torch_internals.tree_unflatten(own, self._structure)
+        outputs = signatures.user_outputs(self._exported, flat)
         return dict(torch_internals.leaves_by_path(outputs))
 
 
