@@ -32,7 +32,6 @@ from fxmlir.dialects.fx import native, program, views
 CALLEE = "plan.callee"  # on a step: the name of a kernel, or of a native op
 REASON = "plan.reason"  # why a step needs Python
 ITEMS = "plan.items"
-PACKS = "plan.packs"  # on a library's step: it is given a copy of its weight, packed once
 OFFSET = "plan.offset"  # on a view
 SLOTS = "plan.slots"  # on a step: each result's slot, or none; on a run: the sizes in each slot
 OVERWRITES = "plan.overwrites"  # on a launch: each a result, and an operand that it may lie over
@@ -88,7 +87,7 @@ def may_be_view(name: str) -> bool:
 
 def shared_with(step: ir.Operation) -> list[ir.Value]:
     """The operands whose memory a step's results may lie in."""
-    if step.name not in ("plan.view", "plan.library"):
+    if step.name not in ("plan.view", "plan.dispatch"):
         return []
     return [step.operands[0]] if may_be_view(callee(step)) else native.aliased(step)
 
@@ -118,19 +117,14 @@ def _verify_launch(op: ir.Operation) -> None:
     require(are_pairs, f"needs pairs of a result and an operand for '{OVERWRITES}'")
 
 
-def _verify_library(op: ir.Operation) -> None:
-    """Calls an op through the dispatcher of torch's C interface, which allocates its results.
-
-    For an op of `fxmlir_library` that is oneDNN's. With `plan.packs`, its weight is packed before
-    the run's first call, and again if that weight changes.
-    """
-    is_ours = callee(op) in (native.LIBRARY_LINEAR, native.LIBRARY_CONV2D)
-    require(is_ours or callee(op).startswith("aten."), f"cannot dispatch '{callee(op)}'")
+def _verify_dispatch(op: ir.Operation) -> None:
+    """Calls an ATen op through torch's C dispatcher. The op allocates its results."""
+    require(callee(op).startswith("aten."), f"cannot dispatch '{callee(op)}'")
 
 
 def _verify_product(op: ir.Operation) -> None:
     """An op that is one `mm`, `bmm` or `addmm` in eager, into memory that the plan gives."""
-    require(callee(op) in (*PRODUCTS, native.LIBRARY_LINEAR), f"cannot compute '{callee(op)}'")
+    require(callee(op) in PRODUCTS, f"cannot compute '{callee(op)}'")
     for value in (*op.operands, op.result):
         types.tensor_of(value)
 
@@ -243,7 +237,7 @@ class _Definition:
 _OPS = {
     "plan.run": _Definition(_verify_run, results=None, regions=1, is_native=False),
     "plan.launch": _Definition(_verify_launch, results=None, is_native=None),
-    "plan.library": _Definition(_verify_library, results=None),
+    "plan.dispatch": _Definition(_verify_dispatch, results=None),
     "plan.product": _Definition(_verify_product),
     "plan.apart": _Definition(_verify_apart, results=0),
     "plan.view": _Definition(_verify_view),

@@ -101,11 +101,10 @@ def _own_memory(exported: ExportedProgram, contents: Manifest) -> None:
     A write to a `bytes` cannot be noticed cheaply, which a frozen module needs. And Python has only
     one `bytes` of each of length 1.
     """
-    is_frozen = contents.folded or any(node.kwargs.get("frozen") for node in exported.graph.nodes)
     by_storage = defaultdict(list)
     held: list[Any] = [*exported.state_dict.values(), *exported.constants.values()]
     for weight in filter(torch_types.is_ordinary, held):
-        if (is_frozen and weight.is_cpu) or weight.untyped_storage().nbytes() == 1:
+        if (contents.folded and weight.is_cpu) or weight.untyped_storage().nbytes() == 1:
             by_storage[torch_internals.storage_id(weight)].append(weight)
     for alike in by_storage.values():
         copy = alike[0].untyped_storage().clone()

@@ -2,7 +2,7 @@
 
 A step is a kernel call or a native op that computes. Both twins give a lap its step's position, so
 their times can be set side by side. The fused twin is planned like any compiled module, and so
-calls the same kernels and libraries, with its weights packed in the same way.
+calls the same kernels and native ops.
 """
 
 import ast

@@ -1,7 +1,7 @@
 """`freeze=True` under `torch.compile`, where weights are inputs of the graph.
 
 One graph serves every instance of a module's class, so it is compiled at its first call with each
-set of weights. Those that are folded or packed then belong to that variant, and the rest stay
+set of weights. Those that are folded then belong to that variant, and the rest stay
 inputs. A change is followed by compiling again, and a weight that keeps changing is left unfrozen.
 """
 
@@ -51,10 +51,6 @@ def _give_back_inputs(fused: GraphModule) -> set[int]:
     pinned = [name for watch in watched for name in watch.names]
     for node in fused.graph.find_nodes(op="get_attr"):
         if (name := str(node.target)).startswith(_PREFIX):
-            is_packed = any(
-                user.kwargs.get("frozen") and user.args[1] is node for user in node.users
-            )
-            pinned += [name] * is_packed
             node.replace_all_uses_with(inputs[int(name.removeprefix(_PREFIX))])
             fused.graph.erase_node(node)
     for name, _ in list(fused.named_buffers(recurse=False, remove_duplicate=False)):

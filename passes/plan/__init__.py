@@ -22,7 +22,7 @@ from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.types import SymInt
 from fxmlir.dialects.fx import native, program, views
 from fxmlir.dialects.fx.solving import Bindings
-from fxmlir.passes.plan import forms, libraries
+from fxmlir.passes.plan import forms
 from fxmlir.passes.plan.forms import Form
 
 KERNEL_OP = "custom.fxmlir."
@@ -166,28 +166,9 @@ class _Planner:
             )
         uses = op.result in self.read_only, forms.used_items(op.result), ops.is_used(op.result)
         key = name, repr(native.arguments(op)), operands, op.result.type, native.is_pure(op), uses
-        if name in (native.LIBRARY_LINEAR, native.LIBRARY_CONV2D):
-            return self.library_op(op, operands)
         if key not in self.forms:
             self.forms[key] = forms.size(op, operands) if is_size_op else self.best(op, operands)
         return self.forms[key]
-
-    def library_op(self, op: ir.Operation, operands: Sequence[types.Type]) -> Form:
-        require(self.settings.device == "cpu", "its libraries are for the CPU")
-        for type_ in (*operands, result := types.type_of(op.result)):
-            forms.check_type(type_)
-        libraries.check_bias(op, operands)
-        source = ops.producer(self.values[op.operands[1]])
-        is_given = source is None or source.name in plan.LOOKUPS
-        is_held = is_given and attributes.get(op, "frozen", False)
-        why_not = libraries.why_not_onednn(op, self.settings)
-        is_linear = op.name == native.LIBRARY_LINEAR
-        if is_linear and (why_not or not libraries.prefers_onednn(op, self.settings, is_held)):
-            with contextlib.suppress(Unsupported):
-                return forms.product(op, operands)
-        if why_not:
-            raise Unsupported(why_not)
-        return Form("plan.library", (result,), {plan.PACKS: True} if is_held else {})
 
     def best(self, op: ir.Operation, operands: Sequence[types.Type]) -> Form:
         with contextlib.suppress(Unsupported):
@@ -195,7 +176,7 @@ class _Planner:
                 return forms.view(op, operands, self.settings)
             if op.name in plan.PRODUCTS:
                 return forms.product(op, operands)
-        form = forms.library(op, operands)
+        form = forms.dispatch(op, operands)
         can_fail_halfway = self.settings.device == "cpu" and not forms.can_run_again(op, operands)
         require(not can_fail_halfway, "if it failed halfway, it could not be run again")
         return form

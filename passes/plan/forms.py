@@ -142,8 +142,7 @@ def _matrix_shape(a: Tensor, b: Tensor, rank: int) -> types.Shape:
 
 def product(op: ir.Operation, operands: Sequence[types.Type]) -> Form:
     tensors, named = _decoded(op, operands)
-    name = plan.LINEAR if op.name == native.LIBRARY_LINEAR else op.name
-    named.pop("frozen", None)
+    name = op.name
     numbers = ("alpha", "beta") if name == plan.ADDMM else ()
     counts = {plan.LINEAR: (2, 3), plan.ADDMM: (3,)}.get(name, (2,))
     fits = len(tensors) in counts and all(isinstance(x, Tensor) for x in tensors)
@@ -183,15 +182,15 @@ def can_run_again(op: ir.Operation, operands: Sequence[types.Type]) -> bool:
     return not (native.written(op) and takes_integers) or op.name.split(".")[1] in _OVERWRITE
 
 
-def library(op: ir.Operation, operands: Sequence[types.Type]) -> Form:
+def dispatch(op: ir.Operation, operands: Sequence[types.Type]) -> Form:
     returns, result = arguments.call_of(op.name, op, operands).returns, types.type_of(op.result)
     if returns == 1:
         require(isinstance(result, Tensor), "the type of an operand or result is not known")
         check_type(result)
-        return Form("plan.library", (result,))
+        return Form("plan.dispatch", (result,))
     if returns == 0:
         require(not ops.is_used(op.result), "it gives None, and that is used")
-        return Form("plan.library", ())
+        return Form("plan.dispatch", ())
     used = used_items(op.result)
     if used is None or not isinstance(result, tuple) or returns not in (None, len(result)):
         raise Unsupported("its results are used as a whole")
@@ -200,7 +199,7 @@ def library(op: ir.Operation, operands: Sequence[types.Type]) -> Form:
     items = tuple(item if at in used else None for at, item in enumerate(result))
     for at in filter(used.__contains__, range(len(items))):
         check_type(items[at])
-    return Form("plan.library", items, {plan.ITEMS: True})
+    return Form("plan.dispatch", items, {plan.ITEMS: True})
 
 
 def read_only_views(

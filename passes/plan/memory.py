@@ -53,12 +53,12 @@ class _Slot:
 
 
 def _with_storage_of_their_own(steps: Sequence[ir.Operation], owners: plan.Owners) -> set[ir.Value]:
-    """Results, and what a library's result may lie in.
+    """Results, and what the result of a `plan.dispatch` may lie in.
 
     So do the operands of the last step, which lets the arena go before that one's result is
     allocated. For a language model that is the logits, and the peak.
     """
-    work = [step for step in steps if step.name in ("plan.launch", "plan.product", "plan.library")]
+    work = [step for step in steps if step.name in ("plan.launch", "plan.product", "plan.dispatch")]
     values = [*steps[-1].operands, *(work[-1].operands if work else ())]
     values += (v for step in work for v in plan.shared_with(step))
     return {owners[value] for value in values}

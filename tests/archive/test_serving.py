@@ -15,7 +15,6 @@ import fxmlir
 from fxmlir import targets
 from fxmlir.archive import manifest, mending, moving
 from fxmlir.runtime.kernel import kernels
-from fxmlir.runtime.plan import runs
 
 randn = torch.randn
 
@@ -148,7 +147,7 @@ class Stateful(torch.nn.Module):
 
 @pytest.mark.parametrize(("freeze", "rows"), [(False, 2), (True, 200)])
 @torch.no_grad()
-def test_warm_leaves_nothing_to_compile_or_pack_and_runs_nothing(freeze, rows, monkeypatch):
+def test_warm_leaves_nothing_to_compile_and_runs_nothing(freeze, rows, monkeypatch):
     model, shapes = Stateful(), None if freeze else [{0: Dim("rows")}]
     data = saved(
         build(model, (randn(rows, 256),), native=None, freeze=freeze, dynamic_shapes=shapes)
@@ -160,7 +159,6 @@ def test_warm_leaves_nothing_to_compile_or_pack_and_runs_nothing(freeze, rows, m
     assert loaded.calls == 0 and torch.equal(torch.get_rng_state(), generator)
     with (
         mock.patch.object(targets, "build", side_effect=AssertionError("a late compile")),
-        mock.patch.object(runs, "PackedWeights", side_effect=AssertionError("late packing")),
         natively(),
     ):
         for x in (torch.rand(rows, 256), -torch.rand(200, 256)):

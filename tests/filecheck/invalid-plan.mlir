@@ -19,7 +19,7 @@ func.func @launch_reason(%x: tensor<4xf32>) attributes {plan.of = @graph} {
 func.func @library_of_python(%x: tensor<4xf32>) attributes {plan.of = @graph} {
   "plan.run"(%x) ({
     // expected-error @+1 {{cannot dispatch 'py.getitem'}}
-    %v = "plan.library"(%x) {plan.callee = "py.getitem"} : (tensor<4xf32>) -> tensor<4xf32>
+    %v = "plan.dispatch"(%x) {plan.callee = "py.getitem"} : (tensor<4xf32>) -> tensor<4xf32>
     "plan.yield"() : () -> ()
   }) : (tensor<4xf32>) -> ()
   return

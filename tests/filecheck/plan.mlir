@@ -17,7 +17,7 @@
 // CHECK-NEXT: "plan.free"(%[[P]])
 // CHECK-NEXT: %[[HEADS:.+]] = "plan.view"(%[[SPLIT]]) {{.*}} -> tensor<2x2x5x3xf32, {strides = [30, 3, 6, 1]}>
 // CHECK-NEXT: "plan.free"(%[[SPLIT]])
-// CHECK-NEXT: %[[SUM:.+]] = "plan.library"(%[[HEADS]]) {{.*}}plan.callee = "aten.cumsum.default"
+// CHECK-NEXT: %[[SUM:.+]] = "plan.dispatch"(%[[HEADS]]) {{.*}}plan.callee = "aten.cumsum.default"
 // CHECK-NEXT: "plan.free"(%[[HEADS]])
 // CHECK-NEXT: "plan.yield"(%[[SUM]])
 // CHECK: return %[[RESULT]]
@@ -35,7 +35,7 @@ func.func @product_views_and_a_native_op_are_one_run(%x: !x, %w: !w) -> !out {
 
 // CHECK-LABEL: @linear_of_other_strides_is_dispatched_plan
 // CHECK-NEXT: "plan.run"
-// CHECK-NEXT: "plan.library"{{.*}}plan.callee = "aten.linear.default"
+// CHECK-NEXT: "plan.dispatch"{{.*}}plan.callee = "aten.linear.default"
 func.func @linear_of_other_strides_is_dispatched(%x: !x, %w: tensor<6x8xf32>) -> tensor<2x5x6xf32> {
   %y = "aten.linear.default"(%x, %w) : (!x, tensor<6x8xf32>) -> tensor<2x5x6xf32>
   return %y : tensor<2x5x6xf32>
@@ -58,7 +58,7 @@ func.func @view_has_its_offset_and_layout_from_its_arguments(%x: !x) -> !stale {
 
 // CHECK-LABEL: @view_as_another_dtype_is_dispatched_plan
 // CHECK-NEXT: "plan.run"
-// CHECK-NEXT: "plan.library"{{.*}}plan.callee = "aten.view.dtype"
+// CHECK-NEXT: "plan.dispatch"{{.*}}plan.callee = "aten.view.dtype"
 func.func @view_as_another_dtype_is_dispatched(%x: !x) -> tensor<4x4xi64> {
   %wide = "aten.view.dtype"(%x) {dtype = i64, fx.aliases = [0]} : (!x) -> tensor<4x4xi64>
   %sum = "aten.cumsum.default"(%wide) {dim = 0} : (tensor<4x4xi64>) -> tensor<4x4xi64>
@@ -73,7 +73,7 @@ func.func @view_as_another_dtype_is_dispatched(%x: !x) -> tensor<4x4xi64> {
 
 // CHECK-LABEL: @returned_view_is_dispatched_plan
 // CHECK-NEXT: "plan.run"
-// CHECK-NEXT: "plan.library"{{.*}}plan.callee = "aten.t.default"
+// CHECK-NEXT: "plan.dispatch"{{.*}}plan.callee = "aten.t.default"
 func.func @returned_view_is_dispatched(%x: !x) -> !t {
   %t = "aten.t.default"(%x) {fx.aliases = [0]} : (!x) -> !t
   return %t : !t
@@ -81,7 +81,7 @@ func.func @returned_view_is_dispatched(%x: !x) -> !t {
 
 // CHECK-LABEL: @written_view_is_dispatched_plan
 // CHECK-NEXT: "plan.run"
-// CHECK-NEXT: "plan.library"{{.*}}plan.callee = "aten.t.default"
+// CHECK-NEXT: "plan.dispatch"{{.*}}plan.callee = "aten.t.default"
 // CHECK-NOT: "fx.after"
 // CHECK: return
 func.func @written_view_is_dispatched(%x: !x) -> !x {
@@ -92,7 +92,7 @@ func.func @written_view_is_dispatched(%x: !x) -> !x {
 
 // CHECK-LABEL: @reshape_that_copies_is_dispatched_plan
 // CHECK: %[[T:.+]] = "plan.view"
-// CHECK: "plan.library"(%[[T]]) {{.*}}plan.callee = "aten.reshape.default"
+// CHECK: "plan.dispatch"(%[[T]]) {{.*}}plan.callee = "aten.reshape.default"
 func.func @reshape_that_copies_is_dispatched(%x: !x) -> !flat {
   %t = "aten.t.default"(%x) {fx.aliases = [0]} : (!x) -> !t
   %flat = "aten.reshape.default"(%t) {shape = [32]} : (!t) -> !flat

@@ -1,18 +1,15 @@
 """What `freeze` and `products="fused"` must keep of eager, though a library would lose it."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, build, host_steps, native_ops, natively, report_of
+from harness import assert_same, build, native_ops, natively
 from torch import nn
-from torch.export import Dim
 
 import fxmlir
-from fxmlir import library_ops, machine
-from fxmlir.dialects.fx import products
+from fxmlir import library_ops
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 CONV2D = "fxmlir_library.conv2d.default"
@@ -24,12 +21,6 @@ on_both_routes = pytest.mark.parametrize(
 @pytest.fixture(autouse=True)
 def _inference():
     with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def fast_onednn():
-    with mock.patch.object(machine, "features", lambda: (products.FAST_ONEDNN,)):
         yield
 
 
@@ -117,65 +108,10 @@ def test_an_unused_bias_must_broadcast(op, bias, right):
     assert_same(build(project, inputs, products="fused")(*inputs), project(*inputs))
 
 
-def onednn_log(call, capfd):
-    """oneDNN's line for each time that it runs."""
-    capfd.readouterr()
-    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
-        call()
-    return [line for line in capfd.readouterr().out.splitlines() if ",exec," in line]
-
-
-MODELS = {
-    "convolution": (lambda: Layer("silu"), (2, 8, 6, 6), None),
-    "linear": (lambda: nn.Sequential(nn.Linear(64, 48), nn.Tanh()), (40, 64), None),
-    "dynamic rows": (lambda: nn.Linear(64, 48), (40, 64), ({0: Dim("rows")},)),
-}
-
-
-@pytest.fixture
-def switch_onednn():
-    """Importing OpInfo forbids setting `torch.backends.mkldnn.enabled` itself."""
-    yield torch._C._set_mkldnn_enabled
-    torch._C._set_mkldnn_enabled(True)
-
-
-@pytest.mark.parametrize("compiled_with_it", [False, True])
-@pytest.mark.parametrize("name", MODELS)
-def test_onednn_can_be_switched_off(name, compiled_with_it, fast_onednn, capfd, switch_onednn):
-    make, shape, sizes = MODELS[name]
-    model, x = make(), torch.randn(shape)
-    switch_onednn(compiled_with_it)
-    fast = build(model, (x,), native=None, freeze=True, dynamic_shapes=sizes)
-    if compiled_with_it:
-        assert onednn_log(lambda: [fast(x) for _ in range(3)], capfd)
-    else:
-        assert not report_of(fast).packed_bytes
-        assert len(host_steps(fast)) == (name == "convolution")
-    switch_onednn(False)
-    assert not onednn_log(lambda: fast(x), capfd)
-    assert_same(fast(x), model(x), **CLOSE)
-
-
-def test_dynamic_rows_give_onednn_few_shapes_to_keep(fast_onednn, capfd):
-    model, x = nn.Linear(24, 16), torch.randn(512, 24)
-    fast = build(model, (x[:40],), freeze=True, dynamic_shapes=({0: Dim("rows")},))
-
-    def call_with_each():
-        for rows in range(33, len(x), 3):
-            assert_same(fast(x[:rows]), model(x[:rows]), **CLOSE)
-
-    with natively():
-        log = onednn_log(call_with_each, capfd)
-    shapes = {line.split(",")[-2] for line in log if "reorder" not in line}
-    assert 1 < len(shapes) <= 32
-
-
-def test_a_library_op_with_dynamic_rows_goes_to_blas(fast_onednn, capfd):
+def test_a_saved_library_linear_runs(tmp_path):
     def linear(x, weight):
         return torch.ops.fxmlir_library.linear(x, weight, frozen=True) + 1
 
     inputs = torch.randn(40, 24), torch.randn(16, 24)
-    fast = build(linear, inputs, native=None, dynamic_shapes=({0: Dim("rows")}, None))
-    with natively():
-        assert not onednn_log(lambda: fast(*inputs), capfd)
-        assert_same(fast(*inputs), linear(*inputs), **CLOSE)
+    fxmlir.save(build(linear, inputs, native=["linear"], kernels=1), tmp_path / "m.pt2")
+    assert_same(fxmlir.load(tmp_path / "m.pt2")(*inputs), F.linear(*inputs) + 1)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -18,7 +19,6 @@ import fxmlir
 from fxmlir import machine
 from fxmlir.dialects.fx import products
 from fxmlir.dynamo.freezing import FrozenGraph
-from fxmlir.runtime.plan.packing import PackedWeights
 from fxmlir.tools.bench import workloads
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -80,7 +80,7 @@ def assert_runs_natively(fast, module, *inputs):
     with natively():
         for _ in range(2):
             assert_same(fast(*inputs), module(*inputs), **CLOSE)
-    assert not host_steps(fast)
+    assert {op for op, _ in host_steps(fast)} <= {CONV2D, LINEAR}
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -154,9 +154,6 @@ def test_products_of_one_input_are_merged(rows, features):
     assert shapes == [(64,), (64, 96), (128,), (128, 64), (192, 64)]
     report, held = report_of(fast), sum(weight.nbytes for weight in block.parameters())
     assert report.folded_bytes == report.dropped_bytes == held
-    is_packed = rows == 40 or (rows == 300 and bool(features))
-    assert report.packed_bytes == is_packed * 4 * 64 * (96 + 128 + 192)
-    assert ("packed for this machine add" in str(report)) == is_packed
 
 
 @pytest.mark.parametrize("features", [(), (products.FAST_ONEDNN,)])
@@ -200,16 +197,6 @@ def test_a_librarys_operands_may_have_any_strides(layout, freeze, features):
     assert_runs_natively(fast, model, *inputs)
 
 
-def test_a_bias_with_gaps_in_a_graph_that_is_already_rewritten():
-    def linear(x, weight, biases):
-        return torch.ops.fxmlir_library.linear(x, weight, biases[:, 0])
-
-    inputs = torch.randn(40, 16), torch.randn(24, 16), torch.randn(24, 2)
-    fast = fxmlir.compile(linear, inputs, strict=True)
-    assert_same(fast(*inputs), linear(*inputs), **CLOSE)
-    assert "its bias is not one contiguous row" in str(report_of(fast))
-
-
 def test_without_freeze_weights_stay_shared():
     block, x = Block(), torch.randn(40, 64)
     fast = frozen(block, x, freeze=False, products="fused")
@@ -248,18 +235,6 @@ def test_a_change_to_a_folded_weight_is_an_error(entry, change, tmp_path):
     assert_same(twin(x), expected, **CLOSE)
 
 
-def test_a_change_to_a_packed_weight_is_followed():
-    layer, x = nn.Sequential(nn.Linear(64, 48), nn.Tanh()), torch.randn(40, 64)
-    fast = frozen(layer, x)
-    with mock.patch.object(
-        PackedWeights, "__init__", autospec=True, side_effect=PackedWeights.__init__
-    ) as packs:
-        assert_runs_natively(fast, layer, x)
-        layer[0].weight.mul_(-2)
-        assert_runs_natively(fast, layer, x)
-    assert packs.call_count == 2
-
-
 def test_a_buffer_that_the_graph_writes_is_not_frozen():
     class Counting(nn.Module):
         def __init__(self):
@@ -284,7 +259,8 @@ def test_a_frozen_model_saves_and_loads(model, tmp_path):
     fxmlir.save(fast, tmp_path / "m.pt2")
     loaded = fxmlir.load(tmp_path / "m.pt2")
     assert all(weight.layout == torch.strided for weight in loaded.state_dict().values())
-    assert report_of(loaded) == report_of(fast)
+    assert host_steps(loaded) == host_steps(fast)  # whose nodes saving renames
+    assert replace(report_of(loaded), host_steps=report_of(fast).host_steps) == report_of(fast)
     assert_runs_natively(loaded, module, x)
     assert torch.equal(loaded(x), fast(x))
 

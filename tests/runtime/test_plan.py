@@ -363,7 +363,12 @@ def test_the_dumped_plan_is_the_one_that_runs(tmp_path):
             ]
             for module in modules
         )
-    assert {step[0] for step in run} >= {"plan.launch", "plan.product", "plan.view", "plan.library"}
+    assert {step[0] for step in run} >= {
+        "plan.launch",
+        "plan.product",
+        "plan.view",
+        "plan.dispatch",
+    }
     assert dumped == run
 
 
@@ -417,7 +422,7 @@ def test_a_plan_of_one_run_repeats_only_calls_that_are_alike():
     fast = build(f, (x, index), dynamic_shapes=({1: torch.export.Dim.AUTO}, None))
     (run,) = fast.native_runs
     assert_same(fast(x, index), f(x, index))
-    with mock.patch.object(run.site, "_kinds", []):
+    with mock.patch.object(run, "_kinds", []):
         assert_same(fast(-x, index), f(-x, index))  # the usual way would fail
     with pytest.raises(IndexError):
         fast(x, index + 1)

@@ -35,16 +35,7 @@ class Present:
     value: Argument
 
 
-@dataclass(frozen=True)
-class Packed:
-    """What a function of `torch.ops.mkldnn` makes of a weight, given these options."""
-
-    weight: OperandRef
-    function: str
-    options: tuple[Any, ...]
-
-
-Argument: TypeAlias = "int | str | OperandRef | Present | Packed | tuple[Argument, ...]"
+Argument: TypeAlias = "int | str | OperandRef | Present | tuple[Argument, ...]"
 
 
 @dataclass(frozen=True)

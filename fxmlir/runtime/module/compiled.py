@@ -22,13 +22,14 @@ from fxmlir.dialects import plan
 from fxmlir.dialects.core import attributes, errors, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.context import ir_context
-from fxmlir.dialects.core.types import SymInt, tensor_of, type_of
+from fxmlir.dialects.core.types import SymInt, type_of
 from fxmlir.dialects.fx import native, program
 from fxmlir.frontend import copies, modes
 from fxmlir.report import REPORT, NativeOp, Report
 from fxmlir.runtime.module import preconditions
 from fxmlir.runtime.module.guarded import RECOVERABLE, Boundary, GuardedModule, HasMode
-from fxmlir.runtime.plan import steps, warming
+from fxmlir.runtime.plan import steps
+from fxmlir.runtime.plan.runs import RunSite
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -68,27 +69,11 @@ class _Functions:
             if op.name != "plan.run"
         )
 
-    def packed_bytes(self) -> int:
-        """Without the padding that the library may add."""
-        steps = (step for run in plan.runs(self.plan) for step in ops.children(run))
-        weights = (tensor_of(step.operands[1]) for step in steps if plan.PACKS in step.attributes)
-        return sum(program.typical(plan.reach(type_), {}) for type_ in weights)
-
     def complete_report(self) -> None:
         """With what only the plan knows."""
         meta = getattr(self.module, "meta", {})
         if (report := meta.get(REPORT)) is not None:
-            meta[REPORT] = dataclasses.replace(
-                report, host_steps=self.host_steps(), packed_bytes=self.packed_bytes()
-            )
-
-    def runs(self) -> list[warming.Run]:
-        """Once a body is written."""
-        paths, found = self.writer.paths, []
-        for site, run in zip(self.writer.sites, plan.runs(self.plan), strict=True):
-            tensors = [v for v in run.operands if not isinstance(type_of(v), SymInt)]
-            found.append(warming.Run(site, [paths[v] for v in tensors if v in paths]))
-        return found
+            meta[REPORT] = dataclasses.replace(report, host_steps=self.host_steps())
 
     def check_inputs(self, boundary: str) -> list[Node]:
         """Checks them unless they are like the last. Returns the nodes that this covers."""
@@ -188,7 +173,7 @@ def _from_plan(module: GraphModule, make: Callable[[_Functions], T], *, strict: 
 
 
 class CompiledModule(GuardedModule, HasMode):
-    native_runs: Sequence[warming.Run]
+    native_runs: Sequence[RunSite]
 
     def install(self, boundary: Boundary) -> None:
         super().install(boundary)
@@ -197,7 +182,7 @@ class CompiledModule(GuardedModule, HasMode):
 
         def follow(lean: _Functions) -> None:
             cls.forward, cls.__call__ = lean.methods(plain, boundary)
-            cls.native_runs = lean.runs()
+            cls.native_runs = lean.writer.sites
             lean.complete_report()
 
         cls.native_runs = ()

@@ -16,7 +16,7 @@ from typing import Any
 from torch.fx import Node
 
 from fxmlir.backends.executor import arguments, symbols
-from fxmlir.backends.executor.arguments import Argument, Packed, Present
+from fxmlir.backends.executor.arguments import Argument, Present
 from fxmlir.backends.executor.program import OPERANDS, THREAD, Cell, Program
 from fxmlir.dialects import plan
 from fxmlir.dialects.core import attributes, expr, ops, types
@@ -26,7 +26,6 @@ from fxmlir.dialects.core.dtypes import U8, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.types import SymInt, Tensor
 from fxmlir.dialects.fx import calls, native, views
-from fxmlir.passes.plan import libraries
 
 # Symbols that a binding adds to those of the graph. They are in bytes.
 ARENA_SIZE, SCRATCH_OFFSET = "arena0", "scratch0"
@@ -116,11 +115,9 @@ class Assembly:
     conditions: list[Size] = field(default_factory=list)
     slots: list[list[Size]] = field(default_factory=list)
     allocations: Counter[Tensor] = field(default_factory=Counter)
-    library_nodes: list[Node] = field(default_factory=list)  # which allocate for themselves
+    dispatched_nodes: list[Node] = field(default_factory=list)  # which allocate for themselves
     random_nodes: list[Node] = field(default_factory=list)
     kernels: dict[KernelCall, None] = field(default_factory=dict)
-    packed: dict[Packed, None] = field(default_factory=dict)  # each of one of the run's operands
-    uses_onednn: bool = False
     product_dtypes: set[DType] = field(default_factory=set)
     written: set[int] = field(default_factory=set)  # the positions of such tensor operands
     written_by_kernels: set[int] = field(default_factory=set)
@@ -224,7 +221,7 @@ class _Assembler:
 
         Torch takes the GIL whenever a tensor's count of handles goes between 1 and 2.
         """
-        dispatched = {v for s in self.steps if s.name == "plan.library" for v in s.operands}
+        dispatched = {v for s in self.steps if s.name == "plan.dispatch" for v in s.operands}
         taken = []
         for position, value in enumerate(operands):
             if isinstance(type_ := types.type_of(value), SymInt):
@@ -302,7 +299,6 @@ class _Assembler:
 
     def product(self, step: ir.Operation) -> None:
         name, (out,) = plan.callee(step), self.give_memory(step)
-        name = plan.LINEAR if name == native.LIBRARY_LINEAR else name
         places = [out, *map(self.place, step.operands)]
         if name in (plan.LINEAR, plan.MATMUL):
             _, x, weight, *bias = places
@@ -344,11 +340,6 @@ class _Assembler:
                     self.emit("add", target.address, place.value, 0)
                 else:
                     self.make_handle(place, target)
-            case Packed(weight):
-                operand = self.place(operands[weight.position]).block.operand
-                assert operand is not None
-                self.out.packed[key := replace(argument, weight=OperandRef(operand))] = None
-                self.emit("aoti_torch_new_tensor_handle", key, target.address)
             case tuple():
                 self.emit("torch_new_list_reserve_size", len(argument), target.address)
                 cell = self.program.variables() if target == self.item else self.item
@@ -356,31 +347,18 @@ class _Assembler:
                     self.put(item, cell, operands)
                     self.emit("torch_list_push_back", target, cell)
 
-    def library(self, step: ir.Operation) -> None:
+    def dispatch(self, step: ir.Operation) -> None:
         operands = list(step.operands)
         node = self.nodes[native.node_of(step)]
-        self.out.library_nodes.append(node)
+        self.out.dispatched_nodes.append(node)
         if attributes.get(step, native.EFFECT) == native.RANDOM:
             self.out.random_nodes.append(node)
-        is_onednn = not plan.callee(step).startswith("aten.")
-        if is_onednn:
-            call = libraries.onednn_call(step)
-            self.out.uses_onednn = True
-            self.out.product_dtypes.add(types.tensor_of(step.result).dtype)
-        else:
-            call = arguments.call_of(plan.callee(step), step, list(map(types.type_of, operands)))
+        call = arguments.call_of(plan.callee(step), step, list(map(types.type_of, operands)))
         stack = self.array(max(len(call.arguments), call.returns or 1))
         for at, argument in enumerate(call.arguments):
-            if is_onednn and at == 0:
-                x = replace(self.place(operands[0]), type=libraries.input_type(step))
-                self.make_view(x, stack)
-            else:
-                self.put(argument, stack + at, operands)
+            self.put(argument, stack + at, operands)
         name = map(self.program.text, (call.name, call.overload))
         self.emit("aoti_torch_call_dispatcher", *name, stack.address)
-        if is_onednn and (activation := libraries.activation_after(step)):
-            name = map(self.program.text, (activation, ""))
-            self.emit("aoti_torch_call_dispatcher", *name, stack.address)
         if call.returns is None:
             first = self.program.handles(len(step.results))
             self.emit("unpack", stack, len(step.results), first.address)
@@ -464,7 +442,7 @@ class _Assembler:
 _ASSEMBLE = {
     "plan.launch": _Assembler.launch,
     "plan.product": _Assembler.product,
-    "plan.library": _Assembler.library,
+    "plan.dispatch": _Assembler.dispatch,
     "plan.apart": _Assembler.apart,
     "plan.view": _Assembler.view,
     "plan.size": _Assembler.size,

@@ -13,7 +13,6 @@ import torch
 from fxmlir import torch_internals, torch_types
 from fxmlir.backends import executor
 from fxmlir.backends.executor import symbols
-from fxmlir.backends.executor.arguments import Packed
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.expr import Expr
 from fxmlir.dialects.core.ops import require
@@ -22,7 +21,6 @@ from fxmlir.runtime.kernel import kernels, memory
 from fxmlir.runtime.kernel.signature import concrete, lies_as
 from fxmlir.runtime.plan import assembly
 from fxmlir.runtime.plan.assembly import Allocator, Assembly, Function, KernelCall, Key, Place
-from fxmlir.runtime.plan.packing import PackedWeights
 
 _ALIGNMENT = 256  # of a slot, in bytes. Libraries choose their code by that of their operands.
 
@@ -34,14 +32,7 @@ def _aligned(size: int) -> int:
 class Binding:
     """Raises `Unsupported`, or a kernel's own error, if the run cannot be native at these sizes."""
 
-    def __init__(
-        self,
-        run: Assembly,
-        integers: Sequence[Any],
-        device: torch.device,
-        packed: PackedWeights | None,
-    ) -> None:
-        self.packed = packed
+    def __init__(self, run: Assembly, integers: Sequence[Any], device: torch.device) -> None:
         self.run, self.device, self.is_on_cpu = run, device, device.type == "cpu"
         self.owners: list[object] = []  # of the memory at the frame's addresses
         require(all(type(n) is int for n in integers), "a size is not an integer")
@@ -55,7 +46,7 @@ class Binding:
         self.launches = {call: self.bind_kernel(call) for call in run.kernels}
         self.lay_out_arena()
         has_one_block = memory.malloc_will_do(run.allocations, self.sizes)
-        self.uses_pool = bool(run.library_nodes) or not has_one_block
+        self.uses_pool = bool(run.dispatched_nodes) or not has_one_block
         self.integer_results = concrete(tuple(run.integer_results), self.sizes)
         self.execute = executor.runner(run.program.frame(self.look_up))
 
@@ -116,9 +107,6 @@ class Binding:
                 )
             case KernelCall():
                 return self.launches[key]
-            case Packed():
-                assert self.packed is not None
-                return self.packed.handles[key]
             case Allocator(type_):
                 allocate = memory.special_allocator(type_, self.sizes, self.device)
                 if allocate is None or not self.uses_pool:

@@ -205,7 +205,7 @@ class Replays:
             return None
 
     def _check_ops(self) -> None:
-        for node in self.run.library_nodes:
+        for node in self.run.dispatched_nodes:
             require(not synchronising.may_wait(node), f"{node.target} may wait for the GPU")
         for node in () if capture.can_draw() else self.run.random_nodes:
             raise Unsupported(

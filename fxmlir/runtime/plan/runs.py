@@ -8,7 +8,6 @@ how a native op's error comes to be eager's own.
 
 import ctypes
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +23,6 @@ from fxmlir.runtime.kernel import calls
 from fxmlir.runtime.plan import replay
 from fxmlir.runtime.plan.assembly import Assembly
 from fxmlir.runtime.plan.binding import Binding
-from fxmlir.runtime.plan.packing import PackedWeights
 
 _MAX_BINDINGS = 256  # sets of sizes, for each kind of call
 _MAX_KINDS = 4
@@ -79,18 +77,15 @@ class RunSite:
     ) -> None:
         """`weights` are positions among its operands. `device` counts only if none is a tensor."""
         self.assembly, self.steps, self.device, self.module = run, steps, device, module
-        self.weights = weights
         self.replays = replay.Replays(run, weights)
         self._kinds = [_UNUSUAL]  # the last to be seen first
-        self._packed: PackedWeights | None = None
-        self._packing = threading.Lock()
         # A caller's test for calls like its last one, and all that is needed to make another.
         self.last: tuple[Callable[..., bool], Binding | None] = (_UNUSUAL.matches, None)
 
     @property
     def is_repeatable(self) -> bool:
         """Whether a call that stops halfway can simply be made again."""
-        return not (self.assembly.written or self.assembly.library_nodes)
+        return not (self.assembly.written or self.assembly.dispatched_nodes)
 
     def call(
         self, integers: tuple[int, ...], tensors: list[Any], test: Callable[..., bool] | None = None
@@ -103,10 +98,6 @@ class RunSite:
             return self.in_python(
                 integers, tensors, "a tensor, a mode or autograd needs to see ops"
             )
-        if self.assembly.uses_onednn and not torch.backends.mkldnn.enabled:
-            return self.in_python(integers, tensors, "torch.backends.mkldnn.enabled is off")
-        if self.assembly.packed and not self._pack(tensors):
-            return self.in_python(integers, tensors, "its weights cannot be packed")
         binding = kind.bindings.get(integers) or self._bind(kind, kind.device, integers)
         if binding is None:
             return self.in_python(integers, tensors, "it cannot be native at these sizes")
@@ -118,25 +109,11 @@ class RunSite:
             results = self._execute(kind, binding, tensors)
         return results if type(results) is tuple else self.take_over(binding, tensors, *results)
 
-    def warm(self, integers: tuple[int, ...], weights: Sequence[Any]) -> None:
+    def warm(self, integers: tuple[int, ...]) -> None:
         """Does what a first call at these sizes would do once, and runs nothing."""
         device = torch.empty(0, device=self.device).device
-        operands = [*[None] * self.weights.start, *weights]
-        if device.type in ("cpu", "cuda") and (not self.assembly.packed or self._pack(operands)):
+        if device.type in ("cpu", "cuda"):
             self._bind(_Kind(_UNUSUAL.matches), device, integers)
-
-    def _pack(self, tensors: Sequence[Any]) -> bool:
-        """Returns whether it could. Calls that are under way keep the copies from before."""
-        with self._packing:
-            try:
-                if not (self._packed and self._packed.are_of(tensors)):
-                    packed = PackedWeights(list(self.assembly.packed), tensors)
-                    for kind in self._kinds:
-                        kind.bindings.clear()
-                    self._packed = packed
-            except RuntimeError:
-                return False
-        return True
 
     def _execute(self, kind: _Kind, binding: Binding, tensors: list[Any]) -> Any:
         if written := self.assembly.written_by_kernels:
@@ -180,7 +157,7 @@ class RunSite:
         if integers in kind.bindings:
             return None
         try:
-            binding = Binding(self.assembly, integers, device, self._packed)
+            binding = Binding(self.assembly, integers, device)
         except calls.NotYetTuned:
             return None
         except (Unsupported, RuntimeError, ArithmeticError) as why:

@@ -3,9 +3,7 @@
 The module is not run, so no buffer changes, no random number is drawn and no custom op is called.
 """
 
-import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,12 +15,6 @@ from fxmlir.backends.llvm import jit
 from fxmlir.dialects.fx import calls, program
 from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.plan.runs import RunSite
-
-
-@dataclass(frozen=True)
-class Run:
-    site: RunSite
-    weights: Sequence[str]  # the paths of those among its operands, in order
 
 
 def _examples(root: GraphModule) -> dict[str, int]:
@@ -54,7 +46,7 @@ def _programs(node: Node, kernel: kernels.Kernel) -> Iterator[Program]:
         yield site.compile_for(device, {})
 
 
-def warm(root: GraphModule, runs: Sequence[Run]) -> None:
+def warm(root: GraphModule, runs: Sequence[RunSite]) -> None:
     graphs = [module.graph for module in root.modules() if isinstance(module, GraphModule)]
     called = [(node, kernels.behind(node.target)) for graph in graphs for node in graph.nodes]
     with jit.on_other_cores():
@@ -63,5 +55,5 @@ def warm(root: GraphModule, runs: Sequence[Run]) -> None:
         each.wait()
     examples = _examples(root)
     for run in runs:
-        integers = tuple(program.typical(size, examples) for size in run.site.assembly.integers)
-        run.site.warm(integers, [operator.attrgetter(path)(root) for path in run.weights])
+        integers = tuple(program.typical(size, examples) for size in run.assembly.integers)
+        run.warm(integers)
