@@ -14,9 +14,8 @@ from fxmlir.dialects.core.context import ir_context
 from fxmlir.driver import Compilation
 from fxmlir.pipeline import transforms as own_transforms
 from fxmlir.report import TransformInfo
-from fxmlir.runtime.module import preconditions, updates
+from fxmlir.runtime.module import preconditions, source, updates
 from fxmlir.runtime.module.compiled import lean
-from fxmlir.runtime.weights import source
 from fxmlir.tracing.wrapping import as_module as as_module
 
 

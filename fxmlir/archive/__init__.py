@@ -15,7 +15,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from fxmlir import options, torch_internals, torch_types
+from fxmlir import options, torch_internals, torch_types, weights
 from fxmlir.archive import (
     container,
     exporting,
@@ -32,13 +32,13 @@ from fxmlir.dialects.core import errors
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.fx import program
+from fxmlir.freezing import watches
 from fxmlir.frontend import autocast
 from fxmlir.report import REPORT, Report
 from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.module import guarded, original, preconditions
 from fxmlir.runtime.module.compiled import CompiledModule, lean
 from fxmlir.runtime.plan import replay, warming
-from fxmlir.runtime.weights import frozen, lookup
 
 
 def save(module: GraphModule, file: streams.File) -> None:
@@ -71,7 +71,7 @@ def save(module: GraphModule, file: streams.File) -> None:
         cuda_graphs=module.meta.get(replay.ENABLED, False),
         options=module.meta.get(options.KEY),
         preconditions=preconditions.of(module),
-        folded={watch.folder: watch.kept for watch in frozen.watches(module) if watch.kept},
+        folded={watch.folded_by: watch.kept for watch in watches.of(module) if watch.kept},
     )
     extra = {manifest.NAME: contents.model_dump_json()}
     with streams.writing(file) as stream, ir_context():
@@ -162,8 +162,8 @@ def load(
             module.meta[kernels.CODE] = [kernel.code() for kernel in kernels.called_by(module)]
             migrations.complete(module, contents)
             module = lean(module, strict=False)
-    for folder, paths in contents.folded.items():
-        frozen.add_watch(module, lookup.find(module, paths), folder)
+    for folded_by, paths in contents.folded.items():
+        watches.add(module, weights.find(module, paths), folded_by)
     if contents.original is not None:
         contents.original.attach(module)
     if (move is not None and move.changes_kind) or migrations.has_wrong_kernel(contents):

@@ -18,7 +18,7 @@ from fxmlir import pipeline
 from fxmlir.dialects.core import errors
 from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dynamo.compiler import Compiler
-from fxmlir.dynamo.freezing import Boxed
+from fxmlir.freezing.refreezing import Boxed
 from fxmlir.frontend import upsampling
 from fxmlir.torch_internals import compilers
 

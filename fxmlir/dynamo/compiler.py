@@ -7,7 +7,7 @@ from torch.fx import GraphModule
 
 from fxmlir import driver, torch_internals
 from fxmlir.dialects.core.context import ir_context
-from fxmlir.dynamo.freezing import Boxed, FrozenGraph
+from fxmlir.freezing.refreezing import Boxed, FrozenGraph
 from fxmlir.options import Options
 from fxmlir.pipeline import Pipeline
 from fxmlir.runtime.module.compiled import boxed

@@ -20,9 +20,10 @@ from torch.nn import Module
 
 from fxmlir import options as option_parsing
 from fxmlir.driver import Compilation
+from fxmlir.frontend import graphs
 from fxmlir.options import Options
 from fxmlir.pipeline import config as configuration
-from fxmlir.pipeline import graphs, transforms
+from fxmlir.pipeline import transforms
 from fxmlir.pipeline.config import STAGES, PipelineFile, TransformConfig
 from fxmlir.pipeline.registry import TRANSFORMS, Transform
 from fxmlir.report import Report, TransformInfo

@@ -5,15 +5,16 @@ from collections.abc import Callable
 
 from torch.fx import GraphModule
 
+from fxmlir import freezing
 from fxmlir import options as option_parsing
 from fxmlir.driver import Compilation
+from fxmlir.freezing import folding
 from fxmlir.frontend import effects, modes
 from fxmlir.options import Options
-from fxmlir.pipeline import folding, freezing
 from fxmlir.pipeline.config import Stage, TransformConfig
 from fxmlir.pipeline.registry import TRANSFORMS, Transform
 from fxmlir.report import REPORT, Report, TransformInfo
-from fxmlir.runtime.module import preconditions
+from fxmlir.runtime.module import original, preconditions
 from fxmlir.runtime.plan import replay
 from fxmlir.torch_internals import OpOverload
 
@@ -31,12 +32,29 @@ class UsersConfig(Config, frozen=True):
     stage: Stage = "pattern_matcher"
 
 
+def _mark_constants(
+    compilation: Compilation, root: GraphModule, path: str, options: Options
+) -> folding.Marked:
+    return compilation.rewrite(root, path, "fold-constants", options, lambda _: True)
+
+
+def _freeze(
+    compilation: Compilation, root: GraphModule, path: str, options: Options
+) -> tuple[GraphModule, Report]:
+    folding.require_weights(root, "freeze=True")
+    compilation.rewrite(root, path, "freeze", options, lambda _: True)
+    marked = _mark_constants(compilation, root, path, options).get(path, ())
+    frozen, report = freezing.freeze(compilation.export(root, path), marked)
+    frozen.meta.pop(original.KEY, None)  # those ops read the weights that are gone
+    return frozen, report
+
+
 def fuse(compilation: Compilation, root: GraphModule, path: str, options: Options) -> Result:
     weights = Report()
     training = Report(training_nodes=modes.training_nodes(root))
     assumed = preconditions.with_those_of_graph(root)
     if options.freeze:
-        root, weights = freezing.freeze(compilation, root, path, options)
+        root, weights = _freeze(compilation, root, path, options)
     if options.fuses_products:
         may_match = functools.partial(_mentions, ("mm", "matmul", "linear", "conv"))
         compilation.rewrite(root, path, "call-libraries", options, may_match)
@@ -78,8 +96,11 @@ def _rewrite(
 def _fold_constants(
     compilation: Compilation, root: GraphModule, path: str, config: Config
 ) -> Result:
-    marked = folding.mark(compilation, root, path, config, "fold_constants")
-    return folding.fold(compilation, root, path, marked), _matches(marked)
+    folding.require_weights(root, "fold_constants")
+    marked = _mark_constants(compilation, root, path, config)
+    if any(marked.values()):
+        root = folding.fold(compilation.export(root, path), path, marked)
+    return root, _matches(marked)
 
 
 _OURS: dict[str, Callable[..., Result]] = {

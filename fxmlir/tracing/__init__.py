@@ -21,9 +21,9 @@ from torch.fx import GraphModule
 
 from fxmlir import torch_internals, torch_types
 from fxmlir.frontend import modes
+from fxmlir.runtime.module import source
 from fxmlir.runtime.module.preconditions import Mode, Preconditions
 from fxmlir.runtime.module.updates import Places
-from fxmlir.runtime.weights import source
 from fxmlir.tracing import digests, reach, small_sizes, wrapping
 from fxmlir.tracing.digests import Digests
 from fxmlir.tracing.holders import Globals

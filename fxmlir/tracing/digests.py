@@ -10,8 +10,8 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
+from fxmlir.freezing import writes
 from fxmlir.frontend import effects
-from fxmlir.runtime.weights import writes
 from fxmlir.tracing import signatures
 
 

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fxmlir
 from fxmlir import pipeline
 from fxmlir.api import as_module
+from fxmlir.frontend import graphs
 
 randn = torch.randn
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -243,7 +244,7 @@ def test_rewritten_graphs_have_true_types():
     rewrites = {"fold_repeated_kv": None, "fuse_addmm": None}
     result, infos = fxmlir.Pipeline({"transforms": rewrites}).run(graph)
     assert all(info.num_matches and info.has_valid_shapes for info in infos.values())
-    again = pipeline.graphs.propagate_shapes(result)
+    again = graphs.propagate_shapes(result)
     for ours, theirs in zip(result.graph.nodes, again.graph.nodes, strict=True):
         if isinstance(value := ours.meta.get("val"), torch.Tensor):
             expected = theirs.meta["val"]

@@ -18,7 +18,7 @@ from torchao import quantization
 import fxmlir
 from fxmlir import machine
 from fxmlir.dialects.fx import products
-from fxmlir.dynamo.freezing import FrozenGraph
+from fxmlir.freezing.refreezing import FrozenGraph
 from fxmlir.tools.bench import workloads
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

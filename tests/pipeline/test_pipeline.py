@@ -14,7 +14,8 @@ from torch.export import Dim, export
 import fxmlir
 from fxmlir import Pipeline, TransformInfo
 from fxmlir.api import as_module
-from fxmlir.pipeline import graphs, registry
+from fxmlir.frontend import graphs
+from fxmlir.pipeline import registry
 
 aten = torch.ops.aten
 FUSION = "mlir_elementwise_fusion"

@@ -12,7 +12,7 @@ import pytest
 from harness import CUDA, report_of
 from profiling import fusible_ops
 
-from fxmlir.pipeline import graphs
+from fxmlir.frontend import graphs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -11,7 +11,7 @@ from test_arguments import compiled, reloaded
 from torch import nn
 
 import fxmlir
-from fxmlir.runtime.weights import writes
+from fxmlir.freezing import writes
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4, "strides": False}
 

@@ -24,12 +24,12 @@ from torch.fx.graph import PythonCode
 
 from fxmlir import torch_internals
 from fxmlir.dialects.core.locks import cached_property
+from fxmlir.freezing import watches
 from fxmlir.frontend import autocast
 from fxmlir.frontend.checks import BrokenAssumption
 from fxmlir.runtime.kernel.signature import ArgumentError
-from fxmlir.runtime.module import inputs, original, preconditions, updates
+from fxmlir.runtime.module import inputs, original, preconditions, source, updates
 from fxmlir.runtime.module.original import Original
-from fxmlir.runtime.weights import frozen, source
 
 AUTOCAST = "fxmlir_autocast"  # in a module's `meta`: the state that it was traced under
 Matcher = Callable[..., bool]
@@ -73,7 +73,7 @@ class Boundary:
         found: list[Callable[[GraphModule], None]] = []
         if (followed := source.of(module)) is not None:
             found.append(followed.follow)
-        found += [watch.check for watch in frozen.watches(module) if watch.names]
+        found += [watch.check for watch in watches.of(module) if watch.names]
         if self.assumed.default_dtype is not None:
             found.append(self.assumed.default_dtype.check)
         if self.assumed.mode is not None and isinstance(module, HasMode):
@@ -274,7 +274,7 @@ class GuardedModule(GraphModule):
 def bring_up_to_date(module: GraphModule) -> None:
     """Gives it its model's latest weights. Raises if one that was folded has changed."""
     source.follow(module)
-    for watch in frozen.watches(module):
+    for watch in watches.of(module):
         watch.check(module)
 
 

@@ -25,7 +25,7 @@ from fxmlir.passes.plan import KERNEL_OP
 from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.plan import assembly
 from fxmlir.runtime.plan.runs import PythonSteps, RunSite
-from fxmlir.runtime.weights.lookup import Weights
+from fxmlir.weights import Weights
 
 # Quicker ways to call these ops than through their overloads.
 _FUNCTIONS = {**checks.FUNCTIONS, torch.ops.aten.linear.default: torch.nn.functional.linear}

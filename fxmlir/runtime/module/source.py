@@ -17,9 +17,9 @@ import torch
 from torch.fx import GraphModule
 from torch.nn import Module
 
-from fxmlir import torch_internals
+from fxmlir import torch_internals, weights
 from fxmlir.dialects.core.locks import ForkSafeLock
-from fxmlir.runtime.weights import frozen, lookup
+from fxmlir.freezing import watches
 
 KEY = "fxmlir_source"  # in a module's `meta`
 _lock = ForkSafeLock()
@@ -46,7 +46,7 @@ def _entries(prefix: str, root: Module) -> Iterator[tuple[str, Entry]]:
 
 
 def _held(module: Module, path: str) -> Any:
-    return lookup.find(module, [path]).get(path)
+    return weights.find(module, [path]).get(path)
 
 
 def _put(module: Module, path: str, weight: torch.Tensor) -> None:
@@ -95,7 +95,7 @@ class Source:
             if id(entry.value) in read or not isinstance(entry.value, torch.Tensor)
         }
         # A transform may have made other weights of these.
-        folded = {name for watch in frozen.watches(module) for name in watch.names}
+        folded = {name for watch in watches.of(module) for name in watch.names}
         derived = set()
         for path in used & entries.keys():
             weight = entries[path].value
@@ -166,8 +166,8 @@ class Source:
 
     def _check_replacement(self, module: Module, path: str, old: Any, new: Any) -> None:
         if path in self._derived:
-            folder = next((w.folder for w in frozen.watches(module)), "a transform")
-            raise frozen.changed_after_folding([path], folder)
+            folded_by = next((w.folded_by for w in watches.of(module)), "a transform")
+            raise watches.changed_after_folding([path], folded_by)
         if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 _refuse(path, f"has become {new.dtype}{list(new.shape)}")

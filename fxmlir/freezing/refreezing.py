@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxmlir.pipeline import graphs
-from fxmlir.runtime.weights import frozen
-from fxmlir.runtime.weights.frozen import Watch
+from fxmlir.freezing import watches
+from fxmlir.freezing.watches import Watch
+from fxmlir.frontend import graphs
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -47,8 +47,8 @@ def _with_weights(graph: GraphModule, weights: dict[int, torch.Tensor]) -> Graph
 
 def _give_back_inputs(fused: GraphModule) -> set[int]:
     """Undoes `_with_weights` for those that are left. Returns the positions that it depends on."""
-    inputs, watched = fused.graph.find_nodes(op="placeholder"), fused.meta.get(frozen.KEY, ())
-    pinned = [name for watch in watched for name in watch.names]
+    inputs = fused.graph.find_nodes(op="placeholder")
+    folded = [name for watch in watches.of(fused) for name in watch.names]
     for node in fused.graph.find_nodes(op="get_attr"):
         if (name := str(node.target)).startswith(_PREFIX):
             node.replace_all_uses_with(inputs[int(name.removeprefix(_PREFIX))])
@@ -56,9 +56,9 @@ def _give_back_inputs(fused: GraphModule) -> set[int]:
     for name, _ in list(fused.named_buffers(recurse=False, remove_duplicate=False)):
         if name.startswith(_PREFIX):
             delattr(fused, name)
-    fused.meta.pop(frozen.KEY, None)
+    fused.meta.pop(watches.KEY, None)
     fused.recompile()
-    return {int(name.removeprefix(_PREFIX)) for name in pinned if name.startswith(_PREFIX)}
+    return {int(name.removeprefix(_PREFIX)) for name in folded if name.startswith(_PREFIX)}
 
 
 class FrozenGraph:

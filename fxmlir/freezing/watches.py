@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from fxmlir.runtime.weights.lookup import Weights, find
-from fxmlir.runtime.weights.writes import Witness
+from fxmlir import torch_types
+from fxmlir.freezing.writes import Witness
+from fxmlir.weights import Weights, find
 
 KEY = "fxmlir_frozen"  # in a module's `meta`
 
@@ -18,11 +19,11 @@ class Watch:
     """It holds them weakly: a weight that is gone cannot change, and its memory should be free."""
 
     def __init__(
-        self, weights: Mapping[str, torch.Tensor], folder: str = "", kept: Sequence[str] = ()
+        self, weights: Mapping[str, torch.Tensor], folded_by: str = "", kept: Sequence[str] = ()
     ) -> None:
-        """`folder` names what folded them. The module still holds those whose paths are `kept`."""
+        """`folded_by` is the option's name. The module still holds those whose paths are `kept`."""
         self.names = list(weights)
-        self.folder = folder
+        self.folded_by = folded_by
         self.kept = list(kept)
         self._witnesses = {name: Witness(weight) for name, weight in weights.items()}
         self._lookup: Weights | None = None
@@ -48,33 +49,31 @@ class Watch:
 
     def check(self, module: torch.nn.Module) -> None:
         if changed := self.changed() or self._replaced(module):
-            raise changed_after_folding(changed, self.folder)
+            raise changed_after_folding(changed, self.folded_by)
 
     def __deepcopy__(self, memo: Any) -> Watch:
         """A copy of a module has weights of its own, and owes nothing to the others."""
         if changed := self.changed():
-            raise changed_after_folding(changed, self.folder)
+            raise changed_after_folding(changed, self.folded_by)
         weights = {path: self._witnesses[path].tensor() for path in self.kept}
         copies = {path: copy.deepcopy(x, memo) for path, x in weights.items() if x is not None}
-        return Watch(copies, self.folder, list(copies))
+        return Watch(copies, self.folded_by, list(copies))
 
 
-def changed_after_folding(names: Sequence[str], folder: str) -> RuntimeError:
+def changed_after_folding(names: Sequence[str], folded_by: str) -> RuntimeError:
     more = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return RuntimeError(
-        f"'{names[0]}'{more} changed after {folder} had folded it into other weights; "
+        f"'{names[0]}'{more} changed after {folded_by} had folded it into other weights; "
         "compile the model again"
     )
 
 
-def watches(module: torch.nn.Module) -> tuple[Watch, ...]:
+def of(module: torch.nn.Module) -> tuple[Watch, ...]:
     return tuple(getattr(module, "meta", {}).get(KEY, ()))
 
 
-def add_watch(
-    module: torch.fx.GraphModule, weights: Mapping[str, torch.Tensor], folder: str
-) -> None:
-    """`weights` are by the paths that they had in the module."""
-    kept = [path for path, held in find(module, weights).items() if held is weights[path]]
-    watch = Watch(weights, folder, kept)
-    module.meta[KEY] = (*watches(module), watch)
+def add(module: torch.fx.GraphModule, weights: Mapping[str, Any], folded_by: str) -> None:
+    """Watches the plain tensors among `weights`, which go by the paths that they had."""
+    watched = {path: x for path, x in weights.items() if torch_types.is_ordinary(x)}
+    kept = [path for path, held in find(module, watched).items() if held is watched[path]]
+    module.meta[KEY] = (*of(module), Watch(watched, folded_by, kept))

@@ -2,19 +2,39 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from fxmlir import torch_internals, torch_types
-from fxmlir.driver import Compilation
-from fxmlir.frontend import copies
-from fxmlir.options import Options
-from fxmlir.pipeline import graphs
-from fxmlir.runtime.weights import frozen
+from fxmlir import torch_internals
+from fxmlir.dialects.fx import native
+from fxmlir.freezing import watches
+from fxmlir.frontend import copies, graphs
 
 Marked = Mapping[str, Sequence[str]]  # the names of nodes, by the path of their graph
+
+
+def require_weights(root: GraphModule, option: str) -> None:
+    if any(tensor.is_meta for tensor in (*root.parameters(), *root.buffers())):
+        raise ValueError(f"{option} needs the weights, and some are still meta tensors")
+
+
+def is_inner_tensor(node: Node) -> bool:
+    return str(node.target) == native.torch_name(native.INNER_TENSOR)
+
+
+def weights(root: GraphModule) -> Iterator[tuple[Node, str, torch.Tensor]]:
+    """Each node that reads a weight, or a tensor inside one, with its path and that tensor."""
+    paths: dict[Node, str] = {}
+    for node in root.graph.nodes:
+        if node.op == "get_attr":
+            paths[node] = str(node.target)
+        elif is_inner_tensor(node) and node.all_input_nodes[0] in paths:
+            paths[node] = f"{paths[node.all_input_nodes[0]]}.{node.args[1]}"
+    for node, path in paths.items():
+        if isinstance(value := operator.attrgetter(path)(root), torch.Tensor):
+            yield node, path, value
 
 
 def evaluate(root: GraphModule, wanted: Sequence[Node]) -> list[torch.Tensor]:
@@ -41,14 +61,6 @@ def as_buffers(root: GraphModule, nodes: Sequence[Node], *, persistent: bool) ->
         node.replace_all_uses_with(held, propagate_meta=True)
 
 
-def mark(
-    compilation: Compilation, root: GraphModule, path: str, options: Options, user: str
-) -> Marked:
-    if any(tensor.is_meta for tensor in (*root.parameters(), *root.buffers())):
-        raise ValueError(f"{user} needs the weights, and some are still meta tensors")
-    return compilation.rewrite(root, path, "fold-constants", options, lambda _: True)
-
-
 def _fold(marked: Marked, root: GraphModule, path: str) -> GraphModule:
     if not marked.get(path):
         return root
@@ -57,15 +69,12 @@ def _fold(marked: Marked, root: GraphModule, path: str) -> GraphModule:
     paths = [str(node.target) for node in graphs.ancestors(nodes) if node.op == "get_attr"]
     as_buffers(result, nodes, persistent=False)
     result = graphs.clean(result)
-    weights = {path: operator.attrgetter(path)(result) for path in sorted(paths)}
-    watched = {path: x for path, x in weights.items() if torch_types.is_ordinary(x)}
-    frozen.add_watch(result, watched, "fold_constants")
+    sources = {path: operator.attrgetter(path)(result) for path in sorted(paths)}
+    watches.add(result, sources, "fold_constants")
     return result
 
 
-def fold(compilation: Compilation, root: GraphModule, path: str, marked: Marked) -> GraphModule:
-    if not any(marked.values()):
-        return root
-    exported = compilation.export(root, path)
-    folded: GraphModule = graphs.each_with_path(exported, functools.partial(_fold, marked), path)
+def fold(root: GraphModule, path: str, marked: Marked) -> GraphModule:
+    """A copy in which the marked nodes are buffers, in nested graphs too. It keeps each weight."""
+    folded: GraphModule = graphs.each_with_path(root, functools.partial(_fold, marked), path)
     return folded

@@ -1,1 +1,0 @@
-"""Finding a module's weights, and noticing when they change."""
