@@ -139,7 +139,6 @@ TABLE: dict[str, Traits] = {
     "kernel.guard": _WRITE,
     "kernel.store": _WRITE,
     "kernel.check": _WRITE,
-    "kernel.product": Traits(Kind.STRUCTURE, cost=0, safe_to_repeat=True, has_effects=True),
     "kernel.nest": Traits(Kind.STRUCTURE, cost=0, safe_to_repeat=False, has_effects=True),
 }
 

@@ -15,7 +15,7 @@ that is `vectors`: its strips, lanes, tails and pairing. For a GPU it is `tile`.
 that outermost loop of its row and loaded by later ones. One that is `kernel.hoisted` is computed
 for a whole strip of lanes, ahead of the loops that it does not vary in. An access with `prefetch`
 asks for memory so many bytes ahead. A store with `traffic` goes past the caches if so many bytes
-would not fit in them. A `kernel.product` stands among the nests, in a phase of its own.
+would not fit in them.
 
 A nest with a `table` runs once for each of its rows, with that row's buffers and size. One that
 loads and stores a buffer at an index from data is *sequential*: it takes its inner axes in order.
@@ -36,7 +36,7 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.core.target import PROCESSORS
-from fxmlir.dialects.fx import products, program, traits
+from fxmlir.dialects.fx import program, traits
 from fxmlir.dialects.kernel.tables import ROW_SIZE, Table
 from fxmlir.dialects.kernel.tiles import Tile
 from fxmlir.dialects.kernel.vectors import Vectors
@@ -54,7 +54,6 @@ KEPT_BY = "kernel.kept_by"
 HOISTED = "kernel.hoisted"
 PREFETCH = "prefetch"
 TRAFFIC = "traffic"
-LIBRARIES = ("blas", "onednn")
 
 # How a nest maps to hardware. `flat` has no inner axes; `tiled` neither, but its last two axes are
 # each contiguous for some operand. `rows` and `columns` put vector lanes along the innermost inner
@@ -188,7 +187,7 @@ def _verify_addressed(op: ir.Operation) -> None:
 
 
 def _verify_reduce(op: ir.Operation) -> None:
-    """Folds its operand over `axes`, by `kind`. With `dot`, it sums products unrounded."""
+    """Folds its operand over `axes`, by `kind`."""
     attrs = attributes.get_all(op)
     require(attrs["kind"] in fx.REDUCTIONS, f"needs a kind among {tuple(fx.REDUCTIONS)}")
     require(attrs["axes"], "needs an axis")
@@ -197,11 +196,6 @@ def _verify_reduce(op: ir.Operation) -> None:
         is_float32_sum = attrs["kind"] == "sum" and dtype_moved(op) is F32
         require(is_float32_sum, "can carry only a sum of float32")
         require(run > 0 and run.bit_count() == 1, "needs to carry after a power of two of terms")
-    if products.DOT in attrs:
-        require(attrs[products.DOT] in products.DOTS, f"needs a dot among {products.DOTS}")
-        term = ops.producer(op.operands[0])
-        multiplies = term is not None and term.name in ("arith.mulf", "arith.muli")
-        require(multiplies and attrs["kind"] == "sum", "is a dot, so it needs a sum of products")
     _require_inner(op, (*attrs["axes"], *attrs.get("within", ())))
 
 
@@ -235,21 +229,6 @@ def _verify_when(op: ir.Operation) -> None:
     _verify_scope(op)
 
 
-def _verify_product(op: ir.Operation) -> None:
-    """Has a `library` multiply two matrices into a third, which is contiguous.
-
-    `sizes` are the rows, columns and depth. `left` and `right` are each an offset, and the strides
-    of its rows or columns and of its depth.
-    """
-    attrs = attributes.get_all(op)
-    require(op.parent.name == "func.func", "must stand directly in a function")
-    require(attrs["library"] in LIBRARIES, f"needs a library among {LIBRARIES}")
-    require(attrs["phase"] >= 0, "needs a phase of 0 or more")
-    for key in ("sizes", "left", "right"):
-        require(len(attrs[key]) == 3, f"needs three sizes for '{key}'")
-        _require_in_scope(map(expr.parse, attrs[key]), _symbols_around(op))
-
-
 def verify_function(function: ir.Operation) -> None:
     """Checks a function's own attributes, which MLIR's verifier does not show to a dialect."""
     attrs, arguments = attributes.get_all(function), list(ops.body(function).arguments)
@@ -277,7 +256,6 @@ ops.define(Dialect, "when", 0, _verify_when, variadic=True)
 ops.define(Dialect, "reduce", 1, _verify_reduce)
 ops.define(Dialect, "scan", 1, _verify_scan)
 ops.define(Dialect, "guard", 1, _verify_guard, traits=(), result=False)
-ops.define(Dialect, "product", 3, _verify_product, traits=(), result=False)
 ops.define(Dialect, "check", 1, _verify_check, traits=(), result=False)
 
 

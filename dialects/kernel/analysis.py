@@ -10,7 +10,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.dialects.core.ranges import Ranges
-from fxmlir.dialects.fx import products, program, traits
+from fxmlir.dialects.fx import program, traits
 from fxmlir.dialects.kernel import (
     Decide,
     conditions,
@@ -43,7 +43,6 @@ class Nest:
         self.body = ops.children(op)
         kinds = [(child, traits.of(child.name)) for child in self.body]
         self.reductions = [child for child, row in kinds if row.reduces]
-        self.dots = [child for child in self.reductions if products.DOT in child.attributes]
         self.scans = [child for child, row in kinds if row.scans]
         self.writes = [child for child, row in kinds if row.writes]  # stores and checks
         definitions = {child.result: child for child in self.body if child.results}
@@ -232,10 +231,6 @@ class Nest:
 
 def nests(function: ir.Operation) -> list[Nest]:
     return [Nest(op) for op in ops.children(function) if op.name == "kernel.nest"]
-
-
-def library_calls(function: ir.Operation) -> list[ir.Operation]:
-    return [op for op in ops.children(function) if op.name == "kernel.product"]
 
 
 def phases(function: ir.Operation) -> list[list[Nest]]:

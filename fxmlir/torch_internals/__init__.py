@@ -1,6 +1,6 @@
 """Every private name of torch that fxmlir uses, so that a new release breaks one package.
 
-`compilers`, `cuda` and `onednn` are imported by their own names.
+`compilers` and `cuda` are imported by their own names.
 """
 
 # ruff: noqa: F403

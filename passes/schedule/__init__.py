@@ -5,13 +5,11 @@
    and takes concatenations apart.
 3. `merge_into_tables` joins nests that are alike, and `split_reductions` cuts the reductions that
    `choose_chunks` finds long into phases.
-4. `block_registers` unrolls matrix products, whose loops `weights` has put in order.
-   `unroll_and_jam` unrolls a CPU's transposes and narrow sums.
+4. `unroll_and_jam` unrolls a CPU's transposes and narrow sums.
 5. `stream_tensors` and `choose_vectors` for a CPU, or `choose_tiles` for a GPU, write on a nest how
    it runs.
 
-`parts` takes each part of a kernel through these, and hands products of many rows to a library. It
-makes a part's checks before its writes.
+`parts` takes each part of a kernel through these. It makes a part's checks before its writes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -125,7 +123,6 @@ def _schedule(source: ir.Operation, target: Target, examples: Mapping[str, int])
     settings, definitions = program.Settings(symbols=facts["symbols"]), Definitions()
     *body, end = ops.children(source)
     inside = {op.result: None for op in body if not traits.is_store(op.name)}
-    has_products = any(op.name == "fx.contract" for op in body)
     parts = _parts(source)
     stored = {tensor: output for part in parts for tensor, output in part.items()}
     outputs = list(stored.values())
@@ -160,11 +157,11 @@ def _schedule(source: ir.Operation, target: Target, examples: Mapping[str, int])
                 if output.target is None:
                     buffers[output] = buffers.get(output) or scheduler.scratch(output.type)
                     buffers[tensor] = buffers[output]
-            scheduler.add_parts([list(part.values()) for part in level], inside)
+            scheduler.add_parts([list(part.values()) for part in level])
     if scheduler.lengths.suits:
         attributes.put(function, kernel.SUITS, list(scheduler.lengths.suits))
     scratch = len(ops.body(function).arguments) - len(roles)
     attributes.put(function, kernel.ROLES, roles + ["scratch"] * scratch)
-    if target.processor == "cpu" and not has_products and (pairs := reuse_inputs.pairs(function)):
+    if target.processor == "cpu" and (pairs := reuse_inputs.pairs(function)):
         attributes.put(function, kernel.OVERWRITES, pairs)
     ops.finish_function(function, [])

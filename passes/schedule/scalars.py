@@ -8,7 +8,6 @@ from fxmlir.dialects.core import attributes, expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, F32, I8, I32, I64, U8, DType
 from fxmlir.dialects.core.expr import Size
-from fxmlir.dialects.fx.products import DOT
 
 
 def scalar_type(dtype: DType) -> ir.Type:
@@ -113,10 +112,8 @@ def index(value: Size) -> ir.Value:
     return addressed("kernel.index", I64, [], {}, value)
 
 
-def reduce(
-    x: ir.Value, kind: str, axes: Sequence[str], within: Sequence[str] = (), dot: str | None = None
-) -> ir.Value:
-    given = {key: value for key, value in (("within", list(within)), (DOT, dot)) if value}
+def reduce(x: ir.Value, kind: str, axes: Sequence[str], within: Sequence[str] = ()) -> ir.Value:
+    given = {"within": list(within)} if within else {}
     return build("kernel.reduce", dtype_of(x), x, kind=kind, axes=list(axes), **given)
 
 

@@ -13,14 +13,14 @@ import itertools
 import struct
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fxmlir.backends.interface import Interface, Launch, NativeLaunch, words
-from fxmlir.backends.llvm import control, host, jit, library, tables, workspace
+from fxmlir.backends.llvm import control, host, jit, tables, workspace
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.emitter import NestEmitter
 from fxmlir.backends.llvm.instructions import Instructions
@@ -71,7 +71,7 @@ def _nest(name: str, source: ir.Operation, nest: Nest, externals: Externals) -> 
             Position(sizes, nest.ranges),
             (Lanes(thread, I64, 0), Lanes(threads, I64, 0)),
         )
-        instructions = Instructions(nest, externals, fast=facts["numerics"] == "fast")
+        instructions = Instructions(nest.body, externals, fast=facts["numerics"] == "fast")
         with (
             workspace.provided(function, status, externals) as arrays,
             tables.over_rows(nest, function, outside, *team) as row,
@@ -129,17 +129,6 @@ def _worker(
     return function
 
 
-def _steps(source: ir.Operation) -> Iterator[list[list[Nest]] | ir.Operation]:
-    """Each call of a library, which starts threads of its own, and the phases between those."""
-    phases = analysis.phases(source)
-    for call in sorted(analysis.library_calls(source), key=lambda op: attributes.get(op, "phase")):
-        if before := [nests for nests in phases if nests[0].phase < attributes.get(call, "phase")]:
-            yield before
-        yield call
-        phases = phases[len(before) :]
-    yield phases
-
-
 def emit(source: ir.Operation, *, threaded: bool) -> Externals:
     """A module whose function `address` returns that of the kernel's entry point."""
     externals, interface = Externals(ir.Module.create()), Interface.read(source)
@@ -157,25 +146,19 @@ def emit(source: ir.Operation, *, threaded: bool) -> Externals:
                 if threaded
                 else constant(1, I64)
             )
-        numbers = itertools.count()
-        for step, work in enumerate(_steps(source)):
-            if not isinstance(work, list):
-                with inside, work.location:
-                    library.multiply(work, entry, frame, externals)
-                continue
-            phases = {f"phase{next(numbers)}": nests for nests in work}
-            for name, nests in phases.items():
-                _phase(name, source, nests, externals)
-            with inside, control.only_if(threads < 2):
-                for name in phases:
-                    with _unless_failed(frame, writes=writes):
-                        alone = constant(0, I64).ir, constant(1, I64).ir
-                        control.call(name, [], block, frame, *alone)
-            if threaded:
-                worker = _worker(f"worker{step or ''}", list(phases), externals, writes=writes)
-                with inside, control.only_if(threads > 1):
-                    team = (threads.convert("trunci", I32).ir, constant(0, I32).ir)
-                    externals.call("GOMP_parallel", [], control.address_of(worker), frame, *team)
+        phases = {f"phase{n}": nests for n, nests in enumerate(analysis.phases(source))}
+        for name, nests in phases.items():
+            _phase(name, source, nests, externals)
+        with inside, control.only_if(threads < 2):
+            for name in phases:
+                with _unless_failed(frame, writes=writes):
+                    alone = constant(0, I64).ir, constant(1, I64).ir
+                    control.call(name, [], block, frame, *alone)
+        if threaded:
+            worker = _worker("worker", list(phases), externals, writes=writes)
+            with inside, control.only_if(threads > 1):
+                team = (threads.convert("trunci", I32).ir, constant(0, I32).ir)
+                externals.call("GOMP_parallel", [], control.address_of(worker), frame, *team)
         with inside:
             status = control.load(frame, I64)
         ops.finish_function(entry, [status.ir])
@@ -203,7 +186,7 @@ class CpuProgram:
         externals = emit(function, threaded=self._threaded)
         jit.lower(module := externals.module)
         self._code = jit.start(module, {name: host.address(name) for name in externals})
-        self._allocates = workspace.ALLOCATOR in externals or bool(analysis.library_calls(function))
+        self._allocates = workspace.ALLOCATOR in externals
 
     def wait(self) -> None:
         self._code.result()

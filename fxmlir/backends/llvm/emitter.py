@@ -42,7 +42,6 @@ class NestEmitter:
         self.vector_loops = dict(zip(looped, self.vectors.loops, strict=True))
         self.reductions = Reductions(nest, self.vectors, workspace)
         self.scans = Scans(self.reductions, instructions)
-        self.dots = set(nest.dots)
         self.finished: set[ir.Operation] = set()  # reductions whose results lie in a strip
         row_loops = stages.loops_in(self.outermost)
         self.kept_by = {
@@ -126,12 +125,6 @@ class NestEmitter:
         here.values.update(self.buffers.load_transposed(here))
         for op in (op for op in kept if op in needed and self.kept_by[op] is self.row_loop):
             self.keep(op, here)
-        # A dot takes its terms at once, so that few of its operands wait in registers.
-        for task in (task for task in tasks if task in self.dots):
-            factors = [self.value(x, here) for x in nest.sources(nest.sources(task)[0])]
-            with task.location:
-                self.reductions.accumulate_product(task, here, *factors)
-        tasks = [task for task in tasks if task not in self.dots]
         # Every load comes before a store that may overwrite it.
         operands = {task: [self.value(x, here) for x in nest.sources(task)] for task in tasks}
         for group in self.buffers.interleaved([x for x in tasks if x.name == "kernel.store"], here):

@@ -1,18 +1,17 @@
 """The CPU code for each scalar op of kernel form, on any number of lanes."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fxmlir.backends.llvm import host, lanes, narrow
-from fxmlir.backends.llvm.control import Externals, opaque, unless
+from fxmlir.backends.llvm.control import Externals, unless
 from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
 from fxmlir.backends.llvm.transcendentals import INLINE, MAX_ANGLE, PERIODIC, is_plain_power, power
-from fxmlir.dialects import fx, kernel
-from fxmlir.dialects.core import attributes
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BF16, F16, F32, F64, I16, I32
+from fxmlir.dialects.core.dtypes import BF16, F16, F32, F64, I16
 from fxmlir.dialects.fx import traits, values
-from fxmlir.dialects.kernel.analysis import Nest
 
 # Those that LLVM has no instruction for, by their names in C.
 _LIBRARY = {
@@ -24,41 +23,42 @@ _LIBRARY = {
 _OVERFLOW_EARLY = ("math.sinh", "math.cosh", "math.asinh", "math.acosh")
 
 
-def _opaque(x: Lanes) -> Lanes:
-    """Keeps LLVM from narrowing what follows to bytes, for which x86 has no shifts."""
-    return opaque(x.as_float()).bits()
-
-
 class Instructions:
-    def __init__(self, nest: Nest, externals: Externals, *, fast: bool) -> None:
+    """`body` has the scalar ops that it will be asked for, each after those that it uses."""
+
+    def __init__(self, body: Iterable[ir.Operation], externals: Externals, *, fast: bool) -> None:
         self.externals = externals
         self.contract = (
             {"fastmath": ir.Attribute.parse("#arith.fastmath<contract>")} if fast else {}
         )
         # Arithmetic hands a NaN operand on, or makes a NaN whose low bits are 0. So only values
         # that come from wider memory, or from unknown code, can be NaNs with low bits set.
-        self.odd_nans: set[ir.Operation] = set()
-        for op in nest.body:
-            dtype = attributes.dtype_of(op.result.type) if op.results else None
-            if dtype is not None and dtype.is_float and dtype is not BF16:
-                foreign = op.name in ("kernel.load", "arith.bitcast", *PERIODIC)
-                foreign = foreign or self.calls_out(op)
-                if foreign or not self.odd_nans.isdisjoint(nest.sources(op)):
-                    self.odd_nans.add(op)
-        self.nest = nest
-        shifted = nest.named("arith.shli", "arith.shrsi") if nest.dots else ()
-        self.unpacked = {nest.sources(op)[0] for op in shifted if kernel.dtype_moved(op) is I32}
+        self.plain_nans: set[ir.Value] = set()
+        for op in (op for op in body if len(op.results) == 1):
+            if self.makes_plain_nans(op):
+                self.plain_nans.add(op.result)
 
-    def fits_bfloat16(self, op: ir.Operation, depth: int = 4) -> bool:
+    def makes_plain_nans(self, op: ir.Operation) -> bool:
+        """Whether any NaN that it yields is sure to have 0 in its low 16 bits."""
+        dtype = attributes.dtype_of(op.result.type)
+        if not dtype.is_float or dtype is BF16:
+            return True
+        if op.name in ("kernel.load", "arith.bitcast", *PERIODIC) or self.calls_out(op):
+            return False
+        return not op.regions and self.plain_nans.issuperset(op.operands)
+
+    def fits_bfloat16(self, value: ir.Value, depth: int = 4) -> bool:
         """Whether rounding a float32 to bfloat16 is sure to change nothing."""
+        if (op := ops.producer(value)) is None:
+            return False
         if op.name == "arith.extf":
             return attributes.dtype_of(op.operands[0].type) is BF16
         if op.name == "arith.constant":
             number = attributes.get(op, "value")
             return bool(values.rounded(number, BF16) == number)
-        sources = self.nest.sources(op)[op.name == "arith.select" :]
-        keeps = depth > 0 and traits.of(op.name).keeps_digits
-        return keeps and all(self.fits_bfloat16(source, depth - 1) for source in sources)
+        operands = list(op.operands)[1 if op.name == "arith.select" else 0 :]
+        keeps = depth > 0 and op.name in traits.TABLE and traits.of(op.name).keeps_digits
+        return keeps and all(self.fits_bfloat16(x, depth - 1) for x in operands)
 
     def calls_out(self, op: ir.Operation) -> bool:
         inline = op.name in INLINE and attributes.dtype_of(op.result.type) is F32
@@ -75,14 +75,12 @@ class Instructions:
         if name == "arith.extf" and source.is_narrow_float:
             return narrow.widen(operands[0], source)
         if name == "arith.truncf" and dtype.is_narrow_float:
-            if dtype is BF16 and self.fits_bfloat16(*self.nest.sources(op)):
+            if dtype is BF16 and self.fits_bfloat16(op.operands[0]):
                 return operands[0]
-            plain = self.odd_nans.isdisjoint(self.nest.sources(op))
+            plain = op.operands[0] in self.plain_nans
             return narrow.round_to(operands[0], dtype, plain_nans=plain)
         if name == "arith.bitcast" and dtype.bits < 32:
             return narrow.from_bits(narrow.to_bits(operands[0], source), dtype)
-        if name in ("arith.extsi", "arith.extui") and op in self.unpacked and operands[0].width:
-            return _opaque(elementwise(name, dtype, *operands))
         if name == "arith.select":
             return lanes.where(*operands)
         if name == "arith.fptosi":  # out of range it is poison, until frozen

@@ -7,7 +7,7 @@ Where they run across rows, it is a strip with an element for each row.
 import functools
 from collections.abc import Callable
 
-from fxmlir.backends.llvm import control, dots, narrow
+from fxmlir.backends.llvm import control, narrow
 from fxmlir.backends.llvm.accumulators import Accumulator, CarryingSum
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, shuffle, where
 from fxmlir.backends.llvm.position import STRIP, Access, Position
@@ -16,7 +16,6 @@ from fxmlir.dialects import fx, kernel
 from fxmlir.dialects.core import attributes
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import F32
-from fxmlir.dialects.fx.products import DOT
 from fxmlir.dialects.kernel.analysis import Nest
 from fxmlir.dialects.kernel.vectors import Vectors
 
@@ -38,7 +37,6 @@ class Reductions:
             room = nest.strip_length(strip)
             used = apply("min", here.index(nest.extents[nest.across]), room)
         dtype, run = kernel.dtype_moved(op), attributes.get(op, kernel.CARRY_EVERY)
-        width //= 2 if attributes.get(op, DOT, "single") != "single" else 1
         identity = constant(fx.identity(attributes.get(op, "kind"), dtype), dtype, width)
         self.accumulators[op] = (
             Accumulator(self.workspace, identity, room, used)
@@ -55,19 +53,10 @@ class Reductions:
             access.address, total if here.mask is None else where(here.mask, total, so_far)
         )
 
-    def accumulate_product(self, op: ir.Operation, here: Position, a: Lanes, b: Lanes) -> None:
-        access = self.locate(op, here)
-        so_far = control.load(access.address, self.accumulators[op].dtype, access.width)
-        if here.mask is not None:
-            a, b = where(here.mask, a, 0), where(here.mask, b, 0)
-        add = dots.BY_KIND[attributes.get(op, DOT)]
-        control.store(access.address, add(so_far, a.spread(here.width), b.spread(here.width)))
-
     def result(self, op: ir.Operation, here: Position) -> Lanes:
         access = self.locate(op, here)
         total = control.load(access.address, self.accumulators[op].dtype, access.width)
-        is_paired = self.vectors.paired and DOT not in op.attributes
-        if total.width and is_paired:  # so that pairing changes no order of additions
+        if total.width and self.vectors.paired:  # so that pairing changes no order of additions
             order = narrow.paired_order(total.width)
             total = shuffle(total, total, sorted(range(total.width), key=order.__getitem__))
         return total.fold(self._combiner(op)) if self.nest.across is None else total

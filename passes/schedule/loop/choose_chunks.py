@@ -18,7 +18,6 @@ _LIMITS = {
     ("cpu", "rows"): (1 << 15, 1 << 11),
     ("cpu", "columns"): (64, 32),
 }
-_PRODUCT_LIMITS = {**_LIMITS, ("cpu", "columns"): (128, 128)}  # each chunk stores all its rows
 _WHOLE_SOFTMAX = {"cpu": 1024, "gpu": 256}  # across columns; chunks take each exponential twice
 _SHORT_GROUP, _FEWEST_PIXELS, _CHUNK_OF_PIXELS = 32, 16, 128
 
@@ -41,7 +40,7 @@ def channel_of_groups(nest: Nest) -> str | None:
 
     So lie the channels of a group norm in channels_last. Vectors can then span several groups.
     """
-    if not _can_split(nest) or nest.dots:
+    if not _can_split(nest):
         return None
     if nest.style != "rows" or len(nest.inner) < 2 or not nest.parallel or nest.table:
         return None
@@ -76,7 +75,7 @@ def choose(nest: Nest, target: Target, lengths: Lengths) -> Chunks | None:
         return None
     if channel := channel_of_groups(nest):
         return Chunks(*_cut(nest, nest.inner[:-1], _CHUNK_OF_PIXELS), channel)
-    whole, chunk = (_PRODUCT_LIMITS if nest.dots else _LIMITS)[target.processor, nest.style]
+    whole, chunk = _LIMITS[target.processor, nest.style]
     if nest.style == "columns" and nest.named("math.exp") and len(nest.reductions) > 1:
         whole = _WHOLE_SOFTMAX[target.processor]
     volume = nest.volume(nest.inner)

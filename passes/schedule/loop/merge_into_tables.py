@@ -61,7 +61,7 @@ def tabulate(nests: Sequence[Nest], target: Target, by_value: Sequence[ir.Value]
         return list(nests)
     alike: dict[Hashable, list[Nest]] = defaultdict(list)
     for nest in nests:
-        stays_apart = nest.dots or not set(by_value).isdisjoint(_buffers(nest))
+        stays_apart = not set(by_value).isdisjoint(_buffers(nest))
         alike[nest if stays_apart else _structure(nest, target)].append(nest)
     joined = ([_joined(rows)] if len(rows) >= _FEWEST_ROWS else rows for rows in alike.values())
     return [nest for found in joined for nest in found]

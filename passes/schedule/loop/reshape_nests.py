@@ -8,7 +8,6 @@ from fxmlir.dialects.core import attributes, expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL
 from fxmlir.dialects.core.expr import Size
-from fxmlir.dialects.fx.products import DOT
 from fxmlir.dialects.kernel.analysis import Nest
 from fxmlir.passes.schedule import scalars
 
@@ -43,8 +42,7 @@ class Copier:
                 [axis for axis in attributes.get(op, key, ()) if axis in self.extents]
                 for key in ("axes", "within")
             )
-            kind, dot = attributes.get(op, "kind"), attributes.get(op, DOT)
-            return scalars.reduce(operands[0], kind, axes, within, dot)
+            return scalars.reduce(operands[0], attributes.get(op, "kind"), axes, within)
         if name == "kernel.store":
             value, *rest = operands
             places, when = (

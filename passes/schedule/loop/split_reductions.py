@@ -23,7 +23,6 @@ from fxmlir.dialects.core.dtypes import I64
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.core.types import Tensor
-from fxmlir.dialects.fx.products import DOT
 from fxmlir.dialects.kernel.analysis import Nest
 from fxmlir.passes.schedule import scalars
 from fxmlir.passes.schedule.loop import choose_chunks, reshape_nests
@@ -116,9 +115,7 @@ class _Splitter:
         axes, centred = list(self.inner), self.centred[op]
         if centred is None:
             x = copier.value(self.nest.sources(op)[0])
-            local[op] = scalars.reduce(
-                x, attributes.get(op, "kind"), axes, dot=attributes.get(op, DOT)
-            )
+            local[op] = scalars.reduce(x, attributes.get(op, "kind"), axes)
             partials = [local[op]]
         elif centred.is_softmax:
             top = local[centred.anchor]

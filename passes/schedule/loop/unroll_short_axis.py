@@ -28,7 +28,7 @@ _MOST_POINTS = 1024  # in all the copies
 
 def short_axes(space: Space, target: Target) -> list[str]:
     """Those along which some access is contiguous for too few elements to fill a vector."""
-    if target.processor != "cpu" or space.in_order or space.products:
+    if target.processor != "cpu" or space.in_order:
         return []
     accesses, found = space.accesses(), list[str]()
     whole = [access for access in accesses if len(access.axes) == len(accesses[0].axes)]

@@ -15,14 +15,13 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BF16, F32
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.target import Target
-from fxmlir.dialects.fx import products, traits
+from fxmlir.dialects.fx import traits
 from fxmlir.dialects.kernel import stages
 from fxmlir.dialects.kernel.analysis import Nest
 from fxmlir.dialects.kernel.stages import Stage
 from fxmlir.dialects.kernel.vectors import TRANSPOSED, Piece, VectorLoop, Vectors
 from fxmlir.passes.schedule.loop import cascade_sums
 from fxmlir.passes.schedule.loop.cpu import cache_values
-from fxmlir.passes.schedule.matmul.dots import Dots
 
 _STRIP = {"flat": 4096, "tiled": 64, "columns": 1024}  # elements
 
@@ -119,47 +118,16 @@ def _widest_strip(nest: Nest) -> int:
     return _STRIP[nest.style] if nest.across else 0
 
 
-def _dot(nest: Nest, target: Target, outermost: Sequence[Stage]) -> str:
-    """How a blocked nest of products takes in its terms."""
-    if nest.style != "rows" or len(nest.dots) != len(nest.reductions):
-        return "single"
-    dots, lanes = Dots(nest), 2 * target.vector_bits // F32.bits
-    if dots.are_bfloat16 and _can_pair(nest, nest.inner[-1], lanes, stages.tasks_in(outermost)):
-        return "instruction" if products.BFLOAT16_DOT in target.features else "pairs"
-    return "pairs" if dots.are_bytes else "single"
-
-
 def _choose(
-    nest: Nest,
-    target: Target,
-    outermost: Sequence[Stage],
-    dot: str | None,
-    *,
-    strip: int,
-    may_pair: bool,
+    nest: Nest, target: Target, outermost: Sequence[Stage], *, strip: int, may_pair: bool
 ) -> Vectors:
     looped = stages.vector_stages(nest, outermost)
     lanes = {axis: _lanes(nest, axis, target) for axis in dict.fromkeys(looped.values())}
-    if dot is not None:  # its copies are the chains that hide each other's latency
-        widest = max((kernel.dtype_moved(op).bits for op in nest.reductions), default=F32.bits)
-        lanes = dict.fromkeys(lanes, target.vector_bits // widest * (1 if dot == "single" else 2))
     last = next(reversed(nest.extents), "")
     paired = last in lanes and _can_pair(nest, last, lanes[last], stages.tasks_in(outermost))
     vectors = Vectors(lanes, (), strip, paired and may_pair)
     loops = (_loop(nest, axis, stage.tasks, vectors) for stage, axis in looped.items())
     return replace(vectors, loops=tuple(loops))
-
-
-def vectorize_blocked(nest: Nest, target: Target) -> None:
-    """As `vectorize`, for a nest from `block_registers`, which has chosen what to prefetch."""
-    outermost = stages.of(nest)
-    dot = _dot(nest, target, outermost)
-    vectors = _choose(
-        nest, target, outermost, dot, strip=_widest_strip(nest), may_pair=dot != "single"
-    )
-    attributes.put(nest.op, "vectors", vectors.as_attribute())
-    for op in nest.dots:
-        attributes.put(op, products.DOT, dot)
 
 
 def vectorize(nest: Nest, target: Target) -> None:
@@ -171,7 +139,7 @@ def vectorize(nest: Nest, target: Target) -> None:
     kept = cache_values.kept_values(nest, outermost)
     strip = cache_values.strip_for(nest, kept, _widest_strip(nest))
     hoisted = cache_values.hoisted_values(nest, strip)
-    vectors = _choose(nest, target, outermost, None, strip=strip, may_pair=not hoisted)
+    vectors = _choose(nest, target, outermost, strip=strip, may_pair=not hoisted)
     looped = stages.vector_stages(nest, outermost) if nest.style == "rows" else {}
     lanes = {op: vectors.lanes[axis] for stage, axis in looped.items() for op in stage.tasks}
     carrying_sums = [

@@ -72,8 +72,7 @@ def _mark_phase(nests: Sequence[Nest]) -> set[Nest]:
 
 
 def marked(nests: Sequence[Nest]) -> list[Nest]:
-    """With `prefetch` and `traffic` on their accesses. Products choose their own prefetches."""
-    plain = [nest for nest in nests if not nest.dots]
-    phases = ([nest for nest in plain if nest.phase == n] for n in {nest.phase for nest in plain})
+    """With `prefetch` and `traffic` on their accesses."""
+    phases = ([nest for nest in nests if nest.phase == n] for n in {nest.phase for nest in nests})
     stale = set[Nest]().union(*map(_mark_phase, phases))
     return [Nest(nest.op) if nest in stale else nest for nest in nests]

@@ -27,7 +27,7 @@ def _copies(nest: Nest) -> int:
     can_repeat = all(
         traits.of(task.name).safe_to_repeat and not nest.is_in_place(task) for task in nest.writes
     )
-    if not (is_direct and can_repeat) or nest.table or nest.scans or nest.dots:
+    if not (is_direct and can_repeat) or nest.table or nest.scans:
         return 1
     axis = nest.parallel[-2]
     if nest.style == "tiled":

@@ -1,1 +1,0 @@
-"""Schedules matrix products of few rows."""
