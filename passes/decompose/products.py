@@ -43,28 +43,21 @@ def _is_quantised(site: Site, weight: Value) -> bool:
 
 
 def _require_few_rows(site: Site, left: Value, right: Value) -> None:
-    batch, rows, depth = left.shape
-    if site.device != "cpu":
-        why = "matrix product: on a GPU, only one of quantised weights is fused"
-        require(_is_quantised(site, right), why)
-    most = products.FEW_ROWS if site.device == "cpu" else products.FEW_ROWS_ON_GPU
-    if site.ranges.nonnegative(most - rows):
-        return
+    why = "matrix product: on a GPU, only one of quantised weights is fused"
+    require(_is_quantised(site, right), why)
+    most = products.FEW_ROWS_ON_GPU
     why = f"matrix product: it can have more than {most} rows, and then a library is best"
-    # A CPU kernel can call the library itself. That lets it choose by the rows of each call, and
-    # widen its operands first on a processor that cannot multiply narrow ones.
-    is_plain = batch == 1 and isinstance(right.shape[1] * depth, int) and left.dtype.is_float
-    gains = not isinstance(rows, int) or left.dtype.is_narrow_float
-    require(is_plain and gains and site.device == "cpu", why)
+    require(site.ranges.nonnegative(most - left.shape[1]), why)
 
 
-def _contract(site: Site, left: Value, right: Value, dtype: DType) -> Value:
+def contract(site: Site, left: Value, right: Value, dtype: DType) -> Value:
     """Of `[b, m, k]` and `[b, n, k]`, computed in `dtype` and not yet rounded."""
     rows, columns = left.shape[1], right.shape[1]
     is_thin = site.ranges.nonnegative(_FEW_COLUMNS - columns)
     if is_thin and isinstance(columns, int) and site.ranges.nonnegative(rows - columns - 1):
-        return _contract(site, right, left, dtype).permute((0, 2, 1))
-    _require_few_rows(site, left, right)
+        return contract(site, right, left, dtype).permute((0, 2, 1))
+    if site.device != "cpu":
+        _require_few_rows(site, left, right)
     return values.contract(left.to(dtype), right.to(dtype))
 
 
@@ -86,7 +79,7 @@ def _matmul(site: Site, a: Value, b: Value, dtype: DType | None = None) -> Value
             x.expand((*stack, *x.shape[-2:])).reshape((expr.product(stack), *x.shape[-2:]))
             for x in (left, right)
         )
-    return _contract(site, left, right, dtype or a.dtype.widened).reshape(shape)
+    return contract(site, left, right, dtype or a.dtype.widened).reshape(shape)
 
 
 @rule("matmul", "mm", "bmm", "mv")
@@ -181,6 +174,6 @@ def einsum(site: Site, equation: str, operands: Sequence[Value], *, path: Any = 
     left = arranged(operands[0], a, (batch, rows, depth))
     right = arranged(operands[1], b, (batch, columns, depth))
     order = [*batch, *rows, *columns]
-    product = _contract(site, left, right, dtype.widened).reshape([sizes[c] for c in order])
+    product = contract(site, left, right, dtype.widened).reshape([sizes[c] for c in order])
     product = product.permute([order.index(label) for label in output if label in order])
     return product.reshape(site.shape).round_to(site.dtype)
