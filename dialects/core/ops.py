@@ -24,6 +24,7 @@ def define(
     variadic: bool = False,
     result: bool = True,
     region: bool = False,
+    variadic_results: bool = False,
 ) -> None:
     """Registers an op. `verify` raises to say what is wrong with one, and documents it."""
     NOTES[f"{dialect.DIALECT_NAMESPACE}.{name}"] = verify.__doc__ or ""
@@ -45,7 +46,9 @@ def define(
     fields: dict[str, Any] = {f"operand{i}": ext.Operand[Any] for i in range(operands)}
     if variadic:
         fields["more"] = Sequence[ext.Operand[Any]]
-    if result:
+    if variadic_results:
+        fields["outputs"] = Sequence[ext.Result[Any]]
+    elif result:
         fields["output"] = ext.Result[Any]
     if region:
         fields["body"] = ext.Region

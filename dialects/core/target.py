@@ -22,7 +22,13 @@ class Target:
     launch_cost: int  # the bytes that it could move in the time that a launch takes
     vector_bits: int  # of a CPU's registers, or of the widest access by one thread of a GPU
     arch: str | None = None  # a GPU's instruction set, such as `sm_90`
-    features: tuple[str, ...] = ()  # of a CPU, among `products.FEATURES`
+    features: tuple[str, ...] = ()  # of a CPU: they decide which of `multiplies.TABLE` it has
+    cache_bytes: int = 1 << 20  # of a CPU: the largest cache that each core has to itself
+
+    @property
+    def registers(self) -> int:
+        """How many vectors a CPU holds."""
+        return 32 if self.vector_bits == 512 else 16
 
     @property
     def is_on_gpu(self) -> bool:

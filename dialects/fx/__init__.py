@@ -301,6 +301,22 @@ def _contract(result: Tensor, left: Tensor, right: Tensor, attrs: Attrs) -> None
 
 
 @_op
+def _attend(result: Tensor, scores: Tensor, values: Tensor, attrs: Attrs) -> None:
+    """Element `[b, m, n]` sums `softmax(scores[b, m])[k] * values[b, n, k]` over `k`.
+
+    A row whose scores are all -inf gives `masked`, which is 0 or NaN. A key need not be read for
+    the rows that a mask hides it from.
+    """
+    require(result.dtype in (F32, F64), f"is not defined on {result.dtype}")
+    require(len(scores.shape) == len(values.shape) == 3, "needs two batches of matrices")
+    require(attrs["masked"] in ("zero", "nan"), "needs 'zero' or 'nan' for its masked rows")
+    batch, rows, keys = scores.shape
+    columns = values.shape[1]
+    _alike(values, Tensor((batch, columns, keys), scores.dtype))
+    _alike(result, Tensor((batch, rows, columns), scores.dtype))
+
+
+@_op
 def _read(result: Tensor, memory: Tensor, attrs: Attrs) -> None:
     """The value that a tensor holds at this point of the program."""
     _alike(result, memory)

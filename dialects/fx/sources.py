@@ -84,7 +84,7 @@ def _main_ops(kernel: ir.Operation) -> str:
         if node and row and row.computes and not row.is_load:
             is_free = row.is_index_map or row.converts or op.name == "fx.constant"
             name = op.name.removeprefix("fx.") if node[1] == "getitem" else node[1]
-            costs[name] += 0 if is_free else max(row.cost, 1) + _REDUCTION_COST * row.reduces
+            costs[name] += 0 if is_free else max(row.cost, 1) + _REDUCTION_COST * row.folds
     ranked = costs.most_common(_MOST_OPS)
     chosen = {name for name, cost in ranked if cost} or set(dict(ranked))
     return "_".join(name for name in costs if name in chosen) or "copy"

@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     INDEX_MAP = enum.auto()  # from the one operand, at an index that is an expression of their own
     LOOKUP = enum.auto()  # from a place that a condition or a tensor of indices chooses
     REDUCTION = enum.auto()  # from many elements of the operand
+    PRODUCT = enum.auto()  # from a row of one operand and a column of the other, in blocks
     SCAN = enum.auto()  # from the operand's elements up to their own index
     WRITE = enum.auto()  # it computes none, but changes memory or the status of the call
     STRUCTURE = enum.auto()  # it computes none, but orders or holds ops, or names a size
@@ -68,9 +69,13 @@ class Traits:
         return self.kind is Kind.SCAN
 
     @cached_property
+    def is_product(self) -> bool:
+        return self.kind is Kind.PRODUCT
+
+    @cached_property
     def folds(self) -> bool:
         """Whether it needs a loop of its own to get one element."""
-        return self.reduces or self.scans
+        return self.reduces or self.scans or self.is_product
 
     @cached_property
     def writes(self) -> bool:
@@ -86,6 +91,7 @@ _CONVERSION = replace(_ELEMENTWISE, converts=True)
 _SELECT = replace(_ELEMENTWISE, keeps_digits=True)
 _INDEX_MAP = Traits(Kind.INDEX_MAP, cost=0, safe_to_repeat=True, keeps_digits=True)
 _WRITE = Traits(Kind.WRITE, cost=1, safe_to_repeat=True, has_effects=True)
+_LOOPS = Traits(Kind.STRUCTURE, cost=0, safe_to_repeat=False, has_effects=True)
 
 
 def _pointwise_rows() -> Iterator[tuple[str, Traits]]:
@@ -117,7 +123,8 @@ TABLE: dict[str, Traits] = {
         Kind.LOOKUP, cost=1, safe_to_repeat=True, reads_part=True, complicates_index=True
     ),
     "fx.reduce": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=True),
-    "fx.contract": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=True),
+    "fx.contract": Traits(Kind.PRODUCT, cost=1, safe_to_repeat=True),
+    "fx.attend": Traits(Kind.PRODUCT, cost=1, safe_to_repeat=True),
     "fx.scan": Traits(Kind.SCAN, cost=8, safe_to_repeat=True),
     "fx.materialize": Traits(Kind.WRITE, cost=1, safe_to_repeat=False),  # each is a new tensor
     "fx.write": _WRITE,
@@ -139,7 +146,11 @@ TABLE: dict[str, Traits] = {
     "kernel.guard": _WRITE,
     "kernel.store": _WRITE,
     "kernel.check": _WRITE,
-    "kernel.nest": Traits(Kind.STRUCTURE, cost=0, safe_to_repeat=False, has_effects=True),
+    **dict.fromkeys(("kernel.nest", "kernel.grid", "kernel.for"), _LOOPS),
+    **dict.fromkeys(("kernel.yield", "kernel.continue_if"), _LOOPS),
+    "kernel.stage": _SELECT,
+    "kernel.dot": Traits(Kind.PRODUCT, cost=1, safe_to_repeat=True),
+    "kernel.block_reduce": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=True),
 }
 
 

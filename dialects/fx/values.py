@@ -192,6 +192,16 @@ def contract(left: Value, right: Value) -> Value:
     return emit("fx.contract", result, left, right)
 
 
+def attend(scores: Value, values: Value, *, masked: str) -> Value:
+    """`[b, m, k]` and `[b, n, k]` give `[b, m, n]`."""
+    batch, rows, keys = scores.shape
+    values = values.conform((batch, values.shape[1], keys))
+    result = Tensor((batch, rows, values.shape[1]), scores.dtype)
+    if keys == 0:
+        return full(result.shape, 0, result.dtype)
+    return emit("fx.attend", result, scores, values, masked=masked)
+
+
 def _from_bits(x: Value, wanted: DType) -> Value:
     """In a type that the back ends have, and that converts to `wanted` as `x` would."""
     if x.dtype is E8M0:

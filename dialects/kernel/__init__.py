@@ -37,6 +37,7 @@ from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.core.target import PROCESSORS
 from fxmlir.dialects.fx import program, traits
+from fxmlir.dialects.kernel import block_verifiers, blocks
 from fxmlir.dialects.kernel.tables import ROW_SIZE, Table
 from fxmlir.dialects.kernel.tiles import Tile
 from fxmlir.dialects.kernel.vectors import Vectors
@@ -135,8 +136,12 @@ def _require_in_scope(found: Iterable[Size], *scopes: Collection[str]) -> None:
 
 
 def _verify_scope(op: ir.Operation) -> None:
-    nest, operands = _nest_around(op), index_operands(op)
-    axes, symbols = attributes.get(nest, "axes"), _symbols_around(nest)
+    operands = index_operands(op)
+    if grid := blocks.enclosing_grid(op):
+        axes, symbols = blocks.names_in_scope(op), _symbols_around(grid.op)
+    else:
+        nest = _nest_around(op)
+        axes, symbols = attributes.get(nest, "axes"), _symbols_around(nest)
     for name in operands:
         require(name not in axes and name not in symbols, f"has an operand that hides {name}")
     _require_in_scope([*expressions(op), prefetch_distance(op)], axes, symbols, operands)
@@ -239,6 +244,8 @@ def verify_function(function: ir.Operation) -> None:
         require(role in ROLE_NAMES, f"needs roles among {ROLE_NAMES}")
         is_stored_to = any(user.name == "kernel.store" for user in ops.users(argument))
         require(not is_stored_to or role not in ("in", "value"), "stores to an input")
+    for grid in blocks.grids(function):
+        block_verifiers.verify_axes(grid)
     pairs = itertools.product(range(roles.count("out")), range(len(roles)))
     are_pairs = set(attrs.get(OVERWRITES, ())) <= set(pairs)
     require(are_pairs, f"needs pairs of a result and an argument for '{OVERWRITES}'")
@@ -257,6 +264,7 @@ ops.define(Dialect, "reduce", 1, _verify_reduce)
 ops.define(Dialect, "scan", 1, _verify_scan)
 ops.define(Dialect, "guard", 1, _verify_guard, traits=(), result=False)
 ops.define(Dialect, "check", 1, _verify_check, traits=(), result=False)
+block_verifiers.define(Dialect)
 
 
 def create_nest(extents: dict[str, Size], parallel: int, style: str, phase: int) -> ir.Operation:

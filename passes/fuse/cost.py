@@ -18,7 +18,6 @@ from fxmlir.passes.space import Point, Space
 
 _BYTES_PER_ADDITION = 0.125
 _NOT_OVERLAPPED = 0.25  # arithmetic and memory traffic mostly hide each other
-_LANES = 8  # that a CPU leaves idle in what follows a product, which it does an element at a time
 _SHORT_ROW = 1 << 14  # elements
 
 
@@ -47,14 +46,12 @@ def _nest(space: Space, target: Target) -> float:
     loaded: dict[ir.Value, int] = defaultdict(int)  # bytes, from each buffer
     held: dict[ir.Value, int] = {}  # bytes, in each buffer; to load more than that hits the cache
     loads: list[Point] = []
-    additions, has_products = 0, target.processor == "cpu" and bool(space.products)
+    additions = 0
     for point in space.unique_points():
         type_, axes = point.definition.type, point.axes.union(point.reduces)
         repeated = rows if space.inner else frozenset().union(*(outer[a] for a in axes))
         if point.buffer is None:
-            is_scalar = has_products and axes <= rows
-            each = point.definition.traits.cost * (_LANES if is_scalar else 1)
-            additions += each * volume(axes | repeated)
+            additions += point.definition.traits.cost * volume(axes | repeated)
         else:
             if not any(_overlap(point, other, extents) for other in loads):
                 loaded[point.buffer] += volume(axes) * type_.dtype.bytes
@@ -75,10 +72,18 @@ def _nest(space: Space, target: Target) -> float:
     return total
 
 
+def _products(space: Space) -> float:
+    """Each element of the space pays for its own sum, and nothing else hides behind that."""
+    definitions = space.subgraph.definitions
+    depths = (definitions[point.definition.operands[0]].type.shape[2] for point in space.products)
+    terms = space.subgraph.typical(sum(depths) * space.volume(space.extents))
+    return terms * _BYTES_PER_ADDITION * _NOT_OVERLAPPED
+
+
 def of_additions(count: int) -> float:
     """What they add to a kernel that is bound by memory."""
     return count * _BYTES_PER_ADDITION * _NOT_OVERLAPPED
 
 
 def kernel(spaces: Sequence[Space], target: Target) -> float:
-    return target.launch_cost + sum(_nest(space, target) for space in spaces)
+    return target.launch_cost + sum(_nest(space, target) + _products(space) for space in spaces)

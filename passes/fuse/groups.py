@@ -40,7 +40,8 @@ class Group:
 
     @cached_property
     def products(self) -> list[ir.Operation]:
-        return [tree.op for tree in self.trees if tree.op.name == "fx.contract"]
+        definitions = map(self.forest.definitions.__getitem__, self.inside)
+        return [definition.op for definition in definitions if definition.traits.is_product]
 
     @property
     def writes(self) -> bool:
@@ -142,7 +143,7 @@ class Group:
         if is_merged and sum(len(s.unique_points()) for s in spaces) > limits.GROUP_POINTS:
             raise Illegal(limits.TOO_LARGE)
         if is_merged and self.products:
-            products.check(spaces)
+            products.check(spaces, self.forest.roots)
         for check in checks.missed_by(spaces, outputs):
             spaces += space.plan(subgraph, [checks.only_checking(check, outputs, subgraph)])
         forest.costs[key] = cost.kernel(spaces, subgraph.target)

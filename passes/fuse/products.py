@@ -1,33 +1,127 @@
-"""What a matrix product asks of the kernel that it is in.
+"""What a product asks of the group that it is in.
 
-A product reads its left operand once for each column, so that is loaded and never computed there.
-Its right operand, the weight, is read once, so whatever unpacks it is computed in its loops. What
-follows it may share those loops if that needs each of its elements once:
+A part with an `fx.contract` is of the kind `matmul`, and one with an `fx.attend` of the kind
+`attention`. Each operand has a *prologue*, and the result an *epilogue*:
 
-    silu(x @ gate.T) * (x @ up.T)       one nest, with two products
-    rms_norm(x) @ w.T                   two nests, which `chaining` then puts in one kernel
+- The left operand is read again for each block of columns, so its prologue only moves or widens
+  elements. Any arithmetic before that is stored first.
+- The right operand, the weight, is read once, so whatever unpacks it is its prologue.
+- The scores of attention are never stored, so their product is in their prologue.
+- The epilogue is pointwise, and may combine a few products.
+
+    silu(x @ gate.T) * (x @ up.T)       one part, with two products
+    rms_norm(x) @ w.T                   two parts, which `chaining` then puts in one kernel
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 
+from fxmlir.dialects.core import expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx.products import PANEL
 from fxmlir.passes.fuse import limits
-from fxmlir.passes.space import Illegal, Point, Space
+from fxmlir.passes.space import Definition, Definitions, Illegal, Space
+from fxmlir.passes.space.epilogues import Epilogue
 
-_MOST_IN_A_NEST = 3  # each needs registers of its own
-
-
-def _is_loaded(point: Point) -> bool:
-    while point.buffer is None and point.definition.traits.converts:
-        (point,) = point.operands
-    return point.buffer is not None or point.definition.traits.is_generator
+_MOST_IN_AN_EPILOGUE = 3  # each needs a block of its own in the cache
+_DEEPEST_SCORES = 1024  # the queries of a block are held whole
 
 
-def check(spaces: Sequence[Space]) -> None:
-    """Raises unless each product has loops in which it can run at the speed of memory."""
+def _upstream(definitions: Definitions, value: ir.Value) -> Iterator[Definition]:
+    """The ops that compute a value, as far back as loads, reductions and products."""
+    seen = {value}
+    pending = [value]
+    while pending:
+        yield (definition := definitions[pending.pop()])
+        if not (definition.traits.is_load or definition.traits.folds):
+            pending += (x for x in dict.fromkeys(definition.operands) if x not in seen)
+            seen.update(definition.operands)
+
+
+def scores(body: Sequence[ir.Operation], definitions: Definitions) -> set[ir.Value]:
+    """The products that are needed only as one attention's scores, and the values between them."""
+    found: set[ir.Value] = set()
+    for attention in (op for op in body if op.name == "fx.attend"):
+        upstream = {d.op.result for d in _upstream(definitions, attention.operands[0])}
+        for product in (x for x in upstream if definitions[x].name == "fx.contract"):
+            found |= _path_to(attention, product, upstream, definitions)
+    return found
+
+
+def _path_to(
+    attention: ir.Operation, product: ir.Value, upstream: set[ir.Value], definitions: Definitions
+) -> set[ir.Value]:
+    """Empty unless the product becomes the scores, element for element, and nothing else."""
+    depth = definitions[definitions[product].operands[0]].type.shape[2]
+    is_alike = definitions[product].type.shape == definitions[attention.operands[0]].type.shape
+    if not (is_alike and isinstance(depth, int) and depth <= _DEEPEST_SCORES):
+        return set()
+    path = {product}
+    pending = [product]
+    while pending:
+        for use in pending.pop().uses:
+            user = use.owner.operation
+            if user == attention and use.operand_number == 0:
+                continue
+            if len(user.results) != 1 or user.result not in upstream:
+                return set()
+            if not (user.name == "fx.reshape" or definitions[user.result].traits.is_elementwise):
+                return set()
+            if user.result not in path:
+                path.add(user.result)
+                pending.append(user.result)
+    return path
+
+
+def _moved(definition: Definition, definitions: Definitions) -> Sequence[ir.Value] | None:
+    """The operands whose elements an op only moves or widens. None if it computes its own."""
+    traits = definition.traits
+    if traits.is_load or traits.is_generator:
+        return ()
+    if traits.converts:
+        source = definitions[definition.operands[0]].type.dtype
+        return definition.operands if source.bytes <= definition.type.dtype.bytes else None
+    if traits.is_index_map or definition.name == "fx.concat":
+        return definition.operands
+    if definition.name == "fx.gather":
+        return definition.operands[:1]
+    if definition.name == "fx.select":  # padding, if its condition follows from the index
+        condition = _upstream(definitions, definition.operands[0])
+        if not any(d.traits.is_load or d.traits.folds for d in condition):
+            return definition.operands[1:]
+    return None
+
+
+def stored_operands(product: Definition, definitions: Definitions) -> list[ir.Value]:
+    """The values that its operands are made of, and that must be in memory before it starts."""
+    found = []
+    pending = [product.operands[0 if product.name == "fx.contract" else 1]]
+    seen: set[ir.Value] = set()
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            moved = _moved(definitions[value], definitions)
+            if moved is None:
+                found.append(value)
+            pending += moved or ()
+    return found
+
+
+def check(spaces: Sequence[Space], roots: Container[ir.Value]) -> None:
+    """Raises unless each product can be computed in blocks, with its prologues and its epilogue."""
+    subgraph = spaces[0].subgraph if spaces else None
+    written = {store.output.target for space in spaces for store in space.stores}
     for space in (space for space in spaces if space.products):
-        if not space.only_multiplies:
-            raise Illegal("a matrix product has loops of its own")
-        if len(space.products) > _MOST_IN_A_NEST:
+        starts = Epilogue.of(space).first_columns()
+        if starts is None or any(expr.exact_quotient(start, PANEL) is None for start in starts):
+            raise Illegal("a matrix product's columns would be needed out of order")
+        if len({point.definition.name for point in space.products}) > 1:
+            raise Illegal("attention and a matrix product have different loops")
+        if len(space.products) > _MOST_IN_AN_EPILOGUE:
             raise Illegal(limits.TOO_LARGE)
-        if not all(_is_loaded(product.operands[0]) for product in space.products):
-            raise Illegal("a matrix product would compute it again for each column")
+        assert subgraph is not None
+        for value in subgraph.ancestors(point.definition.op.result for point in space.products):
+            if value in subgraph.inside and value in roots:
+                raise Illegal("a matrix product would compute it again for each block")
+            source = ops.producer(value, "fx.read")
+            if source is not None and source.operands[0] in written:
+                raise Illegal("it would overwrite elements that are still to be read")

@@ -31,7 +31,7 @@ from fxmlir.dialects.fx import program, traits
 from fxmlir.dialects.fx.traits import Kind
 from fxmlir.passes import space
 from fxmlir.passes.aliasing import Aliasing
-from fxmlir.passes.fuse import limits, structure
+from fxmlir.passes.fuse import limits, products, structure
 from fxmlir.passes.fuse.failures import Failures
 from fxmlir.passes.space import Definition, Definitions, Output
 
@@ -91,7 +91,7 @@ class _Demand:
 
     def through(self, user: Definition, operand: int) -> _Demand:
         """The demand on an operand, given this one on its user."""
-        if user.name == "fx.contract":
+        if user.traits.is_product:
             return replace(self, is_weight=operand == 1)
         if user.traits.kind not in (Kind.INDEX_MAP, Kind.LOOKUP):
             return self
@@ -142,6 +142,7 @@ class Forest:
         for position, op in enumerate(self.body):
             for storage in self.aliasing.writes(op):
                 self._writes[storage].append(position)
+        self._scores = products.scores(self.body, self.definitions)
         upstream = self._look_upstream()
         self._cut(upstream)
         if self._cut_large_trees(upstream):
@@ -172,7 +173,7 @@ class Forest:
             definition = self.definitions[value]
             uses[value] = sum(1 for _ in value.uses)
             entry = found[value] = _Upstream(0, 0, {}, _NEVER)
-            if definition.traits.is_load or definition.traits.folds:
+            if definition.traits.is_load or (definition.traits.folds and value not in self._scores):
                 entry.loads = {value: self._bytes(definition.type)}
                 if definition.traits.is_load:
                     written_at = self._writes[self.aliasing.storage(definition.operands[0])]
@@ -224,17 +225,10 @@ class Forest:
                 if value in forced or self._is_root(definition, upstream[value], demand):
                     self._add_root(value)
                     demand = _Demand(position, path=position)
-                if definition.name == "fx.contract":
-                    forced.update(self._computed_source(definition.operands[0]))
+                if definition.traits.is_product:
+                    forced.update(products.stored_operands(definition, self.definitions))
                 for i, operand in enumerate(_value_operands(definition)):
                     ask(operand, demand.through(definition, i))
-
-    def _computed_source(self, value: ir.Value) -> list[ir.Value]:
-        """What a value is a view or a widening of, unless that is in memory or is generated."""
-        definition = self.definitions[value]
-        while _is_free(definition, self.definitions) and not definition.traits.is_load:
-            definition = self.definitions[value := definition.operands[0]]
-        return [] if definition.traits.is_load or definition.traits.is_generator else [value]
 
     def _reads_storage(self, value: ir.Value, target: ir.Value) -> bool:
         """Whether a value might be computed straight from the storage of `target`."""
@@ -251,10 +245,12 @@ class Forest:
     def _is_root(self, definition: Definition, upstream: _Upstream, demand: _Demand) -> bool:
         if definition.traits.is_generator:
             return False
-        if definition.traits.folds:
-            return True
         if demand.last_use > upstream.next_write:
             return True  # by then, what it is computed from has changed
+        if definition.op.result in self._scores:
+            return False
+        if definition.traits.folds:
+            return True
         if _is_free(definition, self.definitions) or (demand.is_weight and not demand.is_broadcast):
             return False
         if upstream.own_work >= _WORTH_HOISTING and demand.is_broadcast:

@@ -129,13 +129,11 @@ class PointLowering:
                 return operands[0]
             case "fx.scan":
                 return self.scan(point, operands[0])
-            case "fx.reduce" | "fx.contract":
+            case "fx.reduce":
                 axes, within = (
                     [self.names[axis] for axis in self.space.inner if axis in chosen]
                     for chosen in (point.reduces, point.axes)
                 )
-                if definition.name == "fx.contract":
-                    return scalars.reduce(scalars.apply("mul", *operands), "sum", axes, within)
                 total = scalars.reduce(operands[0], definition.attrs["kind"], axes, within)
                 # Triton's sums do not start from +0, so that of -0s would keep its sign.
                 is_float_sum = definition.attrs["kind"] == "sum" and dtype.is_float

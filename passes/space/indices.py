@@ -78,7 +78,8 @@ class Walk:
         self.reuses = 0  # how often a point that varies was found to exist already
         self.open_concats = 0  # those that the walk is in an arm of, and that have two arms
         self._dimensions = 0
-        self._depth_axes: frozenset[str] = frozenset()  # of the product whose weight it is in
+        self._whole: set[str] = set()  # the axes that are never factored
+        self.depth_axes: frozenset[str] = frozenset()  # of the product whose weight it is in
 
     # Axes and indices
 
@@ -98,6 +99,13 @@ class Walk:
         self._dimensions += 1
         return axis(f"a{self._dimensions}", size)
 
+    def whole_index(self, name: str, size: Size) -> Size:
+        """Like `new_index`, on one axis that will be replaced by an expression."""
+        self.space.extents[name] = size
+        self.space.ranges.add_index(name, size)
+        self._whole.add(name)
+        return 0 if size == 1 else expr.symbol(name)
+
     def _unravel(self, position: Size, shape: Shape) -> Index:
         """The index at a row-major position. Raises if factoring an axis would spare a division."""
         index = self.space.ranges.unravel(position, shape)
@@ -111,7 +119,8 @@ class Walk:
             axis, low = inner.args if inner and inner.kind == "//" else atom.args
             shift = dict(expr.terms(axis)).get((), 0) if allow_shift else 0
             name = expr.as_atom(axis - shift)
-            if name is not None and name in extents and name not in self.space.in_order:
+            is_whole = name in self._whole or name in self.space.in_order
+            if name is not None and name in extents and not is_whole:
                 high = expr.exact_quotient(extents[name], low)
                 if high not in (None, 1):
                     self.factors[name] = low
@@ -156,7 +165,10 @@ class Walk:
     # Points
 
     def visit(self, value: ir.Value, index: Index, may_be_out_of_range: bool = False) -> Point:
-        """The point for a value at an index, after those of all that it needs."""
+        """The point for a value at an index, after those of all that it needs.
+
+        It stops at a product, whose operands are for the schedule of its kind to visit.
+        """
         subgraph, space = self.subgraph, self.space
         definition = subgraph.definitions[value]
         name, traits = definition.name, definition.traits
@@ -200,8 +212,8 @@ class Walk:
             point = self._gather(point)
         elif name == "fx.reduce":
             self._reduce(point)
-        elif name == "fx.contract":
-            self._contract(point)
+        elif traits.is_product:
+            self._place_fold(point)
         elif name == "fx.scan":
             self._scan(point)
         elif name != "fx.constant":
@@ -238,7 +250,7 @@ class Walk:
         """
         pieces, along = point.definition.operands, self.space.axes_of([point.index[dim]])
         first, second = (self._shape(piece)[dim] for piece in pieces)
-        if point.may_be_out_of_range or first != second or not along or along - self._depth_axes:
+        if point.may_be_out_of_range or first != second or not along or along - self.depth_axes:
             return False
         half, at = self._unravel(point.index[dim], (2, first))
         if expr.as_atom(half) not in along:
@@ -298,28 +310,21 @@ class Walk:
         space.in_order += [str(axis)] * (axis not in space.in_order)
         point.operands = [self.visit(point.definition.operands[0], point.index)]
 
-    def _fold(self, point: Point, shape: Shape) -> Index:
-        """Gives a reduction the axes that it folds. Returns their index into that shape."""
-        space = self.space
-        if point.may_be_out_of_range or not expr.symbols_of(point.index).isdisjoint(space.gathered):
+    def _place_fold(self, point: Point) -> None:
+        """Gives a reduction or a product the axes of its result."""
+        is_gathered = not expr.symbols_of(point.index).isdisjoint(self.space.gathered)
+        if point.may_be_out_of_range or is_gathered:
             raise Illegal("a reduction's result is concatenated or gathered")
-        point.axes = space.axes_of(point.index)
-        unused = [axis for axis in space.extents if axis not in point.axes]
-        along = self._index_over(shape, unused)
-        point.reduces = tuple(axis for axis in space.extents if axis in space.axes_of(along))
-        return along
-
-    def _contract(self, point: Point) -> None:
-        (left, right), (batch, row, column) = point.definition.operands, point.index
-        (depth,) = self._fold(point, self._shape(left)[2:])
-        rows = self.visit(left, (batch, row, depth))
-        outer, self._depth_axes = self._depth_axes, frozenset(point.reduces)
-        point.operands = [rows, self.visit(right, (batch, column, depth))]
-        self._depth_axes = outer
+        point.axes = self.space.axes_of(point.index)
 
     def _reduce(self, point: Point) -> None:
-        (operand,), dims = point.definition.operands, point.definition.attrs["dims"]
-        along = self._fold(point, tuple(self._shape(operand)[dim] for dim in dims))
+        space = self.space
+        (operand,) = point.definition.operands
+        dims = point.definition.attrs["dims"]
+        self._place_fold(point)
+        unused = [axis for axis in space.extents if axis not in point.axes]
+        along = self._index_over(tuple(self._shape(operand)[dim] for dim in dims), unused)
+        point.reduces = tuple(axis for axis in space.extents if axis in space.axes_of(along))
         places = dict(zip(dims, along, strict=True))
         index = tuple(places.get(dim, i) for dim, i in enumerate(point.index))
         point.operands = [self.visit(operand, index)]

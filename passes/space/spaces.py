@@ -156,18 +156,8 @@ class Space:
 
     @property
     def products(self) -> list[Point]:
-        return [point for point in self.reductions if point.definition.name == "fx.contract"]
-
-    @property
-    def only_multiplies(self) -> bool:
-        """Whether its reductions are all products, and nothing else runs along their depth."""
-        reductions, parallel = self.reductions, self.independent_axes()
-        inner = self.extents.keys() - parallel
-        in_one_loop = all(r.axes == parallel and set(r.reduces) == inner for r in reductions)
-        is_plain = not self.in_order and not any(store.place for store in self.stores)
-        checked = (p.axes for p in self.unique_points() if p.definition.name == "fx.check")
-        in_one_loop &= parallel >= frozenset[str]().union(*checked, *(s.axes for s in self.stores))
-        return bool(reductions) and reductions == self.products and in_one_loop and is_plain
+        computed = (point for point in self.unique_points() if point.buffer is None)
+        return [point for point in computed if point.definition.traits.is_product]
 
     @property
     def accumulates(self) -> bool:

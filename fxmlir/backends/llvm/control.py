@@ -234,7 +234,7 @@ def for_update(x: Lanes) -> Lanes:
     return opaque(x) if x.dtype.is_float and x.width and not has_fast_masks() else x
 
 
-def prefetch(address: ir.Value, *, write: bool) -> None:
-    """Asks for a cache line, which need not exist."""
-    attrs = {"rw": _i32(write), "hint": _i32(3), "cache": _i32(1)}
+def prefetch(address: ir.Value, *, write: bool, level: int = 1) -> None:
+    """Asks for a line in the cache of this level. The line need not exist."""
+    attrs = {"rw": _i32(write), "hint": _i32(4 - level), "cache": _i32(1)}
     ops.create("llvm.intr.prefetch", [], [address], attrs)

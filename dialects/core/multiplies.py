@@ -1,0 +1,32 @@
+"""The instructions with which a CPU multiplies and accumulates."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fxmlir.dialects.core.dtypes import BF16, F32, F64, I16, I32, DType
+
+BFLOAT16_DOT = "bfloat16-dot"  # the feature AVX512-BF16
+
+
+@dataclass(frozen=True)
+class Multiply:
+    name: str
+    operand: DType
+    accumulator: DType
+    depth: int = 1  # how many products each lane of the accumulator takes in
+    feature: str | None = None  # that a processor must have for it
+
+
+# The best first. `backends/llvm/blocks/multiplies.py` has the code of each.
+TABLE = (
+    Multiply("dot-bf16", BF16, F32, depth=2, feature=BFLOAT16_DOT),
+    Multiply("dot-i16", I16, I32, depth=2),
+    Multiply("fma-f32", F32, F32),
+    Multiply("fma-f64", F64, F64),
+    Multiply("multiply-add-i32", I32, I32),
+)
+BY_NAME = {row.name: row for row in TABLE}
+
+
+def available(features: Collection[str]) -> list[Multiply]:
+    return [row for row in TABLE if row.feature is None or row.feature in features]

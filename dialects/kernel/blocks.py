@@ -1,0 +1,281 @@
+"""Block ops: how the kinds `matmul` and `attention` are written in kernel form.
+
+A `kernel.grid` runs its body once for each point of its `axes`, on any thread. The body holds the
+scalar ops of a nest, and works on *blocks*: as in a nest, a value varies along the `block_axes`
+that its loads mention. A 96 by 128 block of `relu(x @ w)`, with the depth in three steps, is:
+
+    "kernel.grid"() ({
+      %sum = "kernel.for"(%zero) ({
+      ^bb0(%total: f32):
+        %x = "kernel.load"(%arg0) {at = "768*(96*i0 + m) + 256*k0 + k1"}
+        %left = "kernel.stage"(%x) {axes = ["m", "k1"]}
+        %right = "kernel.load"(%arg1) {at = "512*(256*k0 + k1) + 128*i1 + n"}
+        %next = "kernel.dot"(%left, %right, %total) {rows = "m", columns = "n", depth = ["k1"]}
+        "kernel.yield"(%next)
+      }) {axis = "k0", extent = 3, carries = [["m", "n"]]}
+      %relu = arith.maximumf %sum, %zero
+      "kernel.store"(%arg2, %relu) {at = "512*(96*i0 + m) + 128*i1 + n"}
+    }) {axes = ["i0", "i1"], block_axes = ["m", "n", "k1"], block_sizes = [96, 128, 256], ...}
+
+A block axis has a static *size*, and an *extent* that is smaller in a last block. A GPU holds each
+value as a tensor of those sizes. A CPU computes a value where it is used, a vector at a time, and
+keeps in a thread's own memory only the results of the ops in `HELD`.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ranges import Ranges
+from fxmlir.dialects.fx import program
+
+GRID = "kernel.grid"
+FOR = "kernel.for"
+YIELD = "kernel.yield"
+CONTINUE_IF = "kernel.continue_if"
+STAGE = "kernel.stage"
+DOT = "kernel.dot"
+REDUCE = "kernel.block_reduce"
+HELD = (FOR, STAGE, DOT, REDUCE)
+
+
+class Axis(NamedTuple):
+    name: str
+    extent: Size  # it may depend on the axes of the grid, of loops and of the block
+    size: int  # the most that the extent can be
+
+
+class Placement(enum.StrEnum):
+    """Where a CPU's innermost loop finds the right operand of a dot."""
+
+    IN_PLACE = enum.auto()  # it loads and converts it as it goes
+    COPIED = enum.auto()  # in a panel, which is made once for all the rows
+    TRANSPOSED = enum.auto()  # likewise, from loads that run along the depth
+
+
+class Grid:
+    """A view of a `kernel.grid`."""
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.op = op
+
+    @property
+    def phase(self) -> int:
+        return int(attributes.get(self.op, "phase"))
+
+    @property
+    def extents(self) -> dict[str, Size]:
+        extents = map(expr.parse, attributes.get(self.op, "extents"))
+        return dict(zip(attributes.get(self.op, "axes"), extents, strict=True))
+
+    @property
+    def block_axes(self) -> dict[str, Axis]:
+        keys = "block_axes", "block_extents", "block_sizes"
+        rows = zip(*(attributes.get(self.op, key) for key in keys), strict=True)
+        return {name: Axis(name, expr.parse(extent), size) for name, extent, size in rows}
+
+    @property
+    def lanes(self) -> int:
+        """How many elements a CPU takes at a time outside a dot, unless an op says otherwise."""
+        return int(attributes.get(self.op, "lanes", 1))
+
+    @property
+    def warps(self) -> int:
+        return int(attributes.get(self.op, "warps", 1))
+
+    @property
+    def programs(self) -> Size:
+        return expr.product(self.extents.values())
+
+    @property
+    def body(self) -> list[ir.Operation]:
+        """All the ops in it, those in its loops too."""
+        return list(ops.walk(self.op))[1:]
+
+    @property
+    def ranges(self) -> Ranges:
+        """What is known of the sizes, and of each kind of axis."""
+        symbols = attributes.get(self.op.parent, program.KERNEL)["symbols"]
+        loops = (For(op) for op in self.body if op.name == FOR)
+        extents = self.extents | {loop.axis: loop.extent for loop in loops}
+        extents |= {axis.name: axis.size for axis in self.block_axes.values()}
+        return program.ranges_of(symbols).with_indices(extents)
+
+
+class For:
+    """A view of a `kernel.for`."""
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.op = op
+
+    @property
+    def axis(self) -> str:
+        return str(attributes.get(self.op, "axis"))
+
+    @property
+    def extent(self) -> Size:
+        return expr.parse(attributes.get(self.op, "extent"))
+
+    @property
+    def carries(self) -> Sequence[Sequence[str]]:
+        """The block axes of each value that it carries."""
+        return tuple(attributes.get(self.op, "carries"))
+
+    @property
+    def arguments(self) -> list[ir.Value]:
+        return list(ops.body(self.op).arguments)
+
+    @property
+    def yielded(self) -> list[ir.Value]:
+        return list(ops.children(self.op)[-1].operands)
+
+
+class Dot:
+    """A view of a `kernel.dot`. All from `instruction` on is for a CPU alone."""
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.op = op
+        self.left, self.right, self.total, *scale = op.operands
+        self.scale: ir.Value | None = scale[0] if scale else None
+
+    def _get(self, name: str, default: Any = None) -> Any:
+        return attributes.get(self.op, name, default)
+
+    @property
+    def rows(self) -> str:
+        return str(self._get("rows"))
+
+    @property
+    def columns(self) -> str:
+        return str(self._get("columns"))
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        return tuple(self._get("groups", ()))
+
+    @property
+    def depth(self) -> tuple[str, ...]:
+        return tuple(self._get("depth"))
+
+    @property
+    def instruction(self) -> str:
+        """Its name in the target's table."""
+        return str(self._get("instruction"))
+
+    @property
+    def lane_axis(self) -> str:
+        """The columns, or an axis of the depth."""
+        return str(self._get("lane_axis"))
+
+    @property
+    def lanes(self) -> int:
+        """Of one accumulator."""
+        return int(self._get("lanes"))
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and the columns whose sums are in registers together."""
+        rows, columns = self._get("tile")
+        return rows, columns
+
+    @property
+    def unrolled(self) -> tuple[str, ...]:
+        return tuple(self._get("unrolled", ()))
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self._get("right", Placement.IN_PLACE))
+
+
+def axes_of(op: ir.Operation) -> tuple[str, ...]:
+    """Those of a stage, outermost first, or those that a reduction folds."""
+    return tuple(attributes.get(op, "axes"))
+
+
+def lanes_of(op: ir.Operation, grid: Grid) -> int:
+    return int(attributes.get(op, "lanes", grid.lanes))
+
+
+def expressions(op: ir.Operation) -> list[Size]:
+    """The offset and the conditions of a load, a store, an index or a condition."""
+    offset = [attributes.get(op, "at")] if "at" in op.attributes else []
+    return [expr.parse(text) for text in (*offset, *attributes.get(op, "when", ()))]
+
+
+def scalar_operands(op: ir.Operation) -> list[ir.Value]:
+    has_buffer = op.name in ("kernel.load", "kernel.store")
+    return list(op.operands)[1:] if has_buffer else list(op.operands)
+
+
+class BlockAxes:
+    """Analysis: the block axes along which each value of a grid varies, in the grid's order."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._order = tuple(grid.block_axes)
+        self._found: dict[ir.Value, frozenset[str]] = {}
+        for op in grid.body:
+            if op.name == FOR:
+                loop = For(op)
+                for values in (loop.arguments, op.results):
+                    self._found.update(zip(values, map(frozenset, loop.carries), strict=True))
+            elif op.results:
+                self._found[op.result] = self._of_result(op)
+
+    def _of_result(self, op: ir.Operation) -> frozenset[str]:
+        if op.name == STAGE:
+            return frozenset(axes_of(op))
+        if op.name == DOT:
+            return frozenset((Dot(op).rows, Dot(op).columns))
+        found = frozenset(self.read_by(op))
+        return found.difference(axes_of(op)) if op.name == REDUCE else found
+
+    def read_by(self, op: ir.Operation) -> tuple[str, ...]:
+        """Those of its operands and its expressions."""
+        found = expr.symbols_of(expressions(op))
+        found = found.union(*(self._found[value] for value in scalar_operands(op)))
+        return tuple(axis for axis in self._order if axis in found)
+
+    def __getitem__(self, value: ir.Value) -> tuple[str, ...]:
+        return tuple(axis for axis in self._order if axis in self._found[value])
+
+
+def is_held(value: ir.Value) -> bool:
+    op = ops.producer(value)
+    return op is None or op.name in HELD
+
+
+def cone(roots: Sequence[ir.Value]) -> Iterator[ir.Value]:
+    """These values and all that a CPU computes them from, as far back as those that it holds."""
+    seen: set[ir.Value] = set()
+    pending = list(roots)
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            yield value
+            if not is_held(value):
+                pending += scalar_operands(value.owner.operation)
+
+
+def grids(function: ir.Operation) -> list[Grid]:
+    return [Grid(op) for op in ops.children(function) if op.name == GRID]
+
+
+def enclosing_grid(op: ir.Operation) -> Grid | None:
+    while op.parent.name == FOR:
+        op = op.parent
+    return Grid(op.parent) if op.parent.name == GRID else None
+
+
+def names_in_scope(op: ir.Operation) -> list[str]:
+    """The axes that the expressions of an op in a grid may name."""
+    found = []
+    while op.parent.name == FOR:
+        op = op.parent
+        found.append(For(op).axis)
+    grid = Grid(op.parent)
+    return [*found, *grid.extents, *grid.block_axes]

@@ -1,0 +1,176 @@
+"""Emits a `kernel.grid` for a CPU: each op that holds or stores a block, in order.
+
+`places` has the loops over a block, `values` its scalar ops, and `dot` its products.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Sequence
+
+from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm.blocks.dot import DotEmitter, Register
+from fxmlir.backends.llvm.blocks.places import Array, Place
+from fxmlir.backends.llvm.blocks.values import Values
+from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, where
+from fxmlir.backends.llvm.position import Position
+from fxmlir.backends.llvm.workspace import Workspace
+from fxmlir.dialects import fx
+from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.kernel import blocks
+from fxmlir.dialects.kernel.blocks import Axis, BlockAxes, Dot, For, Grid
+
+_FOLDS = {"sum": Lanes.__add__, "max": lambda a, b: where(b > a, b, a)}
+
+
+def work(grid: Grid) -> Size:
+    """Roughly how many scalar ops a grid performs. Loading a weight counts for several."""
+    axes = grid.block_axes
+    total: Size = 0
+    for dot in (Dot(op) for op in grid.body if op.name == blocks.DOT):
+        steps = For(dot.op.parent).extent if dot.op.parent.name == blocks.FOR else 1
+        weights = expr.product(axes[name].size for name in (dot.columns, *dot.groups, *dot.depth))
+        total += steps * weights * (axes[dot.rows].size + 4)
+    return total * grid.programs
+
+
+class GridEmitter:
+    def __init__(self, grid: Grid, workspace: Workspace, values: Values) -> None:
+        self.grid = grid
+        self.workspace = workspace
+        self.values = values
+        self.axes = grid.block_axes
+        self.varies = BlockAxes(grid)
+
+    def emit(self, outside: Position, begin: Lanes, end: Lanes) -> None:
+        """A range of the grid's points, in row-major order."""
+        with control.loop(begin, end) as rest:
+            names = {}
+            for axis, extent in reversed(self.grid.extents.items()):
+                count = outside.index(extent)
+                names[axis] = elementwise("arith.remui", None, rest, count)
+                rest = elementwise("arith.divui", None, rest, count)
+            self.run(self.grid.op, Place(outside.inside(names)))
+
+    def named(self, names: Sequence[str]) -> list[Axis]:
+        return [self.axes[name] for name in names]
+
+    def array_for(self, value: ir.Value, names: Sequence[str]) -> Array:
+        dtype = attributes.dtype_of(value.type)
+        return Array(self.workspace, dtype, self.named(names), self.grid.lanes)
+
+    def fill(self, place: Place, array: Array, value: ir.Value, lanes: int) -> None:
+        place.scope().each(array.axes, lanes, lambda at: array.store(at, self.values.at(at, value)))
+
+    def run(self, parent: ir.Operation, place: Place) -> None:
+        """The body of a grid or of a loop."""
+        held = self.values.held
+        effects = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, "kernel.store")
+        body = [op for op in ops.children(parent) if op.name in effects]
+        with contextlib.ExitStack() as branches:
+            for name, alike in itertools.groupby(body, key=lambda op: op.name):
+                if name == "kernel.store":
+                    self.store(list(alike), place)
+                    continue
+                for op in alike:
+                    with op.location:
+                        if name == blocks.STAGE:
+                            array = self.array_for(op.result, blocks.axes_of(op))
+                            self.fill(place, array, op.operands[0], blocks.lanes_of(op, self.grid))
+                            held[op.result] = array
+                        elif name == blocks.REDUCE:
+                            held[op.result] = self.reduce(op, place)
+                        elif name == blocks.DOT:
+                            held[op.result] = self.dot(Dot(op), place)
+                        elif name == blocks.FOR:
+                            self.loop(For(op), place)
+                        elif name == blocks.YIELD:
+                            self.carry(For(parent), place)
+                        else:
+                            skips = self.values.at(place.scope(), op.operands[0])
+                            branches.enter_context(control.only_if(apply("xor", skips, 1)))
+
+    def store(self, stores: Sequence[ir.Operation], place: Place) -> None:
+        """Those over the same axes share their loops."""
+        for names, alike in itertools.groupby(stores, key=self.varies.read_by):
+            together = list(alike)
+            body = functools.partial(self.values.store, stores=together)
+            lanes = min(blocks.lanes_of(op, self.grid) for op in together)
+            place.scope().each(self.named(names), lanes, body)
+
+    def reduce(self, op: ir.Operation, place: Place) -> Array:
+        kind = attributes.get(op, "kind")
+        result = self.array_for(op.result, self.varies[op.result])
+        *outer, last = self.named(blocks.axes_of(op))
+        lanes = blocks.lanes_of(op, self.grid)
+        identity = fx.identity(kind, result.dtype)
+        with place.scope().along(result.axes) as point:
+            total = Register(self.workspace, constant(identity, result.dtype, lanes))
+
+            def take(here: Place, _: Size) -> None:
+                x = self.values.at(here, op.operands[0]).spread(lanes)
+                if here.position.mask is not None:
+                    x = where(here.position.mask, x, identity)
+                total.set(_FOLDS[kind](total.get(), x))
+
+            with point.along(outer) as inside:
+                inside.in_vectors(last, lanes, take)
+            result.store(point, total.get().fold(_FOLDS[kind]))
+        return result
+
+    def dot(self, dot: Dot, place: Place) -> Array:
+        carried = self.updated_by(dot)
+        if carried is None:
+            result = self.array_for(dot.op.result, (dot.rows, dot.columns))
+        else:
+            result = self.values.held[carried]
+        DotEmitter(dot, self.axes, self.values, self.workspace).emit(place.scope(), result)
+        return result
+
+    def updated_by(self, dot: Dot) -> ir.Value | None:
+        """The carried block that a dot's result replaces, if the dot is the last to read it."""
+        if dot.op.parent.name != blocks.FOR:
+            return None
+        loop = For(dot.op.parent)
+        if loop.yielded.count(dot.op.result) != 1:
+            return None
+        number = loop.yielded.index(dot.op.result)
+        body = ops.children(loop.op)
+        later = [op for child in body[body.index(dot.op) + 1 :] for op in ops.walk(child)]
+        read = [dot.left, dot.right, *filter(None, [dot.scale])]
+        read += (x for op in later for x in blocks.scalar_operands(op))
+        carried = loop.arguments[number]
+        is_alike = tuple(loop.carries[number]) == (dot.rows, dot.columns)
+        may_skip = any(op.name == blocks.CONTINUE_IF for op in later)
+        return carried if is_alike and not may_skip and carried not in blocks.cone(read) else None
+
+    def loop(self, loop: For, place: Place) -> None:
+        blocks_ = zip(loop.op.operands, loop.arguments, loop.op.results, loop.carries, strict=True)
+        for start, argument, result, names in blocks_:
+            array = self.array_for(start, names)
+            self.fill(place, array, start, self.grid.lanes)
+            self.values.held.update({argument: array, result: array})
+        with control.loop(place.index(0), place.index(loop.extent)) as step:
+            self.run(loop.op, place.naming(loop.axis, step, loop.extent))
+
+    def carry(self, loop: For, place: Place) -> None:
+        """Through copies, since a new block may be computed from any of the old ones."""
+        held = self.values.held
+        pairs = zip(loop.arguments, loop.yielded, loop.carries, strict=True)
+        copies = []
+        for argument, value, names in pairs:
+            if held.get(value) is not held[argument]:
+                copy = self.array_for(value, names)
+                self.fill(place, copy, value, self.grid.lanes)
+                copies.append((copy, held[argument]))
+        for copy, array in copies:
+            body = functools.partial(_copy, copy, array)
+            place.scope().each(array.axes, self.grid.lanes, body)
+
+
+def _copy(source: Array, target: Array, place: Place) -> None:
+    target.store(place, source.load(place))

@@ -1,0 +1,310 @@
+"""Emits a `kernel.dot`, a tile of registers at a time.
+
+With lanes along the columns, a tile of 6 rows by 2 vectors takes in an outer product at each step:
+
+    for each tile of columns:
+      copy its part of the right operand to a panel, unless that is read in place
+      for each tile of rows:
+        for k:  sums[r][v] += broadcast(left[r, k]) * right[k, vector v]
+        result[r, vector v] = total[r, vector v] + sums[r][v]
+
+With lanes along the depth, each sum is a vector that is folded at the end. Either way an element is
+summed in the same order whatever the tile, so its bits do not depend on the other rows.
+
+A last tile of rows repeats the last row, and stores those sums past the block's extent.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from fxmlir.backends.llvm import control, narrow
+from fxmlir.backends.llvm.blocks import multiplies, places
+from fxmlir.backends.llvm.blocks.places import Array, Place
+from fxmlir.backends.llvm.blocks.values import Values
+from fxmlir.backends.llvm.control import FirstLanes
+from fxmlir.backends.llvm.lanes import Lanes, constant, fma, make, transposed, where
+from fxmlir.backends.llvm.workspace import Workspace
+from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import I32, DType
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.multiplies import BY_NAME
+from fxmlir.dialects.kernel.blocks import Axis, Dot, Placement
+from fxmlir.dialects.kernel.vectors import TRANSPOSED
+
+Step = Callable[[Place, Size], None]  # is given the place of a step, and its number in the panel
+Locate = Callable[[Place], Place]  # adds one of a tile's columns, or vectors of them, to a place
+
+
+class Register:
+    """A variable, which LLVM keeps in a register."""
+
+    def __init__(self, workspace: Workspace, start: Lanes) -> None:
+        self.dtype = start.dtype
+        self.width = start.width
+        self.address = control.allocate(workspace.function, start.dtype, 1, start.width)
+        self.set(start)
+
+    def get(self) -> Lanes:
+        return control.load(self.address, self.dtype, self.width)
+
+    def set(self, x: Lanes) -> None:
+        control.store(self.address, x)
+
+
+def _clamped(at: Size, extent: Size, step: int) -> Size:
+    """A row or column of a tile. Only a last tile can reach past the extent."""
+    return at if places.remainders(extent, step) == {0} else expr.minimum(at, extent - 1)
+
+
+class DotEmitter:
+    def __init__(
+        self, dot: Dot, axes: Mapping[str, Axis], values: Values, workspace: Workspace
+    ) -> None:
+        self.dot = dot
+        self.values = values
+        self.workspace = workspace
+        self.instruction = BY_NAME[dot.instruction]
+        self.multiply = multiplies.BY_NAME[dot.instruction]
+        self.rows = axes[dot.rows]
+        self.columns = axes[dot.columns]
+        self.tile_rows, self.tile_columns = dot.tile
+        self.lanes = dot.lanes
+        self.lane_axis = axes[dot.lane_axis]
+        self.is_outer_product = dot.lane_axis == dot.columns
+        self.unrolled = dot.unrolled
+        self.groups = [axes[name] for name in dot.groups]
+        self.depth = [axes[name] for name in dot.depth]
+        is_in_pairs = self.instruction.depth > 1
+        self.pair = self.depth.pop() if is_in_pairs and self.is_outer_product else None
+        self.operand_dtype: DType = I32 if is_in_pairs else self.instruction.operand
+        self.vectors = self.tile_columns // (self.lanes if self.is_outer_product else 1)
+        self.panel: ir.Value | None = None
+        if dot.placement is not Placement.IN_PLACE:
+            steps = math.prod(map(self.steps_along, (*self.groups, *self.depth)))
+            self.panel = workspace.array(self.operand_dtype, steps * self.vectors * self.lanes)
+
+    # Loops
+
+    def steps_along(self, axis: Axis) -> int:
+        if axis == self.lane_axis:
+            return -(-axis.size // (self.lanes * self.instruction.depth))
+        is_padded = self.dot.placement is Placement.TRANSPOSED and axis == self.depth[-1]
+        return axis.size + (-axis.size % TRANSPOSED if is_padded else 0)
+
+    def over(self, axes: Sequence[Axis], place: Place, number: Size, body: Step) -> None:
+        """Calls `body` for each step along these axes. `number` counts the steps outside them."""
+        if not axes:
+            body(place, number)
+            return
+        axis, *inner = axes
+        first = number * self.steps_along(axis)
+        if axis == self.lane_axis:
+            width = self.lanes * self.instruction.depth
+            place.in_vectors(axis, width, lambda at, n: self.over(inner, at, first + n, body))
+        elif axis.name in self.unrolled:
+            for count, point in enumerate(places.unrolled(place, [axis])):
+                self.over(inner, point, first + count, body)
+        else:
+            with place.along([axis]) as inside:
+                self.over(inner, inside, first + inside.axes[axis.name], body)
+
+    def emit(self, place: Place, result: Array) -> None:
+        if self.is_outer_product:
+            self.over_vectors_of_columns(place, result)
+        else:
+            self.over_single_columns(place, result)
+
+    def over_vectors_of_columns(self, place: Place, result: Array) -> None:
+        """Whole tiles, and then what is left of the columns a vector at a time."""
+        name, extent, size = self.columns
+        extent = place.resolve(extent)
+        lanes = self.lanes
+
+        def vector(first: Size) -> Locate:
+            return lambda at: at.in_lanes(name, first, lanes, at.position.mask)
+
+        whole = expr.floordiv(extent, self.tile_columns)
+        if whole != 0:
+            with place.loop(0, whole, size // self.tile_columns) as (inside, tile):
+                starts = [self.tile_columns * tile + lanes * v for v in range(self.vectors)]
+                columns = list(map(vector, starts))
+                self.column_tile(columns[0](inside), starts, columns, columns, result)
+        if places.remainders(extent, self.tile_columns) == {0}:
+            return
+        bounds = whole * self.vectors, expr.ceildiv(extent, lanes)
+        with place.loop(*bounds, size // lanes) as (inside, number):
+            start = lanes * number
+            tail = None
+            if places.remainders(extent, lanes) != {0}:
+                count = expr.minimum(extent - start, lanes)
+                tail = FirstLanes(count if isinstance(count, int) else inside.index(count), lanes)
+            columns = [vector(start)]
+            masked = inside.in_lanes(name, start, lanes, tail)
+            self.column_tile(masked, [start], columns, columns, result)
+
+    def over_single_columns(self, place: Place, result: Array) -> None:
+        """A tile's columns lie far apart, since a core reads several long streams fastest."""
+        name, extent, size = self.columns
+        extent = place.resolve(extent)
+        tiles = expr.ceildiv(extent, self.tile_columns)
+
+        def column(at: Size) -> Locate:
+            return lambda here: here.at(**{name: at})
+
+        with place.loop(0, tiles, size // self.tile_columns) as (inside, tile):
+            starts = [tile + c * tiles for c in range(self.tile_columns)]
+            read = [column(_clamped(at, extent, self.tile_columns)) for at in starts]
+            self.column_tile(inside, starts, read, list(map(column, starts)), result)
+
+    def column_tile(
+        self,
+        place: Place,
+        starts: Sequence[Size],
+        read: Sequence[Locate],
+        stored: Sequence[Locate],
+        result: Array,
+    ) -> None:
+        is_whole = len(starts) * self.lanes % TRANSPOSED == 0
+        if self.dot.placement is Placement.TRANSPOSED and is_whole:
+            self.transpose_right(place, starts[0], len(starts) * self.lanes)
+        elif self.panel is not None:
+            copy = functools.partial(self.copy_right, read)
+            self.over([*self.groups, *self.depth], place.scope(), 0, copy)
+        extent = place.resolve(self.rows.extent)
+        tiles = expr.ceildiv(extent, self.tile_rows)
+        with place.loop(0, tiles, self.rows.size // self.tile_rows) as (inside, tile):
+            rows = [self.tile_rows * tile + r for r in range(self.tile_rows)]
+            clamped = [rows[0]]
+            clamped += (_clamped(at, extent, self.tile_rows) for at in rows[1:])
+            sums = self.tile(inside, clamped, read)
+            for (row, column), x in zip(itertools.product(rows, stored), sums, strict=True):
+                result.store(column(inside.at(**{self.rows.name: row})), x)
+
+    # Operands
+
+    def operand(self, place: Place, value: ir.Value) -> Lanes:
+        """What the instruction takes of a value in one step."""
+        dtype = self.instruction.operand
+        if self.pair is not None:
+            halves = (self.values.at(at, value) for at in places.unrolled(place, [self.pair]))
+            low, high = (narrow.to_bits(x, dtype).convert("extui", I32) for x in halves)
+            return (low | high << 16).spread(self.lanes)
+        x = self.values.at(place, value)
+        if self.is_outer_product:
+            return x.spread(self.lanes)
+        x = narrow.to_bits(x, dtype).spread(place.position.width)
+        if place.position.mask is not None:
+            x = where(place.position.mask, x, 0)
+        return x if x.width == self.lanes else make("vector.bitcast", I32, self.lanes, x.ir)
+
+    def in_panel(self, place: Place, step: Size, offset: Size) -> ir.Value:
+        assert self.panel is not None
+        position = place.index(step * self.vectors * self.lanes + offset)
+        return control.element(self.panel, self.operand_dtype, position)
+
+    def right(self, place: Place, step: Size, number: int, column: Locate) -> Lanes:
+        if self.panel is None:
+            return self.operand(column(place), self.dot.right)
+        address = self.in_panel(place, step, number * self.lanes)
+        return control.load(address, self.operand_dtype, self.lanes)
+
+    def copy_right(self, columns: Sequence[Locate], place: Place, step: Size) -> None:
+        for number, column in enumerate(columns):
+            address = self.in_panel(place, step, number * self.lanes)
+            control.store(address, self.operand(column(place), self.dot.right))
+
+    def transpose_right(self, place: Place, start: Size, count: int) -> None:
+        """Computes eight steps of eight columns with lanes along the depth, and transposes them."""
+        *outer, last = *self.groups, *self.depth
+        extent = place.resolve(self.columns.extent)
+
+        def transpose(first: Size, offset: Size, here: Place, number: Size) -> None:
+            columns = (start + offset + c for c in range(TRANSPOSED))
+            clamped = (_clamped(at, extent, self.lanes) for at in columns)
+            points = (here.at(**{self.columns.name: at}) for at in clamped)
+            runs = [self.values.at(at, self.dot.right).spread(TRANSPOSED) for at in points]
+            for step, x in enumerate(transposed(runs)):
+                control.store(self.in_panel(here, first + TRANSPOSED * number + step, offset), x)
+
+        def along_last(offset: Size, here: Place, number: Size) -> None:
+            body = functools.partial(transpose, number * self.steps_along(last), offset)
+            here.in_vectors(last, TRANSPOSED, body)
+
+        with place.loop(0, count // TRANSPOSED, count // TRANSPOSED) as (inside, eighth):
+            self.over(outer, inside, 0, functools.partial(along_last, TRANSPOSED * eighth))
+
+    # Sums
+
+    def zeros(self) -> Lanes:
+        return constant(0, self.instruction.accumulator, self.lanes)
+
+    def group(
+        self, place: Place, number: Size, rows: Sequence[Size], columns: Sequence[Locate]
+    ) -> list[Lanes]:
+        """The sums over the depth, row by row. The fewer operands wait in registers."""
+        sums = [[Register(self.workspace, self.zeros()) for _ in columns] for _ in rows]
+        pairs = list(itertools.product(range(len(rows)), range(len(columns))))
+        if len(columns) > len(rows):
+            pairs.sort(key=lambda pair: pair[1])
+
+        def step(here: Place, count: Size) -> None:
+            @functools.cache
+            def left(r: int) -> Lanes:
+                return self.operand(here.at(**{self.rows.name: rows[r]}), self.dot.left)
+
+            @functools.cache
+            def right(c: int) -> Lanes:
+                return self.right(here, count, c, columns[c])
+
+            for r, c in pairs:
+                sums[r][c].set(self.multiply(sums[r][c].get(), left(r), right(c)))
+
+        self.over(self.depth, place, number, step)
+        return [register.get() for row in sums for register in row]
+
+    def add_group(self, place: Place, column: Locate, partial: Lanes, total: Lanes | None) -> Lanes:
+        if self.dot.scale is None:
+            return partial if total is None else total + partial
+        scale = self.values.at(column(place), self.dot.scale)
+        return fma(partial, scale, total or self.zeros())
+
+    def starts_from_zero(self) -> bool:
+        source = ops.producer(self.dot.total, "arith.constant")
+        return source is not None and attributes.get(source, "value") == 0
+
+    def tile(self, place: Place, rows: Sequence[Size], columns: Sequence[Locate]) -> list[Lanes]:
+        """Its results, row by row."""
+        cells = list(itertools.product(rows, columns))
+
+        def given(row: Size, column: Locate) -> Lanes | None:
+            if self.starts_from_zero():
+                return None
+            return self.values.at(column(place.at(**{self.rows.name: row})), self.dot.total)
+
+        def start(row: Size, column: Locate) -> Lanes | None:
+            return given(row, column) if self.is_outer_product else None
+
+        if self.groups:
+            starts = ((start(*cell) or self.zeros()).spread(self.lanes) for cell in cells)
+            totals = [Register(self.workspace, x) for x in starts]
+
+            def add(here: Place, number: Size) -> None:
+                partials = self.group(here, number, rows, columns)
+                for (_, column), partial, total in zip(cells, partials, totals, strict=True):
+                    total.set(self.add_group(here, column, partial, total.get()))
+
+            self.over(self.groups, place, 0, add)
+            sums = [total.get() for total in totals]
+        else:
+            pairs = zip(cells, self.group(place, 0, rows, columns), strict=True)
+            sums = [self.add_group(place, cell[1], x, start(*cell)) for cell, x in pairs]
+        if self.is_outer_product:
+            return sums
+        folded = [x.fold(Lanes.__add__) for x in sums]
+        earlier = (given(*cell) for cell in cells)
+        return [x if y is None else y + x for x, y in zip(folded, earlier, strict=True)]

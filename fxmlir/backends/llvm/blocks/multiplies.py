@@ -1,0 +1,44 @@
+"""The code of each multiply instruction in `dialects/core/multiplies.py`.
+
+One that takes pairs of 16-bit operands is given each pair as a 32-bit word, with its first element
+in the low half.
+"""
+
+from collections.abc import Callable
+
+from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm.lanes import Lanes, fma, make, shuffle
+from fxmlir.dialects.core.dtypes import BF16, I16, I32
+
+
+def _fma(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
+    return fma(a, b, total)
+
+
+def _multiply_add(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
+    return a * b + total
+
+
+def _dot_int16(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
+    """LLVM makes `pmaddwd` of this, or `vpdpwssd` where the processor has VNNI."""
+    a, b = (make("vector.bitcast", I16, 2 * x.width, x.ir).convert("extsi", I32) for x in (a, b))
+    terms = a * b
+    even, odd = (shuffle(terms, terms, range(start, terms.width, 2)) for start in (0, 1))
+    return total + (even + odd)
+
+
+def _dot_bfloat16(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
+    """It treats subnormal operands as zeros."""
+    pairs = (make("vector.bitcast", BF16, 2 * x.width, x.ir).ir for x in (a, b))
+    name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.width}"
+    result = control.intrinsic(name, total.ir.type, total.ir, *pairs)
+    return Lanes(result, total.dtype, total.width)
+
+
+BY_NAME: dict[str, Callable[[Lanes, Lanes, Lanes], Lanes]] = {
+    "dot-bf16": _dot_bfloat16,
+    "dot-i16": _dot_int16,
+    "fma-f32": _fma,
+    "fma-f64": _fma,
+    "multiply-add-i32": _multiply_add,
+}

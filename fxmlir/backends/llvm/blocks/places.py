@@ -1,0 +1,187 @@
+"""A place in the loops over a block, and the arrays in which a thread holds blocks.
+
+Each block axis is bound to an expression of loop counters. Sixteen lanes along `n` make it
+`16*t + lane`, so a packed weight's offset `4096*(n // 16) + n % 16` simplifies to `4096*t + lane`,
+which is one vector load.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from fxmlir.backends.llvm import control, narrow
+from fxmlir.backends.llvm.control import FirstLanes
+from fxmlir.backends.llvm.lanes import Lanes, constant
+from fxmlir.backends.llvm.position import Position
+from fxmlir.backends.llvm.workspace import Workspace
+from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import I64, DType
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.kernel.blocks import Axis
+from fxmlir.dialects.kernel.vectors import CACHE_LINE
+
+LANE = "<lane>"  # no size or axis can have these names
+_COUNTER = "<counter{}>"
+_CACHE_SETS_APART = 512  # bytes: rows a multiple of this apart would share few sets of a cache
+
+
+def remainders(extent: Size, step: int) -> set[int | None]:
+    """What may be left of an extent after whole steps. None stands for any amount."""
+    atom = expr.as_atom(extent)
+    if atom is not None and atom.kind == "min":
+        return remainders(atom.args[0], step) | remainders(atom.args[1], step)
+    rest = expr.mod(extent, step)
+    return {rest if isinstance(rest, int) else None}
+
+
+@dataclass(frozen=True)
+class Place:
+    position: Position  # has the sizes, the grid's and loops' axes, and the counters
+    axes: Mapping[str, Size] = field(default_factory=dict)  # the block axes that are bound
+    # What has been emitted in this scope and those around it, by what it was computed from.
+    emitted: ChainMap[Hashable, Lanes] = field(default_factory=ChainMap)
+
+    def resolve(self, e: Size) -> Size:
+        """In terms of the counters."""
+        if expr.symbols(e).isdisjoint(self.axes):
+            return e
+        return self.position.ranges.substitute(e, self.axes)
+
+    def index(self, e: Size) -> Lanes:
+        """The value of a resolved expression in the first lane."""
+        if isinstance(e, int):
+            return constant(e, I64)
+        if shift := dict(e.terms).get(()):
+            return self.index(e - shift) + shift
+        if e not in self.emitted:
+            self.emitted[e] = self.position.index(e, lane0=True)
+        return self.emitted[e]
+
+    def at(self, **axes: Size) -> Place:
+        return replace(self, axes={**self.axes, **axes})
+
+    def scope(self) -> Place:
+        """For the body of a branch, whose values cannot be used after it."""
+        return replace(self, emitted=self.emitted.new_child())
+
+    def in_lanes(self, axis: str, first: Size, width: int, mask: FirstLanes | None = None) -> Place:
+        """With `width` lanes along an axis. Vectors of another width or mask need another scope."""
+        here = self.position
+        if (here.width, here.mask) != (width, mask):
+            names = {**here.names, LANE: constant(0, I64)}
+            ranges = here.ranges.with_indices({LANE: width})
+            here = Position(names, ranges, axis=LANE, width=width, mask=mask)
+        return Place(here, {**self.axes, axis: first + expr.symbol(LANE)}, self.emitted)
+
+    def naming(self, name: str, value: Lanes, limit: Size | None) -> Place:
+        """A scope with one more name, which is below `limit`."""
+        ranges = self.position.ranges.with_indices({} if limit is None else {name: limit})
+        names = {**self.position.names, name: value}
+        here = replace(self.position, names=names, ranges=ranges)
+        return Place(here, self.axes, self.emitted.new_child())
+
+    def _counting(self, value: Lanes, limit: int) -> tuple[Place, Size]:
+        name = _COUNTER.format(len(self.position.names))
+        return self.naming(name, value, limit), expr.symbol(name)
+
+    @contextlib.contextmanager
+    def loop(self, start: Size, stop: Size, limit: int) -> Iterator[tuple[Place, Size]]:
+        """Gives its counter. The bounds are resolved, and `stop` is at most `limit`."""
+        if (start, stop) == (0, 1):
+            yield self.scope(), 0
+            return
+        with control.loop(self.index(start), self.index(stop)) as counter:
+            yield self._counting(counter, limit)
+
+    @contextlib.contextmanager
+    def along(self, axes: Sequence[Axis]) -> Iterator[Place]:
+        """Loops over each point of these axes."""
+        with contextlib.ExitStack() as loops:
+            here = self
+            for axis in axes:
+                loop = here.loop(0, here.resolve(axis.extent), axis.size)
+                here, counter = loops.enter_context(loop)
+                here = here.at(**{axis.name: counter})
+            yield here
+
+    def in_vectors(self, axis: Axis, width: int, body: Callable[[Place, Size], None]) -> None:
+        """Calls `body` for the whole vectors, and for a masked one. It gets the vector's number."""
+        extent = self.resolve(axis.extent)
+        whole = expr.floordiv(extent, width)
+        if axis.size >= width:
+            with self.loop(0, whole, axis.size // width) as (inside, number):
+                body(inside.in_lanes(axis.name, width * number, width), number)
+        if not (left_over := remainders(extent, width) - {0}):
+            return
+        if isinstance(extent, int):
+            tail = FirstLanes(extent % width, width)
+            body(self.scope().in_lanes(axis.name, width * whole, width, tail), whole)
+            return
+        count = self.index(extent - width * whole)
+        with control.only_if(count > 0):
+            inside, number = self._counting(self.index(whole), -(-axis.size // width))
+            known = left_over.pop() if len(left_over) == 1 else None
+            tail = FirstLanes(known or count, width)
+            body(inside.in_lanes(axis.name, width * number, width, tail), number)
+
+    def each(self, axes: Sequence[Axis], lanes: int, body: Callable[[Place], None]) -> None:
+        """Calls `body` for all of a block, with vectors along its last axis."""
+        axes = list(axes)
+        with self.along(axes[:-1]) as inside:
+            if not axes or axes[-1].size == 1:
+                with inside.along(axes[-1:]) as point:
+                    body(point)
+            else:
+                width = min(lanes, 1 << (axes[-1].size - 1).bit_length())
+                inside.in_vectors(axes[-1], width, lambda here, _: body(here))
+
+
+class Array:
+    """A block in a thread's own memory. Its rows have room for a whole last vector."""
+
+    def __init__(self, workspace: Workspace, dtype: DType, axes: Sequence[Axis], lanes: int) -> None:
+        self.dtype = dtype
+        self.axes = list(axes)
+        shape = [axis.size for axis in axes]
+        if shape:
+            step = min(lanes, 1 << (shape[-1] - 1).bit_length())
+            shape[-1] += -shape[-1] % step
+        strides = list(types.contiguous_strides(shape))
+        if len(shape) > 1 and expr.mod(strides[0] * dtype.bytes, _CACHE_SETS_APART) == 0:
+            strides[0] += CACHE_LINE // dtype.bytes
+        self.offset = expr.dot([expr.symbol(axis.name) for axis in axes], strides)
+        count = expr.evaluate(strides[0] * shape[0], {}) if shape else 1
+        self.base = workspace.array(narrow.in_memory(dtype), count + lanes)
+
+    def _address(self, place: Place, offset: Size) -> ir.Value:
+        return control.element(self.base, narrow.in_memory(self.dtype), place.index(offset))
+
+    def load(self, place: Place) -> Lanes:
+        stored = narrow.in_memory(self.dtype)
+        step, first = expr.factor_out(place.resolve(self.offset), LANE)
+        address = self._address(place, first)
+        width = place.position.width
+        if step in (0, 1):
+            bits = control.load(address, stored, width if step else 0)
+        else:
+            tail = place.position.mask
+            addresses = control.lane_addresses(address, stored, place.index(step), width, tail)
+            bits = control.load_lanes(addresses, stored, width)
+        return narrow.from_bits(bits, self.dtype)
+
+    def store(self, place: Place, x: Lanes) -> None:
+        """Any lanes must run along its last axis."""
+        step, first = expr.factor_out(place.resolve(self.offset), LANE)
+        x = x.spread(place.position.width) if step else x
+        control.store(self._address(place, first), narrow.to_bits(x, self.dtype))
+
+
+def unrolled(place: Place, axes: Sequence[Axis]) -> Iterator[Place]:
+    """Each point of axes whose extents are their sizes."""
+    for point in itertools.product(*(range(axis.size) for axis in axes)):
+        yield place.at(**{axis.name: at for axis, at in zip(axes, point, strict=True)})

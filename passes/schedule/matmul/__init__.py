@@ -1,0 +1,1 @@
+"""The `matmul` kind: contractions, each with a prologue on its operands, and their epilogue."""

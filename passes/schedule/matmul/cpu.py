@@ -1,0 +1,282 @@
+"""The `matmul` kind on a CPU.
+
+How the weight lies decides where the vector lanes go, and so in what order an element is summed:
+
+- Along the *columns*, if those lie side by side, as in a frozen weight. The depth is summed in
+  groups of a few hundred terms, or of those that share a scale, which are then added in order.
+- Along the *depth*, if the weight has long contiguous rows, as `nn.Linear`'s has.
+
+The number of rows decides only what is copied. With many, a block of the left operand and a panel
+of the right are converted once, and used many times. With few, the weights stream past the rows.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxmlir.dialects import kernel
+from fxmlir.dialects.core import attributes, expr, multiplies
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import I8, I16, U8, DType
+from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.multiplies import Multiply
+from fxmlir.dialects.fx import program
+from fxmlir.dialects.kernel.blocks import Placement
+from fxmlir.passes.schedule import grids, scalars
+from fxmlir.passes.schedule.grids import COLUMNS, ROWS, GridBuilder
+from fxmlir.passes.schedule.loop.styles import Lengths
+from fxmlir.passes.schedule.matmul import placement, tiles
+from fxmlir.passes.schedule.matmul.dequantise import OperandLowering
+from fxmlir.passes.schedule.matmul.depth import Depth
+from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
+from fxmlir.passes.schedule.matmul.tiles import Tile
+from fxmlir.passes.space import Point
+
+_GROUP = 384  # terms: a longer sum in one register loses digits, and its weights leave the cache
+_LONG_ROW = 96  # elements: lanes along a shorter depth would spend their time on the last fold
+_DEPTH_IN_LANES = 2048  # the most in one block
+_STREAMED_DEPTH = 8192  # the most in one block of few rows
+_LEAST_SCALED = 8  # terms that must share a scale, for it to multiply their sum
+_MOST_FIELDS = 8  # of one element of a weight
+_FEW_ROWS = (1, 2, 4)  # a dynamic number gets code of its own up to each of these
+_DYNAMIC_ROWS = 96  # in a block, for any more
+_STREAM_AHEAD = 1024  # bytes
+
+
+def _narrowed(point: Point, dtype: DType) -> Point | None:
+    """What it is a widening of, if that is exact in this type."""
+    while point.definition.name == "fx.cast" and point.buffer is None:
+        wide = point.definition.type.dtype
+        (point,) = point.operands
+        source = point.definition.type.dtype
+        if source.bits >= wide.bits or source.is_float != wide.is_float:
+            return None
+        if source is dtype or (dtype is I16 and source in (I8, U8)):
+            return point
+    return None
+
+
+@dataclass(frozen=True)
+class _Sum:
+    """The order in which one product's terms are added. The number of rows has no part in it."""
+
+    operands: Operands
+    depth: Depth
+    instruction: Multiply
+    left: Point
+    right: Point
+    scale: Point | None
+    lanes: int
+    lane_axis: str
+    groups: list[str]
+    terms: list[str]  # the axes of one group, as the loops are nested
+    unrolled: list[str]
+
+    @property
+    def unpacking(self) -> int:
+        """Roughly how many instructions make a loaded vector of weights an operand."""
+        weight = self.operands.weight
+        if weight is None or weight is self.right:
+            return 0
+        bits = weight.definition.type.dtype.bits // math.prod(map(self.size, self.unrolled))
+        if bits == self.instruction.operand.bits:
+            return 0
+        return 1 if bits >= 16 else 2
+
+    def size(self, axis: str) -> int:
+        return max(self.depth.size(axis) or 1, 1)
+
+
+def _choose_instruction(
+    builder: GridBuilder, operands: Operands, *, has_pairs: bool
+) -> tuple[Multiply, Point, Point]:
+    """With the operands as it takes them."""
+    accumulator = operands.left.definition.type.dtype
+    usable = multiplies.available(builder.context.target.features)
+    for row in (row for row in usable if row.accumulator is accumulator):
+        if row.operand is accumulator:
+            return row, operands.left, operands.right
+        left = _narrowed(operands.left, row.operand)
+        right = _narrowed(operands.right, row.operand)
+        if left and right and has_pairs:
+            return row, left, right
+    raise AssertionError(f"no instruction accumulates in {accumulator}")
+
+
+def _order_sum(builder: GridBuilder, operands: Operands) -> _Sum:
+    depth = Depth(builder, operands)
+    extents = operands.space.extents
+    lanes = builder.context.target.vector_bits // operands.left.definition.type.dtype.bits
+    codes, scale = operands.split_scale(_LEAST_SCALED)
+    scaled = [axis for axis in operands.depth if scale is not None and axis in scale.axes]
+    plain = [axis for axis in operands.depth if axis not in scaled]
+
+    def is_short(axis: str) -> bool:
+        return isinstance(extent := extents[axis], int) and extent <= _MOST_FIELDS
+
+    fields = [axis for axis in operands.depth if operands.stride(axis) == 0 and is_short(axis)]
+    contiguous = next((axis for axis in plain if operands.stride(axis) == 1), None)
+    is_long = program.typical(operands.space.volume(operands.depth), {}) >= _LONG_ROW
+    along_depth = contiguous is not None and is_long and not operands.has_columns_in_lanes(lanes)
+    along_depth &= contiguous is not None and program.typical(extents[contiguous], {}) >= lanes // 2
+    is_even = expr.exact_quotient(extents[plain[-1]], 2) is not None
+    has_pairs = along_depth or (is_even and fields in ([], plain[-1:]))
+    instruction, left, right = _choose_instruction(builder, operands, has_pairs=has_pairs)
+
+    names = depth.names
+    unrolled = [names[axis] for axis in fields]
+    terms = sorted((names[axis] for axis in plain), key=unrolled.__contains__)
+    if along_depth:
+        assert contiguous is not None
+        lane_axis = names[contiguous]
+        terms.sort(key=lambda axis: (axis in unrolled, axis == lane_axis))
+        outer, terms = depth.take(terms, _DEPTH_IN_LANES, in_vectors=True)
+    else:
+        lane_axis = COLUMNS
+        outer, terms = depth.take(terms, _GROUP, in_vectors=True)
+        if instruction.depth > 1 and depth.extents[terms[-1]] != instruction.depth:
+            terms.insert(-1, depth.split(terms[-1], instruction.depth))
+    groups = [names[axis] for axis in scaled] + outer
+    right = codes if scale is not None else right
+    return _Sum(
+        operands, depth, instruction, left, right, scale, lanes, lane_axis, groups, terms, unrolled
+    )
+
+
+def count_rows(extent: Size, lengths: Lengths) -> int:
+    """How many to plan for."""
+    if isinstance(extent, int):
+        return extent
+    return next((n for n in _FEW_ROWS if lengths.is_at_most(extent, n)), _DYNAMIC_ROWS)
+
+
+class _Product:
+    """One product of a grid."""
+
+    def __init__(self, builder: GridBuilder, point: Point, rows: int, columns: int) -> None:
+        self.builder = builder
+        self.point = point
+        self.sum = _order_sum(builder, Operands.of(point.definition, builder.epilogue.space.subgraph))
+        self.tile = self.choose_tile(rows, columns, unpacking=0)
+        self.placement = self.choose_placement(-(-rows // self.tile.rows))
+        if self.placement is Placement.IN_PLACE:
+            self.tile = self.choose_tile(rows, columns, self.sum.unpacking)
+        self.streams = rows <= self.tile.rows
+        most = _STREAMED_DEPTH // self.tile.rows if self.streams else _GROUP
+        if self.sum.lane_axis != COLUMNS:
+            most = _DEPTH_IN_LANES
+        terms = math.prod(map(self.sum.size, self.sum.terms))
+        self.loops, self.groups = self.sum.depth.take(self.sum.groups, most // terms)
+        self.block_depth = terms * math.prod(map(self.sum.size, self.groups))
+
+    def choose_tile(self, rows: int, columns: int, unpacking: int) -> Tile:
+        target = self.builder.context.target
+        if self.sum.lane_axis == COLUMNS:
+            return tiles.outer_product(target, rows, columns, self.sum.lanes, unpacking)
+        return tiles.inner_product(target, rows, columns, unpacking)
+
+    def choose_placement(self, row_tiles: int) -> Placement:
+        order = self.sum
+        if order.lane_axis != COLUMNS:
+            is_worth = order.unpacking and row_tiles >= placement.WORTH_A_PANEL
+            return Placement.COPIED if is_worth else Placement.IN_PLACE
+        is_plain = order.instruction.depth == 1 and not order.unrolled
+        return placement.choose(
+            order.operands, order.lanes, row_tiles, converts=order.unpacking > 0, is_plain=is_plain
+        )
+
+    def stage_left(self, lowering: OperandLowering, axes: Sequence[str]) -> ir.Value:
+        """It stays where it is, if it is one plain load that few blocks read."""
+        order = self.sum
+        left = lowering.converted(order.left, order.instruction.operand)
+        step = expr.stride_of(order.left.offset, order.operands.depth[-1])
+        is_plain = order.left.buffer is not None and step == 1 and len(order.operands.depth) == 1
+        if is_plain and self.streams and order.instruction.depth == 1:
+            return left
+        axes = order.depth.in_order(axes)
+        if order.lane_axis != COLUMNS:
+            axes.sort(key=lambda axis: axis == order.lane_axis)
+        return grids.stage(left, [ROWS, *axes])
+
+    def prefetch(self, lowering: OperandLowering) -> None:
+        """Asks for the weights of the next tile of columns, or for those later in each stream."""
+        weight = self.sum.operands.weight
+        is_packed = placement.is_in_panels(self.sum.operands, self.sum.lanes)
+        if weight is None or self.sum.lane_axis != COLUMNS or not is_packed:
+            return
+        ahead: Size = _STREAM_AHEAD
+        if not self.streams:
+            offset = lowering.renamed(weight.offset)
+            step = self.tile.columns + -self.tile.columns % 16
+            ahead = expr.substitute(offset, {COLUMNS: expr.symbol(COLUMNS) + step}) - offset
+            ahead *= weight.definition.type.dtype.bytes
+        load = lowering.of(weight).owner.operation
+        if load.name == "kernel.load" and isinstance(ahead, int) and ahead > 0:
+            attributes.put(load, kernel.PREFETCH, ahead)
+
+    def add_block(self, total: ir.Value) -> ir.Value:
+        order = self.sum
+        index = self.builder.index_of(self.point, self.builder.places)
+        places = dict(zip((BATCH, ROW, COLUMN), index, strict=True)) | order.depth.places
+        lowering = OperandLowering(self.builder, order.operands, places)
+        left = self.stage_left(lowering, [*self.groups, *order.terms])
+        right = lowering.converted(order.right, order.instruction.operand)
+        scale = order.scale and lowering.converted(order.scale, order.instruction.accumulator)
+        self.prefetch(lowering)
+        return grids.dot(
+            left,
+            right,
+            total,
+            scale,
+            rows=ROWS,
+            columns=COLUMNS,
+            groups=self.groups,
+            depth=order.terms,
+            instruction=order.instruction.name,
+            lane_axis=order.lane_axis,
+            lanes=order.lanes,
+            tile=[self.tile.rows, self.tile.columns],
+            unrolled=[axis for axis in order.unrolled if axis not in self.loops],
+            right=None if self.placement is Placement.IN_PLACE else str(self.placement),
+        )
+
+    def add_loops(self, loops: Sequence[str], total: ir.Value) -> list[ir.Value]:
+        if not loops:
+            return [self.add_block(total)]
+        extent = self.sum.depth.extents[loops[0]]
+        carried = [(total, (ROWS, COLUMNS))]
+        step = functools.partial(self.add_loops, loops[1:])
+        return self.builder.loop(loops[0], extent, carried, step)
+
+    def emit(self) -> ir.Value:
+        order = self.sum
+        inside = order.depth.in_order([*self.groups, *order.terms])
+        order.depth.declare(self.loops, {axis: order.size(axis) for axis in inside})
+        with self.point.definition.op.location:
+            zero = scalars.constant(0, order.instruction.accumulator)
+            return self.add_loops(self.loops, zero)[0]
+
+
+def build(builder: GridBuilder, lengths: Lengths) -> None:
+    epilogue = builder.epilogue
+    space = epilogue.space
+    target = builder.context.target
+    rows = count_rows(space.volume(epilogue.rows), lengths)
+    batch = max(program.typical(space.volume(epilogue.batch), lengths.examples), 1)
+    columns = max(program.typical(space.volume(epilogue.columns), lengths.examples), 1)
+    products = [_Product(builder, point, rows, columns) for point in space.products]
+    unit = Tile(
+        math.lcm(*(product.tile.rows for product in products)),
+        math.lcm(*(product.tile.columns for product in products)),
+    )
+    row_bytes = sum(p.block_depth * p.sum.instruction.operand.bytes for p in products)
+    cell_bytes = sum(product.sum.instruction.accumulator.bytes for product in products)
+    block = tiles.block(target, unit, (batch, rows, columns), row_bytes, cell_bytes)
+    # Each thread takes a range of the grid, so it reads only its share of the larger operand.
+    sizes = {ROWS: block.rows, COLUMNS: block.columns}
+    builder.tile(dict(reversed(sizes.items())) if columns > rows else sizes)
+    builder.attributes["lanes"] = 2 * target.vector_bits // 32
+    builder.store({product.point: product.emit() for product in products})
