@@ -34,9 +34,6 @@ PASSES = {
     "freeze": Pass(
         "fold batch norms into weights, and merge products of one input", "rewrite.freezing"
     ),
-    "call-libraries": Pass(
-        "hand large products and convolutions to a library", "rewrite.libraries"
-    ),
     "split-ops": Pass("write list ops and dropout as the ops they run", "rewrite.splitting"),
     "fold-constants": Pass("mark what depends only on weights", "rewrite.constants"),
     "decompose": Pass(

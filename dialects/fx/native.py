@@ -36,9 +36,7 @@ INNER_TENSOR = "custom.export.access_subclass_inner_tensor.default"
 QUANTISERS = tuple(
     f"custom.torchao.{name}_affine.default" for name in ("quantize", "dequantize", "choose_qparams")
 )
-LIBRARY_LINEAR, LIBRARY_CONV2D, UNPACK_INT4 = (
-    f"custom.fxmlir_library.{name}.default" for name in ("linear", "conv2d", "unpack_int4")
-)
+UNPACK_INT4 = "custom.fxmlir_library.unpack_int4.default"
 
 _NAMESPACES = ("aten.", "prims.", "custom.", "py.")
 

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
-from fxmlir.archive import container, moving
+from fxmlir.archive import container, migrations, moving
 from fxmlir.archive.moving import Move
 from fxmlir.report import Report
 
@@ -66,6 +66,7 @@ def mended(
         for name in (name for name in archive.namelist() if name.endswith(_GRAPH)):
             old = archive.read(name).decode()
             new = _KERNEL.sub(lambda found: renamed.get(found[0], found[0]), old)
+            new = migrations.without_library_calls(new)
             new = _give_strides_a_range(_give_blocks_a_result(new))
             if (new := new if move is None else move.json(new)) != old:
                 changed[name] = new.encode()

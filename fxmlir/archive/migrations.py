@@ -1,7 +1,12 @@
-"""Works out what an older archive does not say, from its graph, its kernels and its report."""
+"""Brings an older archive up to date.
 
+What it does not say is worked out from its graph, its kernels and its report.
+"""
+
+import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +20,69 @@ from fxmlir.runtime.module import guarded, preconditions
 from fxmlir.runtime.module.preconditions import DefaultDtype, Mode, Preconditions
 
 _READS_LAYOUT = re.compile(r"as_strided|resize|set_|is_set_to")
+_LINEAR = "torch.ops.fxmlir_library.linear.default"
+_CONV2D = "torch.ops.fxmlir_library.conv2d.default"
+_CHANNELS_LAST = {"as_memory_format": 2}
+_POSITIONAL = 1
+_KEYWORD = 2
+
+Json = dict[str, Any]
+
+
+def _aten_calls(node: Json) -> list[tuple[str, Json]]:
+    """The ops that a library's call stands for, with their arguments. None is the last result."""
+    given = {entry["name"]: entry["arg"] for entry in node["inputs"]}
+    given["input"] = given["x"]
+    if node["target"] == _LINEAR:
+        names = [name for name in ("input", "weight", "bias") if name in given]
+        return [("linear.default", {name: given[name] for name in names})]
+    names = ["input", "weight", "bias", "stride", "padding", "dilation", "groups"]
+    calls = [("conv2d.default", {name: given[name] for name in names})]
+    if "as_tensor" in given["residual"]:
+        calls.append(("add.Tensor", {"self": None, "other": given["residual"]}))
+    if activation := given["activation"].get("as_string"):
+        calls.append((f"{activation}.default", {"self": None}))
+    return [*calls, ("contiguous.default", {"self": None, "memory_format": _CHANNELS_LAST})]
+
+
+def _aten_nodes(node: Json, tensors: Json) -> Iterator[Json]:
+    """It adds the types of the new results to `tensors`."""
+    calls = _aten_calls(node)
+    final = node["outputs"][0]["as_tensor"]["name"]
+    result = None
+    for number, (op, arguments) in enumerate(calls, 1):
+        inputs = [
+            {
+                "name": key,
+                "arg": argument or result,
+                "kind": _KEYWORD if key == "memory_format" else _POSITIONAL,
+            }
+            for key, argument in arguments.items()
+        ]
+        name = final if number == len(calls) else f"{final}_step{number}"
+        tensors[name] = tensors[final]
+        result = {"as_tensor": {"name": name}}
+        named = {"name": name} if "name" in node else {}
+        yield (
+            node | named | {"target": f"torch.ops.aten.{op}", "inputs": inputs, "outputs": [result]}
+        )
+
+
+def without_library_calls(graph: str) -> str:
+    """The text of a graph, with ATen ops in place of `fxmlir_library`'s `linear` and `conv2d`."""
+
+    def visit(entry: Json) -> Json:
+        if "nodes" in entry and "tensor_values" in entry:
+            nodes: list[Json] = []
+            for node in entry["nodes"]:
+                is_ours = node["target"] in (_LINEAR, _CONV2D)
+                nodes += _aten_nodes(node, entry["tensor_values"]) if is_ours else [node]
+            entry["nodes"] = nodes
+        return entry
+
+    if _LINEAR not in graph and _CONV2D not in graph:
+        return graph
+    return json.dumps(json.loads(graph, object_hook=visit))
 
 
 def _options(contents: Manifest, module: GraphModule) -> dict[str, Any]:
@@ -22,11 +90,12 @@ def _options(contents: Manifest, module: GraphModule) -> dict[str, Any]:
     report = contents.report
     kernels = "\n".join(contents.kernels)
     nodes = module.graph.nodes
-    has_products = '"fx.contract"' in kernels or "fxmlir_library" in module.code
+    calls_library = any(entry.op.startswith("fxmlir_library.") for entry in report.native)
+    has_products = '"fx.contract"' in kernels or calls_library
     found = options.Options(
         numerics="fast" if 'numerics = "fast"' in kernels else "eager",
         products="fused" if has_products else "native",
-        freeze=bool(report.folded_bytes) or any(node.kwargs.get("frozen") for node in nodes),
+        freeze=bool(report.folded_bytes),
         bypass_ops=tuple({entry.op for entry in report.native if "bypass_ops" in entry.reason}),
         autotune=any(node.kwargs.get("autotune") for node in nodes),
         cuda_graphs=contents.cuda_graphs,

@@ -37,9 +37,6 @@ def fuse(compilation: Compilation, root: GraphModule, path: str, options: Option
     assumed = preconditions.with_those_of_graph(root)
     if options.freeze:
         root, weights = freezing.freeze(compilation, root, path, options)
-    if options.fuses_products:
-        may_match = functools.partial(_mentions, ("mm", "matmul", "linear", "conv"))
-        compilation.rewrite(root, path, "call-libraries", options, may_match)
     may_split = functools.partial(_mentions, ("_foreach_", "dropout"))
     compilation.rewrite(root, path, "split-ops", options, may_split)
     fused, report = compilation.fuse(root, path, options)

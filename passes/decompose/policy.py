@@ -9,7 +9,7 @@ from fxmlir.dialects.core.errors import CompileError, Unsupported
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.target import TARGETS
 from fxmlir.dialects.fx import native, program
-from fxmlir.passes.decompose import products
+from fxmlir.passes.decompose import convolutions, products
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 from fxmlir.passes.decompose.rules import RULES
 
@@ -65,8 +65,10 @@ def is_bypassed(name: str, settings: program.Settings) -> bool:
     return name in settings.bypass_ops or name.rpartition(".")[0] in settings.bypass_ops
 
 
-def has_rule(op: ir.Operation) -> bool:
+def has_rule(op: ir.Operation, settings: program.Settings) -> bool:
     """Of an op in one of those families, in place or not."""
+    if family(op.name) == "convolution" and not convolutions.has_rule(op.name, settings):
+        return False
     _, packet, overload = [*op.name.split("."), "", ""][:3]
     names = (f"aten.{packet.removesuffix('_')}{end}" for end in ("", f".{overload}"))
     return op.name.startswith("aten.") and packet != "pad" and any(name in RULES for name in names)
@@ -93,9 +95,7 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
         return
     if settings.products == "fused" and name in products.RULES:
         return
-    require(name != native.LIBRARY_LINEAR, "matrix product: with many rows, a library is best")
-    require(name != native.LIBRARY_CONV2D, "convolution: it runs in oneDNN, with channels last")
-    if (kind := _family_of(op)) and not has_rule(op):
+    if (kind := _family_of(op)) and not has_rule(op, settings):
         why = "PyTorch has a better kernel" if name.startswith("aten.") else "keeps its place"
         raise Unsupported(f"{kind}: {'it computes nothing' if kind == 'allocation' else why}")
     require(not name.startswith("py."), "is not a tensor operator")

@@ -1,4 +1,4 @@
-"""Rules for pooling, nearest upsampling, `unfold` and short depthwise convolutions.
+"""Rules for pooling, nearest upsampling and `unfold`.
 
 A backward pass has windows too: for each element of the input, over the results that it went into.
 """
@@ -21,7 +21,6 @@ from fxmlir.passes.decompose.scatters import Scatter, Update
 from fxmlir.passes.decompose.windows import Span, Tap, Windows
 
 Ints = Sequence[int] | int
-_LONGEST_FILTER = 8
 
 
 def _for_each_rank(name: str, ranks: Sequence[int] = (1, 2, 3)) -> Callable[[Any], Any]:
@@ -341,39 +340,3 @@ def unfold_backward(
     )
     total = where(is_real, terms, 0).reduce("sum", [last + 1]).reshape(source)
     return total.permute([order.index(d) for d in range(len(shape))]).round_to(site.dtype)
-
-
-@rule("conv1d.default")
-def depthwise(
-    site: Site,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    groups: int,
-) -> Value:
-    is_depthwise = weight.rank == 3 and weight.shape[:2] == (groups, 1) == (x.shape[-2], 1)
-    is_short = site.ranges.nonnegative(_LONGEST_FILTER - weight.shape[-1])
-    require(
-        is_depthwise and is_short and x.dtype.is_float, "convolution: PyTorch has a better kernel"
-    )
-    windows = _sliding(
-        site,
-        x.shape,
-        site.shape,
-        _geometry(1, expr.evaluate(weight.shape[2], {}), stride, padding, dilation),
-    )
-    wide, filters = x.widen(), weight.widen().reshape((groups, weight.shape[2]))
-    total = full((), 0, wide.dtype) if bias is None else bias.widen().reshape((groups, 1))
-    for number, tap in enumerate(windows.taps):
-        total = apply("fma", tap.read(wide, 0), filters.slice(1, number, 1), total)
-    return total.round_to(site.dtype)
-
-
-@rule("convolution.default")
-def convolution(site: Site, x: Value, weight: Value, bias: Value | None, *rest: Any) -> Value:
-    stride, padding, dilation, is_transposed, _, groups = rest
-    require(not is_transposed, "convolution: PyTorch has a better kernel")
-    return depthwise(site, x, weight, bias, stride, padding, dilation, groups)

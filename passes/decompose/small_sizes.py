@@ -20,7 +20,7 @@ def _cases(op: ir.Operation, settings: program.Settings) -> Iterator[Case]:
     if not settings.inputs_are_guarded and (matters or op.name.startswith(_READ_LAYOUT)):
         yield Case(node, other_strides=True)
     # An op of a native family computes its own shape, and the kernel that reads it checks that.
-    is_native = policy.family(op.name) and not policy.has_rule(op)
+    is_native = policy.family(op.name) and not policy.has_rule(op, settings)
     if not settings.symbols or is_native or None in map(types.type_of, op.operands):
         return
     call = probes.Call.of(op, settings)

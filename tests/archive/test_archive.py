@@ -185,6 +185,19 @@ def test_what_each_release_wrote(name, tmp_path):
             loaded.train()(x)
 
 
+@torch.no_grad()
+def test_the_library_calls_of_format_2_become_aten_ops(tmp_path):
+    loaded = fxmlir.load(ARCHIVES / "released-residual-format-2.pt2")
+    model = released.with_fixed_weights(released.Residual())
+    assert sum(entry.op.startswith("fxmlir_library.") for entry in report_of(loaded).native) == 4
+    assert "fxmlir_library" not in loaded.code
+    x = randn(2, 1, 7, 7)
+    x[0, 0, 0, 0] = torch.nan
+    for module in (loaded, saved_and_loaded(loaded, tmp_path)):
+        assert_same(module(x), model(x))
+        assert_same(module(x.mT), model(x.mT), strides=False)
+
+
 def test_a_wrong_kernel_of_format_2_is_made_again():
     loaded = fxmlir.load(ARCHIVES / "released-overwriting-format-2.pt2")
     model = released.Overwriting()

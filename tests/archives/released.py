@@ -23,6 +23,22 @@ class Network(nn.Module):
         return (self.gate(y).sigmoid() * self.up(y)).softmax(-1)
 
 
+class Residual(nn.Module):
+    """In format 2, each of its layers is a call of `fxmlir_library`."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(1, 8, 3, stride=2)
+        self.second = nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=2, bias=False)
+        self.third = nn.Conv2d(8, 40, 1)
+        self.last = nn.Linear(3, 6, bias=False)
+
+    def forward(self, x):
+        x = nn.functional.silu(self.first(x))
+        x = (self.second(x) + x).relu()
+        return self.last(self.third(x))
+
+
 class Squeezed(nn.Module):
     def forward(self, x):
         return (x + 1).squeeze() * 2
@@ -48,12 +64,17 @@ class Overwriting(nn.Module):
         return torch.randn(3, 8), torch.randn(3, 8), torch.tensor([2, 0])
 
 
-def network():
-    """Its weights do not depend on torch's generator."""
-    model = Network().eval().requires_grad_(False)
+def with_fixed_weights(model):
+    """They do not depend on torch's generator."""
+    model.eval().requires_grad_(False)
     for number, weight in enumerate(model.state_dict().values()):
         values = (torch.arange(weight.numel()) * 1.7 + number).sin() / 3
         weight.copy_(values.view_as(weight))
+    return model
+
+
+def network():
+    model = with_fixed_weights(Network())
     model.norm.running_var.add_(1)
     return model
 
@@ -69,6 +90,8 @@ if __name__ == "__main__":
         cases["reshaped"] = Reshaped(), (torch.randn(4, 6),), None, {}
     else:
         cases["frozen"] = network(), (torch.randn(4, 3, 6, 6),), None, {"freeze": True}
+        residual = with_fixed_weights(Residual())
+        cases["residual"] = residual, (torch.randn(2, 1, 7, 7),), None, {"products": "fused"}
         cases["overwriting"] = Overwriting(), Overwriting.inputs(), None, {}
     for name, (model, inputs, shapes, options) in cases.items():
         exported = torch.export.export(model, inputs, dynamic_shapes=shapes)

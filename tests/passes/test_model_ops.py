@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import build, check, compare, on_every_target, report_of
+from harness import assert_same, build, check, compare, on_every_target, report_of
 from torch import randn
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -193,3 +193,21 @@ def test_saved_and_loaded():
     inputs = randn(2, 3, 4, 4), torch.randint(4, (12,))
     fxmlir.save(build(function, inputs), stream := io.BytesIO())
     compare(fxmlir.load(io.BytesIO(stream.getvalue())), function, inputs)
+
+
+@pytest.mark.parametrize(
+    ("op", "bias", "right"),
+    [(torch.addmm, (5,), (5, 3)), (torch.addmm, (7, 3), (5, 3)), (torch.addmv, (5,), (5,))],
+)
+def test_an_unused_bias_must_broadcast(op, bias, right):
+    def project(*operands):
+        return op(*operands, beta=0) + 1
+
+    inputs = torch.zeros(bias), torch.ones(2, 5), torch.ones(right)
+    with pytest.raises(RuntimeError):
+        project(*inputs)
+    fast = build(project, inputs, native=None, products="fused")
+    with pytest.raises(RuntimeError, match="size"):
+        fast(*inputs)
+    inputs = torch.full((1,), torch.nan), *inputs[1:]
+    assert_same(build(project, inputs, products="fused")(*inputs), project(*inputs))

@@ -1,4 +1,4 @@
-"""`freeze=True`, the libraries for many rows and for convolutions, and torchao's weights."""
+"""`freeze=True`, on networks, linear layers and torchao's weights."""
 
 import contextlib
 import copy
@@ -16,13 +16,10 @@ from torch.export import Dim
 from torchao import quantization
 
 import fxmlir
-from fxmlir import machine
-from fxmlir.dialects.fx import products
 from fxmlir.dynamo.freezing import FrozenGraph
 from fxmlir.tools.bench import workloads
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-CONV2D, LINEAR = (f"fxmlir_library.{name}.default" for name in ("conv2d", "linear"))
 
 
 @pytest.fixture(autouse=True)
@@ -80,16 +77,14 @@ def assert_runs_natively(fast, module, *inputs):
     with natively():
         for _ in range(2):
             assert_same(fast(*inputs), module(*inputs), **CLOSE)
-    assert {op for op, _ in host_steps(fast)} <= {CONV2D, LINEAR}
+    assert not host_steps(fast)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_network_is_converted_only_at_its_edges(layout):
+def test_a_network_in_either_layout(layout):
     network, x = Network(), torch.randn(2, 3, 20, 18).contiguous(memory_format=layout)
     fast = frozen(network, x)
-    assert native_ops(fast) == [CONV2D] * 5
-    # The pool, and ReLU6, which is no post-op. The other two kernels are the copies at the edges.
-    assert len(report_of(fast).calls) == (4 if layout == torch.contiguous_format else 2)
+    assert not native_ops(fast)
     assert_runs_natively(fast, network, x)
     assert_same(torch.fx.Interpreter(fast).run(x), network(x), **CLOSE)
     assert not any("running" in name for name in fast.state_dict())
@@ -100,7 +95,7 @@ def test_a_network_at_other_sizes(options):
     network = Network()
     shapes = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC},)
     fast = frozen(network, torch.randn(2, 3, 20, 18), dynamic_shapes=shapes, **options)
-    assert native_ops(fast).count(CONV2D) == 5
+    assert not native_ops(fast)
     height = 31 if torch.__version__ >= "2.14" else 30  # an older export guards on its parity
     for x in (torch.randn(3, 3, height, 18), torch.randn(1, 3, 16, 18)):
         assert_same(fast(x), network(x), **CLOSE)
@@ -117,7 +112,7 @@ def test_sizes_of_one_leave_a_layout_ambiguous(channels, size):
         assert_same(frozen(layer, x, **options)(x), layer(x), **CLOSE)
 
 
-def test_a_post_op_does_not_move_a_read_past_a_write():
+def test_an_epilogue_does_not_move_a_read_past_a_write():
     def function(x, weight, other):
         y = F.conv2d(x, weight)
         x.mul_(2)
@@ -127,7 +122,7 @@ def test_a_post_op_does_not_move_a_read_past_a_write():
 
     inputs = torch.randn(1, 4, 5, 5), torch.randn(4, 4, 1, 1), torch.randn(1, 4, 5, 5)
     fast = fxmlir.compile(function, copy.deepcopy(inputs), strict=True, products="fused")
-    assert CONV2D in native_ops(fast)
+    assert not native_ops(fast)
     assert_same(fast(*copy.deepcopy(inputs)), function(*inputs), **CLOSE)
 
 
@@ -138,17 +133,16 @@ def test_other_batch_norms_fold(kind):
     )
     layer, x = nn.Sequential(first, norm(8, nn.BatchNorm1d)).eval(), torch.randn(shape)
     fast = frozen(layer, x)
-    assert len(report_of(fast).calls) + len(native_ops(fast)) == 1
+    assert not native_ops(fast)
+    assert not any("running" in name for name in fast.state_dict())
     assert_same(fast(x), layer(x), **CLOSE)
 
 
-@pytest.mark.parametrize("features", [(), (products.FAST_ONEDNN,)])
 @pytest.mark.parametrize("rows", [2, 40, 300])
-def test_products_of_one_input_are_merged(rows, features):
+def test_products_of_one_input_are_merged(rows):
     block, x = Block(), torch.randn(1, rows, 64)
-    with mock.patch.object(machine, "features", lambda: features):
-        fast = frozen(block, x)
-    assert native_ops(fast) == ([] if rows == 2 else [LINEAR] * 3)
+    fast = frozen(block, x)
+    assert not native_ops(fast)
     assert_runs_natively(fast, block, x)
     shapes = sorted(tuple(weight.shape) for weight in fast.state_dict().values())
     assert shapes == [(64,), (64, 96), (128,), (128, 64), (192, 64)]
@@ -156,14 +150,12 @@ def test_products_of_one_input_are_merged(rows, features):
     assert report.folded_bytes == report.dropped_bytes == held
 
 
-@pytest.mark.parametrize("features", [(), (products.FAST_ONEDNN,)])
-def test_dynamic_rows_with_either_library(features):
+def test_dynamic_rows():
     block = Block()
-    with mock.patch.object(machine, "features", lambda: features):
-        fast = frozen(block, torch.randn(2, 5, 64), dynamic_shapes=({0: Dim("a"), 1: Dim("b")},))
-        assert not native_ops(fast)
-        for shape in [(1, 1), (2, 3), (3, 50)]:
-            assert_runs_natively(fast, block, torch.randn(*shape, 64))
+    fast = frozen(block, torch.randn(2, 5, 64), dynamic_shapes=({0: Dim("a"), 1: Dim("b")},))
+    assert not native_ops(fast)
+    for shape in [(1, 1), (2, 3), (3, 50)]:
+        assert_runs_natively(fast, block, torch.randn(*shape, 64))
 
 
 LAYOUTS = {
@@ -173,7 +165,7 @@ LAYOUTS = {
 }
 
 
-class Libraries(nn.Module):
+class Layers(nn.Module):
     def __init__(self, lay_out):
         super().__init__()
         shapes = {"matrix": (24, 16), "row": (24,), "filters": (8, 4, 3, 3), "levels": (8,)}
@@ -185,15 +177,13 @@ class Libraries(nn.Module):
         return F.linear(x, self.matrix, self.row), (convolved + residual).relu()
 
 
-@pytest.mark.parametrize("features", [(), (products.FAST_ONEDNN,)])
 @pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_librarys_operands_may_have_any_strides(layout, freeze, features):
-    model, shapes = Libraries(LAYOUTS[layout]), [(40, 16), (2, 4, 9, 9), (2, 8, 9, 9)]
+def test_a_layers_operands_may_have_any_strides(layout, freeze):
+    model, shapes = Layers(LAYOUTS[layout]), [(40, 16), (2, 4, 9, 9), (2, 8, 9, 9)]
     inputs = [LAYOUTS[layout](torch.randn(shape)) for shape in shapes]
-    with mock.patch.object(machine, "features", lambda: features):
-        fast = frozen(model, *inputs, freeze=freeze, products="fused")
-    assert sorted(native_ops(fast)) == [CONV2D, LINEAR]
+    fast = frozen(model, *inputs, freeze=freeze, products="fused")
+    assert not native_ops(fast)
     assert_runs_natively(fast, model, *inputs)
 
 
@@ -271,7 +261,6 @@ def test_verify_and_dumps(options, tmp_path):
         assert_same(
             frozen(module, x, verify=True, dump_dir=tmp_path, **options)(x), module(x), **CLOSE
         )
-    assert list(tmp_path.glob("*/*call-libraries.mlir"))
     assert bool(list(tmp_path.glob("*/*freeze.mlir"))) == (not options)
 
 

@@ -1,0 +1,222 @@
+"""Convolutions under `products="fused"` and `freeze`."""
+
+import copy
+import math
+import random
+
+import pytest
+import torch
+from harness import assert_same, build, check, native_ops, natively
+from torch import nn
+from torch.export import Dim
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+on_both_routes = pytest.mark.parametrize(
+    "route", [{"freeze": True}, {"products": "fused"}], ids=str
+)
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def check_layer(layer, x, tolerance=CLOSE, **options):
+    fast = build(layer, (x,), **(options or {"products": "fused"}))
+    with natively():
+        assert_same(fast(x), layer(x), **tolerance)
+    return fast
+
+
+LAYERS = {
+    "1x1": (lambda: nn.Conv2d(8, 12, 1), (2, 8, 5, 4)),
+    "strided 1x1": (lambda: nn.Conv2d(8, 12, 1, 2, bias=False), (2, 8, 5, 4)),
+    "3x3": (lambda: nn.Conv2d(8, 12, 3, padding=1), (2, 8, 5, 4)),
+    "stem": (lambda: nn.Conv2d(3, 8, 7, 2, 3), (2, 3, 12, 11)),
+    "patches": (lambda: nn.Conv2d(3, 8, 4, 4), (1, 3, 8, 13)),
+    "dilated": (lambda: nn.Conv2d(3, 8, (2, 3), (2, 1), (1, 3), (1, 2)), (2, 3, 6, 5)),
+    "grouped": (lambda: nn.Conv2d(6, 18, 3, 2, 1, groups=3), (2, 6, 5, 6)),
+    "few filters": (lambda: nn.Conv2d(8, 2, 3, padding=1), (1, 8, 5, 6)),
+    "same": (lambda: nn.Conv2d(8, 8, (4, 3), padding="same", dilation=(1, 2)), (1, 8, 5, 6)),
+    "valid": (lambda: nn.Conv1d(8, 8, 3, padding="valid"), (1, 8, 6)),
+    "unbatched": (lambda: nn.Conv1d(8, 6, 3, 2, 1), (8, 9)),
+    "3-d": (lambda: nn.Conv3d(8, 6, (2, 3, 2), (1, 2, 1), 1), (2, 8, 3, 4, 3)),
+    "depthwise": (lambda: nn.Conv2d(20, 20, 3, 2, 1, groups=20), (2, 20, 7, 6)),
+    "depthwise 7x7": (lambda: nn.Conv2d(8, 8, 7, padding=3, groups=8), (1, 8, 5, 9)),
+    "long depthwise": (lambda: nn.Conv1d(8, 8, 15, padding="same", groups=8), (2, 8, 20)),
+    "two filters each": (lambda: nn.Conv2d(4, 8, 3, groups=4, bias=False), (1, 4, 7, 7)),
+    "transposed": (lambda: nn.ConvTranspose2d(8, 6, 4, 2, 1), (2, 8, 3, 4)),
+    "uneven phases": (lambda: nn.ConvTranspose2d(8, 6, 3, 2, 1, 1, groups=2), (1, 8, 3, 4)),
+    "empty phases": (lambda: nn.ConvTranspose1d(8, 6, 3, 4, 1, 2, dilation=2), (8, 5)),
+    "transposed 3-d": (lambda: nn.ConvTranspose3d(4, 3, 2, 2), (1, 4, 2, 3, 2)),
+    "transposed depthwise": (lambda: nn.ConvTranspose2d(4, 4, 4, 2, 1, groups=4), (1, 4, 5, 4)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer(name):
+    make, shape = LAYERS[name]
+    check_layer(make(), torch.randn(shape))
+
+
+def random_layer(rng):
+    rank = rng.choice([1, 2, 2, 3])
+    groups = rng.choice([1, 1, 2, 5])
+
+    def each(*choices):
+        return [rng.choice(choices) for _ in range(rank)]
+
+    channels = [groups * rng.choice([1, 1, 2, 3, 9, 17]) for _ in range(2)]
+    stride = each(1, 1, 2, 3)
+    options = {"padding": each(0, 1, 2, 4), "dilation": each(1, 1, 2, 3), "groups": groups}
+    kind = "Conv"
+    if rng.random() < 0.4:
+        kind = "ConvTranspose"
+        options["output_padding"] = [rng.randrange(step) for step in stride]
+    make = getattr(nn, f"{kind}{rank}d")
+    layer = make(*channels, each(1, 2, 3, 5), stride, bias=rng.random() < 0.5, **options)
+    return layer, torch.randn(rng.choice([1, 2]), channels[0], *each(1, 4, 7, 10))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(200))
+def test_a_random_layer(seed):
+    rng = random.Random(seed)
+    while True:
+        layer, x = random_layer(rng)
+        try:
+            if copy.deepcopy(layer).double()(x.double()).numel():
+                break
+        except RuntimeError:  # its window is larger than its input
+            continue
+    check_layer(layer, x, **rng.choice([{"freeze": True}, {"products": "fused"}]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ["3x3", "depthwise", "uneven phases"])
+def test_a_sum_is_rounded_once(name, dtype):
+    make, shape = LAYERS[name]
+    layer = make().to(dtype)
+    x = torch.randn(shape).to(dtype)
+    fast = build(layer, (x,), freeze=True)
+    exact = copy.deepcopy(layer).double()(x.double())
+    assert_same(fast(x), exact.to(dtype))
+
+
+def test_the_op_that_torch_compile_sees():
+    def convolve(x, weight):
+        return torch.convolution(x, weight, None, [2], [1], [1], True, [1], 1).relu()
+
+    inputs = torch.randn(2, 8, 3, 4), torch.randn(8, 6, 3, 3)
+    check(convolve, *inputs, products="fused", tolerance=CLOSE)
+
+
+@pytest.mark.parametrize("name", ["3x3", "stem", "depthwise", "depthwise 7x7", "uneven phases"])
+def test_dynamic_sizes(name):
+    make, (_, channels, *_) = LAYERS[name]
+    layer = make()
+    sizes = {0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
+    fast = check_layer(
+        layer, torch.randn(2, channels, 12, 14), freeze=True, dynamic_shapes=(sizes,)
+    )
+    for batch, height, width in [(3, 9, 8), (1, 4, 17), (0, 6, 6)]:
+        x = torch.randn(batch, channels, height, width)
+        assert_same(fast(x), layer(x), **CLOSE)
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+@pytest.mark.parametrize("width", [1, 4])
+def test_an_image_smaller_than_the_window_is_an_error(width, groups):
+    layer = nn.Conv2d(8, 8, 5, 2, groups=groups)
+    shapes = ({3: Dim.DYNAMIC},)
+    fast = check_layer(layer, torch.randn(2, 8, 5, 12), freeze=True, dynamic_shapes=shapes)
+    with pytest.raises(RuntimeError):
+        layer(torch.randn(2, 8, 5, width))
+    with pytest.raises(AssertionError, match="Guard failed"):
+        fast(torch.randn(2, 8, 5, width))
+
+
+def test_other_channels_are_an_error():
+    fast = check_layer(nn.Conv2d(8, 8, 3), torch.randn(1, 8, 4, 4))
+    with pytest.raises(AssertionError, match="Guard failed"):
+        fast(torch.randn(1, 7, 4, 4))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"products": "fused", "target": "simulate"}], ids=["default", "gpu"]
+)
+def test_otherwise_a_convolution_is_pytorchs(options):
+    layer = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8))
+    x = torch.randn(1, 8, 6, 6)
+    fast = build(layer, (x,), native=["conv2d"], **options)
+    assert len(native_ops(fast)) == 2
+    assert_same(fast(x), layer(x), exact=True)
+
+
+@pytest.mark.parametrize("name", ["stem", "depthwise", "transposed"])
+def test_the_interpreter(name):
+    make, shape = LAYERS[name]
+    layer = make()
+    x = torch.randn(shape)
+    fast = build(layer, (x,), "interpret", products="fused")
+    assert_same(fast(x), layer(x), **CLOSE)
+
+
+class Layer(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.conv = nn.Conv2d(8, 16, 1)
+        self.activation = getattr(torch.ops.aten, activation)
+
+    def forward(self, x, residual=None):
+        y = self.conv(x)
+        return self.activation(y if residual is None else y + residual)
+
+
+def image_with_edges(channels):
+    x = torch.randn(2, channels, 6, 6)
+    x[0, 0, :, 1] = torch.tensor([math.nan, math.inf, -math.inf, 1e30, -1e30, 200])
+    return x
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu", "hardswish", "sigmoid", "add and relu"])
+def test_an_activation_keeps_nan_and_infinities(activation):
+    layer = Layer(activation.split()[-1])
+    inputs = [image_with_edges(8)]
+    if activation == "add and relu":
+        inputs.append(image_with_edges(16).flip(0))
+    fast = build(layer, inputs, kernels=1, freeze=True)
+    with natively():
+        assert_same(fast(*inputs), layer(*inputs), **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["3x3", "stem", "depthwise", "uneven phases"])
+def test_a_nan_reaches_just_the_windows_that_hold_it(name):
+    make, shape = LAYERS[name]
+    layer = make()
+    x = torch.randn(shape)
+    x[0, 0, 0, 0] = math.nan
+    x[-1, -1, -1, -1] = math.inf
+    exact = copy.deepcopy(layer).double()(x.double())
+    assert_same(build(layer, (x,), freeze=True)(x), exact.float(), **CLOSE)
+
+
+@on_both_routes
+@pytest.mark.parametrize("shape", [(1, 1, 6, 6), (2, 1, 6, 6), (2, 4, 1, 1)])
+def test_an_image_that_lies_alike_in_both_layouts(shape, route):
+    layer = nn.Sequential(nn.Conv2d(shape[1], 8, 3, padding=2), nn.SiLU())
+    check_layer(layer, torch.randn(shape), **route)
+
+
+@pytest.mark.parametrize(("weight", "variance", "x"), [(60, 0, 1e-4), (1e-4, 6e4, 6e4)])
+def test_a_batch_norm_in_float16_keeps_its_range(weight, variance, x):
+    model = nn.Sequential(nn.Conv2d(2, 2, 1, bias=False).half(), nn.BatchNorm2d(2)).eval()
+    model[0].weight.copy_(weight * torch.tensor([1, -0.5, 0.02, 0.03]).view(2, 2, 1, 1))
+    model[1].running_var.fill_(variance)
+    model[1].weight.fill_(4)
+    x = torch.full((1, 2, 3, 3), x).half()
+    fast = build(model, (x,), kernels=1, freeze=True)
+    assert_same(fast(x), model(x), rtol=2e-3, atol=0)
