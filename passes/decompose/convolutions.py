@@ -34,6 +34,8 @@ from fxmlir.dialects.fx.values import Value, apply, concat, full, iota, position
 from fxmlir.passes.decompose import products
 from fxmlir.passes.decompose.rules import Site, rule
 from fxmlir.passes.decompose.windows import Span, Windows
+from fxmlir.passes.layouts import Layouts
+from fxmlir.passes.space import Definitions
 
 Ints = Sequence[int] | int
 
@@ -42,7 +44,7 @@ _SHORT_FILTER = 8  # taps of a depthwise `conv1d` that is fused under any option
 _UNROLLED_TAPS = 9
 _FEW_FILTERS = 4  # for each channel of a depthwise convolution; more are a contraction's columns
 _FEW_CHANNELS = 7  # too few to fill a vector
-_FEW_PIXELS = 16  # too few to pay for a copy of the weight
+_FEW_PIXELS = 16  # too few to pay for a copy in another layout
 
 
 def has_rule(name: str, settings: program.Settings) -> bool:
@@ -61,6 +63,20 @@ def is_depthwise(weight: types.Shape, groups: int) -> bool:
 
 def _with_channels_last(x: Value) -> Value:
     return x.permute((0, *range(2, x.rank), 1))
+
+
+def _with_channels_second(x: Value) -> Value:
+    return x.permute((0, x.rank - 1, *range(1, x.rank - 1)))
+
+
+def _has_channels_last(site: Site, x: Value) -> bool:
+    """Whether it is computed or stored with neighbouring channels together."""
+    return Layouts(Definitions(), site.settings).innermost(x.ir) == 1
+
+
+def _has_few_pixels(site: Site, x: Value, spans: Sequence[Span]) -> bool:
+    pixels = x.shape[0] * expr.product(span.result for span in spans)
+    return site.ranges.nonnegative(_FEW_PIXELS - pixels)
 
 
 def _padded(x: Value, spans: Sequence[Span]) -> Value:
@@ -119,6 +135,8 @@ def _dense(site: Site, x: Value, weight: Value, spans: Sequence[Span], groups: i
     has_rows = spans[-1].length != 1 and spans[-1].dilation == 1
     if groups == 1 and has_rows and site.ranges.nonnegative(_FEW_CHANNELS - x.shape[1]):
         x, weight, spans = _as_one_channel(x, weight, spans)
+    elif not (x.shape[1] == 1 or _has_few_pixels(site, x, spans) or _has_channels_last(site, x)):
+        x = _with_channels_second(_stored(_with_channels_last(x)))
     batch = x.shape[0]
     outputs, channels, *_ = weight.shape
     pixels = [span.result for span in spans]
@@ -131,16 +149,13 @@ def _dense(site: Site, x: Value, weight: Value, spans: Sequence[Span], groups: i
     left = left.reshape((groups, batch * expr.product(pixels), depth))
     right = _with_channels_last(weight).reshape((groups, expr.floordiv(outputs, groups), depth))
     product = products.contract(site, left, right, x.dtype.widened)
-    product = product.permute((1, 0, 2)).reshape((batch, *pixels, outputs))
-    return product.permute((0, product.rank - 1, *range(1, product.rank - 1)))
+    return _with_channels_second(product.permute((1, 0, 2)).reshape((batch, *pixels, outputs)))
 
 
-def _filters_across_lanes(site: Site, weight: Value, pixels: Size) -> Value:
+def _filters_across_lanes(weight: Value) -> Value:
     """The weight, read from where neighbouring channels' taps are neighbours."""
     read = ops.producer(weight.ir, "fx.read")
     if weight.shape[0] == 1 or (read and types.tensor_of(read.operands[0]).strides[0] == 1):
-        return weight
-    if not _is_ours(site) or site.ranges.nonnegative(_FEW_PIXELS - pixels):
         return weight
     last = weight.rank - 1
     return _stored(weight.permute((*range(1, weight.rank), 0))).permute((last, *range(last)))
@@ -151,7 +166,9 @@ def _depthwise(site: Site, x: Value, weight: Value, spans: Sequence[Span], total
     batch, channels, *_ = x.shape
     outputs = weight.shape[0]
     pixels = [span.result for span in spans]
-    filters = _filters_across_lanes(site, weight, batch * expr.product(pixels)).widen()
+    if _is_ours(site) and _has_channels_last(site, x) and not _has_few_pixels(site, x, spans):
+        weight = _filters_across_lanes(weight)
+    filters = weight.widen()
     x = _padded(x, spans).widen()
     if outputs != channels:
         repeats = expr.floordiv(outputs, channels)

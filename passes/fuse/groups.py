@@ -88,6 +88,9 @@ class Group:
     def sink_holding(self, value: ir.Value) -> Tree | None:
         """One that stores a value where nothing overwrites it, so that others can load it."""
         sinks = (tree for tree in self.trees if tree.is_sink and tree.value == value)
+        if self.forest.channels_last(value):  # its readers would be slow in another layout
+            runs = self.forest.layout(value).runs
+            sinks = (tree for tree in sinks if Output.of(tree.op).type.runs == runs)
         return next(filter(self.forest.is_last_store, sinks), None)
 
     @cached_property

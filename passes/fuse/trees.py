@@ -33,6 +33,7 @@ from fxmlir.passes import space
 from fxmlir.passes.aliasing import Aliasing
 from fxmlir.passes.fuse import limits, structure
 from fxmlir.passes.fuse.failures import Failures
+from fxmlir.passes.layouts import Layouts
 from fxmlir.passes.space import Definition, Definitions, Output
 
 _CHEAP = 8  # the most work, in additions, that is repeated rather than shared
@@ -115,11 +116,24 @@ def _value_operands(definition: Definition) -> tuple[ir.Value, ...]:
     return () if definition.traits.is_load else definition.operands
 
 
+def _viewed(definition: Definition, definitions: Definitions) -> ir.Value | None:
+    """The operand that it is a view of. A pad counts as one, and so does a gather by an iota."""
+    if definition.traits.is_index_map:
+        return definition.operands[0]
+    if definition.name == "fx.gather":
+        table, index = definition.operands
+        return table if definitions[index].name == "fx.iota" else None
+    if definition.name == "fx.concat":
+        pieces = [x for x in definition.operands if definitions[x].name != "fx.constant"]
+        return pieces[0] if len(pieces) == 1 else None
+    return None
+
+
 def _is_free(definition: Definition, definitions: Definitions) -> bool:
     """Whether storing its result could never beat storing its operand."""
     if definition.traits.converts:
         return definitions[definition.operands[0]].type.dtype.bytes <= definition.type.dtype.bytes
-    return definition.traits.is_index_map or definition.traits.is_load
+    return definition.traits.is_load or _viewed(definition, definitions) is not None
 
 
 class Forest:
@@ -133,6 +147,7 @@ class Forest:
         self.body = ops.children(function)
         self.positions = {r: at for at, op in enumerate(self.body) for r in op.results}
         self.definitions = Definitions()
+        self._layouts = Layouts(self.definitions, settings)
         self.trees: dict[ir.Operation, Tree] = {}
         self.roots: dict[ir.Value, Tree] = {}
         self.consumers: dict[ir.Value, list[Tree]] = defaultdict(list)  # of each root
@@ -226,14 +241,24 @@ class Forest:
                     demand = _Demand(position, path=position)
                 if definition.name == "fx.contract":
                     forced.update(self._computed_source(definition.operands[0]))
+                if self._has_overlapping_windows(definition):
+                    demand = replace(demand, path=None)
                 for i, operand in enumerate(_value_operands(definition)):
                     ask(operand, demand.through(definition, i))
+
+    def _has_overlapping_windows(self, definition: Definition) -> bool:
+        if definition.name != "fx.gather":
+            return False
+        table, index = (self.definitions[operand] for operand in definition.operands)
+        is_window = index.name == "fx.iota" and len(index.type.shape) > 1
+        return is_window and self._bytes(definition.type) > self._bytes(table.type)
 
     def _computed_source(self, value: ir.Value) -> list[ir.Value]:
         """What a value is a view or a widening of, unless that is in memory or is generated."""
         definition = self.definitions[value]
         while _is_free(definition, self.definitions) and not definition.traits.is_load:
-            definition = self.definitions[value := definition.operands[0]]
+            value = _viewed(definition, self.definitions) or definition.operands[0]
+            definition = self.definitions[value]
         return [] if definition.traits.is_load or definition.traits.is_generator else [value]
 
     def _reads_storage(self, value: ir.Value, target: ir.Value) -> bool:
@@ -261,7 +286,9 @@ class Forest:
             return True
         loaded = sum(upstream.loads.values())
         cheap = upstream.work <= _CHEAP and loaded <= self._bytes(definition.type)
-        return demand.path is None and not cheap
+        # A product's epilogue costs nothing, since its result would be stored otherwise.
+        is_epilogue = any(self.definitions[x].name == "fx.contract" for x in upstream.loads)
+        return demand.path is None and (is_epilogue or not cheap)
 
     def _is_loaded(self, value: ir.Value) -> bool:
         return value in self.roots or self.definitions[value].traits.is_load
@@ -352,9 +379,17 @@ class Forest:
             self.definitions, inside, self.layout, settings.ranges, settings.typical, target
         )
 
+    def channels_last(self, value: ir.Value) -> types.Shape | None:
+        """The strides of a root that lies between the convolutions of a CPU's network."""
+        target = self.settings.target_of(self.roots[value].device)
+        is_ours = self.settings.products == "fused" and target.processor == "cpu"
+        return self._layouts.channels_last(value) if is_ours else None
+
     def layout(self, value: ir.Value) -> Tensor:
         """How a root is stored if it must be: like a tensor of its shape that it comes from."""
         type_, source = self.definitions[value].type, self.definitions[value]
+        if strides := self.channels_last(value):
+            return Tensor(type_.shape, type_.dtype, strides, self.roots[value].device)
         for _ in range(limits.TREE_OPS):
             if source.traits.is_load:
                 memory = types.tensor_of(source.operands[0])
