@@ -16,7 +16,7 @@ from torch.export import Dim
 from torchao import quantization
 
 import fxmlir
-from fxmlir.dynamo.freezing import FrozenGraph
+from fxmlir.freezing.refreezing import FrozenGraph
 from fxmlir.tools.bench import workloads
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
