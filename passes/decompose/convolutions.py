@@ -69,9 +69,8 @@ def _with_channels_second(x: Value) -> Value:
     return x.permute((0, x.rank - 1, *range(1, x.rank - 1)))
 
 
-def _has_channels_last(site: Site, x: Value) -> bool:
-    """Whether it is computed or stored with neighbouring channels together."""
-    return Layouts(Definitions(), site.settings).innermost(x.ir) == 1
+def _innermost(site: Site, x: Value) -> int | None:
+    return Layouts(Definitions(), site.settings).innermost(x.ir)
 
 
 def _has_few_pixels(site: Site, x: Value, spans: Sequence[Span]) -> bool:
@@ -135,7 +134,7 @@ def _dense(site: Site, x: Value, weight: Value, spans: Sequence[Span], groups: i
     has_rows = spans[-1].length != 1 and spans[-1].dilation == 1
     if groups == 1 and has_rows and site.ranges.nonnegative(_FEW_CHANNELS - x.shape[1]):
         x, weight, spans = _as_one_channel(x, weight, spans)
-    elif not (x.shape[1] == 1 or _has_few_pixels(site, x, spans) or _has_channels_last(site, x)):
+    elif not (x.shape[1] == 1 or _has_few_pixels(site, x, spans) or _innermost(site, x) == 1):
         x = _with_channels_second(_stored(_with_channels_last(x)))
     batch = x.shape[0]
     outputs, channels, *_ = weight.shape
@@ -152,10 +151,9 @@ def _dense(site: Site, x: Value, weight: Value, spans: Sequence[Span], groups: i
     return _with_channels_second(product.permute((1, 0, 2)).reshape((batch, *pixels, outputs)))
 
 
-def _filters_across_lanes(weight: Value) -> Value:
+def _filters_across_lanes(site: Site, weight: Value) -> Value:
     """The weight, read from where neighbouring channels' taps are neighbours."""
-    read = ops.producer(weight.ir, "fx.read")
-    if weight.shape[0] == 1 or (read and types.tensor_of(read.operands[0]).strides[0] == 1):
+    if weight.shape[0] == 1 or _innermost(site, weight) == 0:
         return weight
     last = weight.rank - 1
     return _stored(weight.permute((*range(1, weight.rank), 0))).permute((last, *range(last)))
@@ -166,8 +164,8 @@ def _depthwise(site: Site, x: Value, weight: Value, spans: Sequence[Span], total
     batch, channels, *_ = x.shape
     outputs = weight.shape[0]
     pixels = [span.result for span in spans]
-    if _is_ours(site) and _has_channels_last(site, x) and not _has_few_pixels(site, x, spans):
-        weight = _filters_across_lanes(weight)
+    if _is_ours(site) and _innermost(site, x) == 1 and not _has_few_pixels(site, x, spans):
+        weight = _filters_across_lanes(site, weight)
     filters = weight.widen()
     x = _padded(x, spans).widen()
     if outputs != channels:

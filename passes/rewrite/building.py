@@ -140,8 +140,8 @@ class Rewriter:
             return ops.create(name, [types.to_ir(result)], operands, attrs).result
 
     def copy(self, x: ir.Value, type_: Tensor, role: str) -> ir.Value:
-        """Into a new tensor, which is contiguous or else has channels last."""
-        layout = {"torch": "contiguous_format" if is_contiguous(type_) else "channels_last"}
+        """Into a new, contiguous tensor."""
+        layout = {"torch": "contiguous_format"}
         return self.make("clone.default", role, type_, [x], memory_format=layout)
 
     def hoist(self, constant: ir.Value, user: ir.Operation) -> None:
@@ -171,6 +171,13 @@ class Rewriter:
         shape, strides = ((*of[:-2], of[-1], of[-2]) for of in (type_.shape, type_.strides))
         result = types.strided(shape, type_.dtype, strides, type_.device)
         return self.make("transpose.int", role, result, [x], dim0=-2, dim1=-1, **IS_VIEW)
+
+    def permute(self, x: ir.Value, dims: Sequence[int], role: str) -> ir.Value:
+        type_ = types.tensor_of(x)
+        shape = [type_.shape[dim] for dim in dims]
+        strides = [type_.strides[dim] for dim in dims]
+        result = types.strided(shape, type_.dtype, strides, type_.device)
+        return self.make("permute.default", role, result, [x], dims=list(dims), **IS_VIEW)
 
     def record(self, op: ir.Operation) -> None:
         """Counts a match: this op, new or changed, now computes the elements of its origin."""

@@ -3,6 +3,8 @@
     batch_norm(conv(x, w, b))         ->  conv(x, w * s, (b - mean) * s + beta)
     linear(x, a), linear(x, b)        ->  the two parts of linear(x, cat([a, b]))
     x @ w                             ->  linear(x, contiguous(w.T)), whose rows a kernel streams
+    linear(x, w), under autocast      ->  linear(x, w.to(bfloat16))
+    depthwise(x, w)                   ->  depthwise(x, w with its channels innermost), on a CPU
 
 Here `s = gamma / sqrt(variance + eps)`, in float32 at least. A layer in float16 keeps its batch
 norm, since `w * s` can overflow or underflow there.
@@ -16,10 +18,10 @@ from typing import Any
 from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.attributes import OperandRef
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import F16
+from fxmlir.dialects.core.dtypes import F16, F32
 from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx import native, program
-from fxmlir.passes.decompose import policy
+from fxmlir.passes.decompose import convolutions, policy
 from fxmlir.passes.rewrite import building, constants, matching
 from fxmlir.passes.rewrite.building import Rewriter
 from fxmlir.passes.rewrite.matching import Convolution, Linear
@@ -30,7 +32,7 @@ _BATCH_NORMS = ("aten.batch_norm.default", "aten._native_batch_norm_legit_no_tra
 def run(module: ir.Operation) -> None:
     settings = program.Settings.read(module)
     for function in program.graphs(module):
-        for step in (_fold_batch_norms, _merge_linears):
+        for step in (_fold_batch_norms, _merge_linears, _cast_weights, _transpose_filters):
             with Rewriter(function, "freeze") as rewriter:
                 step(rewriter, function, settings)
 
@@ -104,8 +106,7 @@ def _fold_batch_norms(
             if isinstance(layer, Linear):
                 folded = rewriter.make("linear.default", "", made, operands)
             else:
-                name = f"conv{len(made.shape) - 2}d.default"
-                folded = rewriter.make(name, "", made, operands, **layer.options)
+                folded = rewriter.make(layer.name, "", made, operands, **layer.options)
             rewriter.replace(last, folded)
 
 
@@ -168,9 +169,58 @@ def _merge_linears(rewriter: Rewriter, function: ir.Operation, settings: program
     for layer in layers:
         is_own = uses[layer.weight] == 1 and building.has_one_user(layer.weight)
         if is_own and all(value in fixed for value in layer.parameters):
-            group = sharing[_input_of(layer), layer.bias is None]
+            held_as = tuple(types.tensor_of(x).dtype for x in layer.parameters)
+            group = sharing[_input_of(layer), held_as]
             group += [] if group and writes.change(layer.x, group[0].op, layer.op) else [layer]
     for group in sharing.values():
         if len(group) > 1 or group[0].is_transposed:
             # Again, since an earlier merge may have replaced their input.
             _merge(rewriter, [x for layer in group if (x := Linear.match(layer.op, settings))])
+
+
+def _cast_weights(rewriter: Rewriter, function: ir.Operation, settings: program.Settings) -> None:
+    """It comes after the folding, which is thus done in float32, and rounded once."""
+    fixed = constants.fixed(function) if settings.autocast else set()
+    casts: dict[ir.Value, ir.Value] = {}
+    for op in ops.children(function):
+        is_product = policy.family(op.name) in ("matrix product", "convolution")
+        if not is_product or policy.is_bypassed(op.name, settings):
+            continue
+        places = [at for at, x in enumerate(op.operands) if x in fixed]
+        places = [at for at in places if types.tensor_of(op.operands[at]).dtype is F32]
+        if not places or op.result in fixed or not matching.is_autocast(op, settings):
+            continue
+        dtype = types.tensor_of(op.result).dtype
+        for at in places:
+            if (weight := op.operands[at]) not in casts:
+                narrow = replace(types.tensor_of(weight), dtype=dtype)
+                narrow = narrow if narrow.is_dense else replace(narrow, layout=None)
+                form = "preserve_format" if narrow.layout else "contiguous_format"
+                arguments = {"dtype": dtype, "memory_format": {"torch": form}}
+                with rewriter.in_place_of(op):
+                    made = rewriter.make("_to_copy.default", "cast", narrow, [weight], **arguments)
+                casts[weight] = made
+            op.operands[at] = casts[weight]
+        rewriter.record(op)
+
+
+def _transpose_filters(
+    rewriter: Rewriter, function: ir.Operation, settings: program.Settings
+) -> None:
+    """A depthwise convolution's vectors run along its channels."""
+    fixed = constants.fixed(function)
+    for op in ops.children(function):
+        layer = Convolution.match(op, settings)
+        if layer is None or layer.weight not in fixed or not building.has_one_user(layer.weight):
+            continue
+        weight = types.tensor_of(layer.weight)
+        is_depthwise = convolutions.is_depthwise(weight.shape, layer.options["groups"])
+        is_done = weight.shape[0] == 1 or weight.strides[0] == 1
+        if is_done or not is_depthwise or settings.target_of(weight.device).arithmetic != "cpu":
+            continue
+        last = len(weight.shape) - 1
+        with rewriter.in_place_of(op):
+            taps = rewriter.permute(layer.weight, [*range(1, last + 1), 0], "taps")
+            taps = rewriter.contiguous(taps, "taps")
+            op.operands[1] = rewriter.permute(taps, [last, *range(last)], "filters")
+        rewriter.record(op)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fxmlir import torch_internals
-from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core import attributes, dtypes, ops, types
 from fxmlir.dialects.core.attributes import OperandRef
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx import native, program
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.decompose.rules import find_op, with_defaults
@@ -27,14 +28,30 @@ def arguments(op: ir.Operation) -> dict[str, Any]:
     }
 
 
-def _is_usual(op: ir.Operation, settings: program.Settings) -> bool:
-    """Whether its tensors are floats of one type on one device, and it may be changed."""
-    found = building.tensors(*op.operands, op.result)
-    if found is None or settings.autocast or policy.is_bypassed(op.name, settings):
+def is_autocast(op: ir.Operation, settings: program.Settings) -> bool:
+    """Whether autocast converts the float32 operands of a product to the dtype of its result."""
+    result = types.type_of(op.result)
+    if not isinstance(result, Tensor) or not op.name.startswith("aten."):
         return False
-    (dtype, _), *others = {(type_.dtype, type_.device) for type_ in found}
-    is_float = dtype.is_float and not dtype.is_quantised
-    return is_float and not others and all(type_.numel != 0 for type_ in found)
+    kind = (result.device or settings.device).partition(":")[0]
+    is_lowered = kind in settings.autocast and dtypes.named(settings.autocast[kind]) is result.dtype
+    return is_lowered and torch_internals.has_autocast_rule(
+        find_op(op.name, functional=False), kind
+    )
+
+
+def _is_usual(op: ir.Operation, settings: program.Settings) -> bool:
+    """Whether it computes with floats of one type on one device, and may be changed."""
+    found = building.tensors(*op.operands, op.result)
+    if found is None or policy.is_bypassed(op.name, settings):
+        return False
+    result = found[-1]
+    allowed = {result.dtype, dtypes.F32} if is_autocast(op, settings) else {result.dtype}
+    is_float = result.dtype.is_float and not result.dtype.is_quantised
+    return is_float and all(
+        type_.dtype in allowed and type_.device == result.device and type_.numel != 0
+        for type_ in found
+    )
 
 
 def _untransposed(value: ir.Value) -> ir.Value | None:
@@ -88,7 +105,8 @@ class Convolution:
     @classmethod
     def match(cls, op: ir.Operation, settings: program.Settings) -> Convolution | None:
         names = ("conv1d", "conv2d", "conv3d", "convolution")
-        if op.name not in (f"aten.{n}.default" for n in names) or not _is_usual(op, settings):
+        is_known = building.packet(op) in names and op.name.endswith((".default", ".padding"))
+        if not is_known or not _is_usual(op, settings):
             return None
         given, rank = arguments(op), len(types.tensor_of(op.operands[1]).shape)
         if given.get("transposed") or len(types.tensor_of(op.result).shape) != rank:
@@ -97,7 +115,15 @@ class Convolution:
         for key in ("stride", "padding", "dilation"):
             steps = given[key] if isinstance(given[key], tuple) else (given[key],)
             options[key] = steps * (rank - 2) if len(steps) == 1 else steps
+        if isinstance(given["padding"], str):
+            options["padding"] = given["padding"]
         return cls(op, given["input"], given["weight"], given["bias"], options)
+
+    @property
+    def name(self) -> str:
+        """That of the ATen op that takes its `options`."""
+        overload = "padding" if isinstance(self.options["padding"], str) else "default"
+        return f"conv{len(self.options['stride'])}d.{overload}"
 
     @property
     def parameters(self) -> list[ir.Value]:
