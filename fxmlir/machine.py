@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
+from fxmlir.dialects.core import multiplies
 from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dialects.core.target import Target
-from fxmlir.dialects.fx import products
 
 
 @functools.cache
@@ -19,12 +19,11 @@ def vector_bits() -> int:
 
 @functools.cache
 def features() -> tuple[str, ...]:
-    """MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not."""
-    has, is_wide = torch.cpu.get_capabilities(), vector_bits() == 512
-    is_amd = has.get("sse4a", False)
+    has = torch.cpu.get_capabilities()
+    is_wide = vector_bits() == 512
     found = {
-        products.BFLOAT16_DOT: is_wide and has.get("avx512_bf16", False),
-        products.FAST_ONEDNN: is_wide and is_amd and torch.backends.mkldnn.is_available(),
+        multiplies.BFLOAT16_DOT: is_wide and has.get("avx512_bf16", False),
+        multiplies.MATRIX_UNIT: is_wide and has.get("amx_bf16", False),
     }
     return tuple(name for name, is_present in found.items() if is_present)
 
@@ -33,11 +32,6 @@ def features() -> tuple[str, ...]:
 def converts_float16() -> bool:
     """Whether the CPU has instructions for that. Only an x86 without F16C has none."""
     return bool(torch.cpu.get_capabilities().get("f16c", True))
-
-
-def may_use_onednn() -> bool:
-    """The user can change this at any time."""
-    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
 @functools.cache

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from fxmlir.dialects.core.dtypes import BF16, F32, F64, I16, I32, DType
 
-BFLOAT16_DOT = "bfloat16-dot"  # the feature AVX512-BF16
+# What a CPU may have, beyond the width of its vectors.
+BFLOAT16_DOT = "bfloat16-dot"  # AVX512-BF16
+MATRIX_UNIT = "matrix-unit"  # AMX, which no kernel of ours uses
 
 
 @dataclass(frozen=True)

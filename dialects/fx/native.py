@@ -37,6 +37,8 @@ QUANTISERS = tuple(
     f"custom.torchao.{name}_affine.default" for name in ("quantize", "dequantize", "choose_qparams")
 )
 UNPACK_INT4 = "custom.fxmlir_library.unpack_int4.default"
+PACK_PANELS = "custom.fxmlir_library.pack_panels.default"
+UNPACK_PANELS = "custom.fxmlir_library.unpack_panels.default"
 
 _NAMESPACES = ("aten.", "prims.", "custom.", "py.")
 

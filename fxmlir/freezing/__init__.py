@@ -15,7 +15,7 @@ whatever needs the weights' values happens here, on the FX graph.
 from collections.abc import Container, Iterable
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
 from fxmlir.freezing import codes, folding, watches
@@ -36,6 +36,12 @@ def _drop(root: GraphModule, weights: Iterable[torch.Tensor]) -> None:
         for _, table in torch_internals.attribute_tables(module):
             for name in [name for name, value in table.items() if id(value) in gone]:
                 del table[name]
+
+
+def _is_packed(node: Node) -> bool:
+    ours = torch.ops.fxmlir_library
+    unpackers = ours.unpack_panels.default, ours.unpack_int4.default
+    return any(user.target in unpackers for user in node.users)
 
 
 def freeze(root: GraphModule, marked: Container[str]) -> tuple[GraphModule, Report]:
@@ -62,4 +68,5 @@ def freeze(root: GraphModule, marked: Container[str]) -> tuple[GraphModule, Repo
     return result, Report(
         folded_bytes=sum(new[key] for key in new.keys() - old.keys()),
         dropped_bytes=sum(old[key] for key in old.keys() - new.keys()),
+        packed_bytes=sum(x.nbytes for node, _, x in folding.weights(result) if _is_packed(node)),
     )

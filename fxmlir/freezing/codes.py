@@ -20,7 +20,7 @@ def _is_only_dequantised(node: Node) -> bool:
         name = effects.name_of(user.target) if isinstance(user.target, OpOverload) else None
         if name == "_assert_tensor_metadata":
             return True
-        if name in _VIEWS:
+        if name in _VIEWS or user.target is torch.ops.fxmlir_library.unpack_panels.default:
             return _is_only_dequantised(user)
         return name in _READERS and user.meta["val"].is_floating_point()
 
@@ -42,7 +42,7 @@ def _compact(root: GraphModule, name: str, codes: torch.Tensor) -> Node | None:
         options: dict[str, Any] = {"dtype": codes.dtype, "device": codes.device}
         return root.graph.call_function(torch.ops.aten.zeros.default, (list(codes.shape),), options)
     fits = least >= -8 and most < (8 if codes.dtype.is_signed else 16)
-    if not fits or codes.dim() != 2 or codes.shape[1] % INT4_BLOCK:
+    if not fits or codes.dim() not in (2, 3) or codes.shape[1] % INT4_BLOCK:
         return None
     packed = folding.add_buffer(
         root, f"packed_{name}", library_ops.pack_int4(codes), persistent=True

@@ -34,6 +34,7 @@ from fxmlir.passes.decompose import (
     losses,  # noqa: F401
     movement,  # noqa: F401
     norms,  # noqa: F401
+    packed_weights,  # noqa: F401
     policy,
     pooling,  # noqa: F401
     probes,

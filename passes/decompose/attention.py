@@ -1,7 +1,7 @@
-"""Rules for attention with few queries, which apply only under `products="fused"`.
+"""Rules for attention, which apply only under `products="fused"`.
 
 The queries of all the heads that share a KV head are the rows of one product, so that each key and
-each value is read once. The exponentials stay in float32, and are divided by their sum at the end.
+each value is read once for them all.
 """
 
 import math
@@ -10,49 +10,46 @@ from typing import Any
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.dtypes import BOOL
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx import products, values
-from fxmlir.dialects.fx.values import Value, apply, iota, position, where
+from fxmlir.dialects.fx import values
+from fxmlir.dialects.fx.values import Value, iota, position, where
+from fxmlir.passes.decompose import routes
 from fxmlir.passes.decompose.products import rule
 from fxmlir.passes.decompose.rules import Site
-
-_FEW_QUERIES = products.FEW_ROWS // 2
 
 
 def _attend(
     site: Site, qkv: tuple[Value, ...], mask: Value | None, *, is_causal: bool, scale: Any
-) -> tuple[Value, Value]:
-    """The result, and the logarithm of each softmax's sum."""
-    q, k, v = qkv
+) -> Value:
     require(site.device == "cpu", "attention: on a GPU, PyTorch's kernel is kept")
-    require(q.rank == k.rank == v.rank >= 3, "attention: it has no dimension for heads")
-    *outer, heads, queries, depth = q.shape
-    why = f"attention: with more than {_FEW_QUERIES} queries, PyTorch has a better kernel"
-    require(site.ranges.nonnegative(_FEW_QUERIES - queries), why)
-    stack, keys = (*outer, k.shape[-3]), k.shape[-2]
-    shared = expr.exact_quotient(heads, k.shape[-3])
+    rank = len(site.shape)
+    q, k, v = (x.reshape((1,) * (max(rank, 3) - x.rank) + x.shape) for x in qkv)
+    *outer, heads, queries, _ = (1,) * (3 - rank) + site.shape
+    depth = q.shape[-1]
+    keys = k.shape[-2]
+    own_heads = v.shape[-3] if k.shape[-3] == 1 else k.shape[-3]
+    shared = expr.exact_quotient(heads, own_heads)
     require(shared is not None and isinstance(depth, int), "attention: its heads vary in size")
     assert shared is not None and isinstance(depth, int)
-    k, v = (x.expand((*stack, keys, x.shape[-1])) for x in (k, v))
-    k, v = (x.reshape((expr.product(stack), keys, x.shape[-1])) for x in (k, v))
-    grouped = (expr.product(stack), shared * queries)
+    require(v.shape[-3] in (1, own_heads), "attention: its keys and values have different heads")
+    require(depth > 0, "attention: its queries are empty")
+    batch = expr.product((*outer, own_heads))
+    q = q.expand((*outer, heads, queries, depth)).reshape((batch, shared * queries, depth))
+    k, v = (x.expand((*outer, own_heads, keys, x.shape[-1])) for x in (k, v))
+    k, v = (x.reshape((batch, keys, x.shape[-1])) for x in (k, v))
+    routes.require_ours(site, q, k)
 
-    scores = values.contract(q.reshape((*grouped, depth)).widen(), k.widen())
-    scores = scores.reshape((*outer, heads, queries, keys))
+    scores = values.contract(q.widen(), k.widen()).reshape((*outer, heads, queries, keys))
     scores *= 1 / math.sqrt(depth) if scale is None else scale
     if is_causal:
         distance = position(scores.rank - 2) - position(scores.rank - 1)
         scores = where(iota(scores.shape, distance) >= 0, scores, -math.inf)
-    if mask is not None:
-        zero = values.full((), 0, scores.dtype)
-        scores += where(mask, zero, -math.inf) if mask.dtype is BOOL else mask.to(scores.dtype)
-    top = scores.reduce("max", [scores.rank - 1])
-    is_closed = top.eq(-math.inf)  # a query that may see no key gives zeros
-    top = where(is_closed, 0, top)
-    weights = apply("exp", scores - top)
-    total = where(is_closed, 1, weights.reduce("sum", [scores.rank - 1]))
-    mixed = values.contract(weights.reshape((*grouped, keys)), v.permute((0, 2, 1)).widen())
-    result = mixed.reshape((*q.shape[:-1], v.shape[-1])) / total
-    return result.round_to(q.dtype), (top + apply("log", total)).reshape(q.shape[:-1])
+    if mask is not None and mask.dtype is BOOL:  # eager adds it, so a hidden NaN stays one
+        scores = where(mask, scores, scores + -math.inf)
+    elif mask is not None:
+        scores += mask.to(scores.dtype)
+    scores = scores.reshape((batch, shared * queries, keys))
+    mixed = values.attend(scores, v.permute((0, 2, 1)).widen(), masked="zero")
+    return mixed.reshape(site.shape).round_to(q.dtype)
 
 
 @rule("scaled_dot_product_attention")
@@ -69,7 +66,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Value:
     require(not dropout_p, "attention: its dropout draws random numbers")
-    return _attend(site, (q, k, v), mask, is_causal=is_causal, scale=scale)[0]
+    return _attend(site, (q, k, v), mask, is_causal=is_causal, scale=scale)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
@@ -85,4 +82,6 @@ def flash_attention(
     scale: Any = None,
 ) -> tuple[Value, Value]:
     require(not dropout_p, "attention: its dropout draws random numbers")
-    return _attend(site, (q, k, v), attn_mask, is_causal=is_causal, scale=scale)
+    result = _attend(site, (q, k, v), attn_mask, is_causal=is_causal, scale=scale)
+    unused = site.outputs[1]  # `policy` keeps the op native if anything needs its log-sum-exp
+    return result, values.full(unused.shape, math.nan, unused.dtype)

@@ -80,6 +80,12 @@ def is_in_place(op: ir.Operation) -> bool:
     return is_first and bool(op.result.type == op.operands[0].type)
 
 
+def _keeps_statistics(op: ir.Operation) -> bool:
+    """Whether it is an attention whose second result is used."""
+    items = (user for user in ops.users(op.result) if user.name == native.GETITEM)
+    return any(attributes.get(item, "arg1") == 1 and ops.is_used(item.result) for item in items)
+
+
 def admit(op: ir.Operation, settings: program.Settings) -> None:
     """Raises the reason for an op to stay native, if its name and effects give one."""
     name = op.name
@@ -91,9 +97,11 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
     if native.torch_name(name) in DECOMPOSITIONS or name in (
         *native.QUANTISERS,
         native.UNPACK_INT4,
+        native.UNPACK_PANELS,
     ):
         return
     if settings.products == "fused" and name in products.RULES:
+        require(not _keeps_statistics(op), "attention: a backward pass needs its log-sum-exp")
         return
     if (kind := _family_of(op)) and not has_rule(op, settings):
         why = "PyTorch has a better kernel" if name.startswith("aten.") else "keeps its place"

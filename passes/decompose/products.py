@@ -1,22 +1,21 @@
 """Rules for matrix products, which apply only under `products="fused"`.
 
-Each comes down to one `fx.contract`, whose left operand is the one with few rows. A product of many
-rows is refused, and stays a library's.
+Each comes down to one `fx.contract`, or to an `fx.attend` where its left operand is a softmax.
 """
 
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fxmlir.dialects.core import expr, ops, types
+from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.dtypes import I8, I32, U8, DType
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx import native, products, traits, values
-from fxmlir.dialects.fx.values import Value, apply
+from fxmlir.dialects.fx import products, values
+from fxmlir.dialects.fx.values import Value
+from fxmlir.passes.decompose import routes, softmaxes
 from fxmlir.passes.decompose.rules import F, Rule, Site
 
 RULES: dict[str, Rule] = {}
-_FEW_COLUMNS = 4  # of a right operand, for it to trade places with the left
 
 
 def rule(*names: str) -> Callable[[F], F]:
@@ -27,37 +26,17 @@ def rule(*names: str) -> Callable[[F], F]:
     return register
 
 
-def _is_quantised(site: Site, weight: Value) -> bool:
-    """Whether the largest tensor that it is computed from holds codes."""
-    seen, pending, loads = {weight.ir}, [weight.ir], []
-    while pending:
-        op = ops.producer(pending.pop())
-        assert op is not None
-        if traits.of(op.name).is_load:
-            loads.append(types.tensor_of(op.result))
-        elif not traits.of(op.name).reduces:
-            pending += set(op.operands) - seen
-            seen.update(op.operands)
-    largest = max(loads, key=lambda type_: site.settings.typical(type_.numel), default=None)
-    return largest is not None and largest.dtype.is_quantised
-
-
-def _require_few_rows(site: Site, left: Value, right: Value) -> None:
-    why = "matrix product: on a GPU, only one of quantised weights is fused"
-    require(_is_quantised(site, right), why)
-    most = products.FEW_ROWS_ON_GPU
-    why = f"matrix product: it can have more than {most} rows, and then a library is best"
-    require(site.ranges.nonnegative(most - left.shape[1]), why)
-
-
 def contract(site: Site, left: Value, right: Value, dtype: DType) -> Value:
     """Of `[b, m, k]` and `[b, n, k]`, computed in `dtype` and not yet rounded."""
-    rows, columns = left.shape[1], right.shape[1]
-    is_thin = site.ranges.nonnegative(_FEW_COLUMNS - columns)
-    if is_thin and isinstance(columns, int) and site.ranges.nonnegative(rows - columns - 1):
+    rows = left.shape[1]
+    columns = right.shape[1]
+    if (scores := softmaxes.scores_of(left)) is not None and scores.dtype is dtype:
+        routes.require_ours(site, left, right)
+        return values.attend(scores, right.to(dtype), masked="nan")
+    is_thin = isinstance(columns, int) and columns <= products.FEW_COLUMNS
+    if is_thin and site.ranges.nonnegative(rows - columns - 1):
         return contract(site, right, left, dtype).permute((0, 2, 1))
-    if site.device != "cpu":
-        _require_few_rows(site, left, right)
+    routes.require_ours(site, left, right)
     return values.contract(left.to(dtype), right.to(dtype))
 
 
@@ -116,17 +95,6 @@ def weight_int8pack_mm(site: Site, x: Value, weight: Value, scales: Value) -> Va
     return (product * scales.widen()).round_to(site.dtype)
 
 
-def unpack_int4(site: Site, packed: Value) -> Value:
-    """In 32 bits throughout, since a CPU has no shifts of bytes."""
-    blocks = expr.floordiv(site.shape[1], products.INT4_BLOCK)
-    words = packed.reshape((packed.shape[0], blocks, products.INT4_BLOCK // 2)).widen()
-    low = words & 15 if packed.dtype is U8 else apply("shr", apply("shl", words, 28), 28)
-    return values.concat([low, apply("shr", words, 4)], 2).reshape(site.shape).to(packed.dtype)
-
-
-RULES[native.torch_name(native.UNPACK_INT4)] = unpack_int4
-
-
 def _labels(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
     """A letter for each dimension of each operand, and of the result. Digits stand for `...`."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
@@ -158,9 +126,9 @@ def einsum(site: Site, equation: str, operands: Sequence[Value], *, path: Any = 
 
     def arranged(x: Value, own: dict[str, expr.Size], groups: Sequence[Sequence[str]]) -> Value:
         labels, wanted = list(own), [label for group in groups for label in group]
-        x = x.reshape(tuple(own.values())).widen()
+        x = x.reshape(tuple(own.values()))
         summed = [at for at, label in enumerate(labels) if label not in wanted]
-        x = x.reduce("sum", summed) if summed else x
+        x = x.widen().reduce("sum", summed) if summed else x
         x = x.permute([*map(labels.index, wanted), *summed])
         return x.reshape([expr.product(own[label] for label in group) for group in groups])
 

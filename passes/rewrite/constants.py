@@ -14,6 +14,7 @@ from fxmlir.dialects.fx import native, program
 from fxmlir.passes.aliasing import Aliasing
 
 _WEIGHTS = (native.PARAMETER, native.ATTRIBUTE)
+_FOLDED_BESIDES_ATEN = (native.GETITEM, native.PACK_PANELS, *native.QUANTISERS)
 
 
 def run(module: ir.Operation) -> None:
@@ -83,6 +84,11 @@ def _constants(function: ir.Operation) -> dict[ir.Value, _Constant]:
     return found
 
 
+def of_weights(function: ir.Operation) -> set[ir.Value]:
+    """The weights, and all that depends on them alone."""
+    return {x for x, constant in _constants(function).items() if constant.weights}
+
+
 def fixed(function: ir.Operation) -> set[ir.Value]:
     """The weights, and the tensors that `freeze` will compute from them."""
     constants = ((x, types.type_of(x), c) for x, c in _constants(function).items() if c.weights)
@@ -91,7 +97,7 @@ def fixed(function: ir.Operation) -> set[ir.Value]:
 
 def _can_run_early(op: ir.Operation) -> bool:
     """Whether it gives the same each time, in storage that nothing changes or keeps."""
-    known = op.name.startswith("aten.") or op.name in (native.GETITEM, *native.QUANTISERS)
+    known = op.name.startswith("aten.") or op.name in _FOLDED_BESIDES_ATEN
     return known and native.is_pure(op) and native.IDENTITY not in op.attributes
 
 

@@ -2,9 +2,10 @@
 
     batch_norm(conv(x, w, b))         ->  conv(x, w * s, (b - mean) * s + beta)
     linear(x, a), linear(x, b)        ->  the two parts of linear(x, cat([a, b]))
-    x @ w                             ->  linear(x, contiguous(w.T)), whose rows a kernel streams
+    x @ w                             ->  linear(x, contiguous(w.T))
     linear(x, w), under autocast      ->  linear(x, w.to(bfloat16))
     depthwise(x, w)                   ->  depthwise(x, w with its channels innermost), on a CPU
+    linear(x, w)                      ->  linear(x, unpack_panels(pack_panels(w))), on a CPU
 
 Here `s = gamma / sqrt(variance + eps)`, in float32 at least. A layer in float16 keeps its batch
 norm, since `w * s` can overflow or underflow there.
@@ -22,7 +23,7 @@ from fxmlir.dialects.core.dtypes import F16, F32
 from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx import native, program
 from fxmlir.passes.decompose import convolutions, policy
-from fxmlir.passes.rewrite import building, constants, matching
+from fxmlir.passes.rewrite import building, constants, matching, panels
 from fxmlir.passes.rewrite.building import Rewriter
 from fxmlir.passes.rewrite.matching import Convolution, Linear
 
@@ -32,7 +33,8 @@ _BATCH_NORMS = ("aten.batch_norm.default", "aten._native_batch_norm_legit_no_tra
 def run(module: ir.Operation) -> None:
     settings = program.Settings.read(module)
     for function in program.graphs(module):
-        for step in (_fold_batch_norms, _merge_linears, _cast_weights, _transpose_filters):
+        steps = _fold_batch_norms, _merge_linears, _cast_weights, _transpose_filters, panels.pack
+        for step in steps:
             with Rewriter(function, "freeze") as rewriter:
                 step(rewriter, function, settings)
 

@@ -1,6 +1,7 @@
 """Converts a boolean mask once for all the attention ops that share it.
 
-On the CPU, each would begin by making of it the same tensor of 0 and -inf.
+On the CPU, each would begin by making of it the same tensor of 0 and -inf. Our own attention
+kernels read the mask as it is.
 """
 
 import math
@@ -20,7 +21,7 @@ _MASK = 3  # its position among the operands
 
 def run(module: ir.Operation) -> None:
     settings = program.Settings.read(module)
-    if policy.is_bypassed(building.ATTENTION, settings):
+    if policy.is_bypassed(building.ATTENTION, settings) or settings.products == "fused":
         return
     for function in program.graphs(module):
         sharers: dict[tuple[ir.Value, DType], list[ir.Operation]] = defaultdict(list)

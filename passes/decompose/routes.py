@@ -1,0 +1,42 @@
+"""Chooses the route of a product, a convolution or an attention: our kernel, or PyTorch's."""
+
+from fxmlir.dialects.core import multiplies, ops, types
+from fxmlir.dialects.core.dtypes import BF16, I8, U8
+from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.fx import traits
+from fxmlir.dialects.fx.values import Value
+from fxmlir.passes.decompose.rules import Site
+
+_FEW_ROWS_ON_GPU = 8
+_FEW_ROWS_FOR_AMX = 16  # up to one tile of AMX, reading the weight takes the time
+
+
+def require_ours(site: Site, left: Value, right: Value) -> None:
+    """Of `[b, m, k]` and `[b, n, k]`. Raises the reason to leave their product to PyTorch."""
+    rows = left.shape[1]
+    if site.device != "cpu":
+        why = "matrix product: on a GPU, only one of quantised weights is fused"
+        require(_is_quantised(site, right), why)
+        why = f"matrix product: on a GPU, cuBLAS is best for more than {_FEW_ROWS_ON_GPU} rows"
+        require(site.ranges.nonnegative(_FEW_ROWS_ON_GPU - rows), why)
+    elif multiplies.MATRIX_UNIT in site.settings.features and left.dtype in (BF16, I8, U8):
+        is_dequantised = left.dtype.is_float and _is_quantised(site, right)
+        why = f"matrix product: PyTorch's uses AMX for {left.dtype}, and has many rows here"
+        require(is_dequantised or site.settings.typical(rows) <= _FEW_ROWS_FOR_AMX, why)
+
+
+def _is_quantised(site: Site, weight: Value) -> bool:
+    """Whether the largest tensor that it is computed from holds codes."""
+    seen = {weight.ir}
+    pending = [weight.ir]
+    loads = []
+    while pending:
+        op = ops.producer(pending.pop())
+        assert op is not None
+        if traits.of(op.name).is_load:
+            loads.append(types.tensor_of(op.result))
+        elif not traits.of(op.name).folds:
+            pending += set(op.operands) - seen
+            seen.update(op.operands)
+    largest = max(loads, key=lambda type_: site.settings.typical(type_.numel), default=None)
+    return largest is not None and largest.dtype.is_quantised
