@@ -1,7 +1,8 @@
 """The table of passes, and running them under MLIR's pass manager.
 
 A pass is named as in MLIR's pipeline text: `fuse`, `fuse{numerics=fast}` or `func.func(cse)`. A
-name that is not in the table is upstream's, as is everything in a nested pipeline.
+name that is not in the table is upstream's, as is everything in a nested pipeline. `schedule` is a
+pipeline: it stands for other passes of the table.
 """
 
 import difflib
@@ -23,8 +24,47 @@ class Pass:
     module: str | None = None  # holds `run(module)`; None for an upstream pass
     options: tuple[str, ...] = ()
     function: Callable[[ir.Operation], None] | None = None  # a user's, in place of `module`
+    steps: tuple[str, ...] = ()  # a pipeline's passes. The first of them takes its options.
 
 
+_SCHEDULE = {
+    "lower-to-loops": Pass(
+        "lower each kernel to loop nests for its target", "schedule.lower_to_loops", ("target",)
+    ),
+    "unroll-short-axes": Pass(
+        "unroll the axes that are too short for vectors", "schedule.loop.unroll_short_axes"
+    ),
+    "merge-axes": Pass("merge the axes that always step together", "schedule.loop.merge_axes"),
+    "split-concatenations": Pass(
+        "give each piece of a concatenation a nest", "schedule.loop.split_concatenations"
+    ),
+    "merge-into-tables": Pass(
+        "merge nests that differ only in their tensors", "schedule.loop.merge_into_tables"
+    ),
+    "split-reductions": Pass(
+        "split long reductions into chunks and phases", "schedule.loop.split_reductions"
+    ),
+    "unroll-and-jam": Pass(
+        "unroll a CPU's transposes and narrow sums", "schedule.loop.cpu.unroll_and_jam"
+    ),
+    "stream-tensors": Pass(
+        "choose a CPU's prefetches and non-temporal stores", "schedule.loop.cpu.stream_tensors"
+    ),
+    "cache-values": Pass(
+        "choose the values that a CPU computes only once", "schedule.loop.cpu.cache_values"
+    ),
+    "choose-vectors": Pass(
+        "choose a CPU's strips, lanes and tails", "schedule.loop.cpu.choose_vectors"
+    ),
+    "choose-tiles": Pass("choose a GPU's tiles", "schedule.loop.gpu.choose_tiles"),
+    "cascade-sums": Pass(
+        "give long float32 sums a second accumulator", "schedule.loop.cascade_sums"
+    ),
+    "reuse-inputs": Pass(
+        "find the inputs that a CPU kernel's results may overwrite",
+        "schedule.loop.cpu.reuse_inputs",
+    ),
+}
 PASSES = {
     "effects": Pass("make mutation and aliasing explicit in SSA", "effects"),
     "fold-repeated-kv": Pass("fold repeated KV heads into attention", "rewrite.repeated_kv"),
@@ -49,7 +89,13 @@ PASSES = {
     "fuse": Pass(
         "group primitives and outline each group as a kernel", "fuse", ("numerics", "target")
     ),
-    "schedule": Pass("lower each kernel to kernel form for its target", "schedule", ("target",)),
+    "schedule": Pass(
+        "take each kernel to kernel form: the passes from lower-to-loops to reuse-inputs",
+        "schedule",
+        ("target",),
+        steps=tuple(_SCHEDULE),
+    ),
+    **_SCHEDULE,
     "plan": Pass("list the steps between kernels, and gather them into native runs", "plan"),
     "plan-memory": Pass("lay out the arena of each native run", "plan.memory"),
 }
@@ -111,6 +157,16 @@ def _settings(text: str) -> dict[str, Any]:
 def _is_ours(text: str) -> bool:
     entry = PASSES.get(name_of(text))
     return entry is not None and (entry.module or entry.function) is not None
+
+
+def steps_of(text: str) -> list[str]:
+    """The passes that one of our pipelines stands for. Any other pass stands for itself."""
+    name = name_of(text)
+    if name not in PASSES or not PASSES[name].steps:
+        return [text]
+    _settings(text)  # so that a wrong option is reported under the pipeline's name
+    first, *rest = PASSES[name].steps
+    return [first + text.strip().removeprefix(name), *rest]
 
 
 def load(text: str) -> Any:
@@ -198,6 +254,12 @@ def _verify_plans(module: ir.Operation, name: str) -> None:
         raise PassError(problem, where=invalid.where) from None
 
 
+def _run_pass(module: ir.Operation, text: str, *, verify: bool) -> None:
+    (_run_ours if _is_ours(text) else _run_upstream)(module, text, verify=verify)
+    if verify:
+        _verify_plans(module, name_of(text))
+
+
 def run(
     module: ir.Operation,
     names: Sequence[str],
@@ -205,10 +267,18 @@ def run(
     verify: bool = True,
     after: Callable[[str], None] | None = None,
 ) -> None:
-    """Runs passes in order, calling `after` with the name of each."""
+    """Runs passes in order, calling `after` with the name of each.
+
+    For a pipeline, it is called for each step that changes the IR, and then for the whole. Only
+    the result of the whole is verified.
+    """
     for text in names:
-        (_run_ours if _is_ours(text) else _run_upstream)(module, text, verify=verify)
-        if verify:
-            _verify_plans(module, name_of(text))
+        steps = steps_of(text)
+        reports_steps = after is not None and len(steps) > 1
+        for step in steps:
+            before = ops.to_text(module, locations=False) if reports_steps else None
+            _run_pass(module, step, verify=verify and step == steps[-1])
+            if after and before and ops.to_text(module, locations=False) != before:
+                after(name_of(step))
         if after:
             after(name_of(text))

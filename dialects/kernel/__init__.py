@@ -11,11 +11,12 @@ expression that must be at least 0.
 
 `schedule` writes down how to run each nest, so that a back end has nothing to choose. For a CPU
 that is `vectors`: its strips, lanes, tails and pairing. For a GPU it is `tile`. A sum with
-`carry_every` sets its total aside after so many terms. A value with `kernel.kept_by` is stored by
-that outermost loop of its row and loaded by later ones. One that is `kernel.hoisted` is computed
-for a whole strip of lanes, ahead of the loops that it does not vary in. An access with `prefetch`
-asks for memory so many bytes ahead. A store with `traffic` goes past the caches if so many bytes
-would not fit in them.
+`cascade_every` moves its total to a second accumulator after so many terms. A value with
+`kernel.cached_by` is stored by that outermost loop of its row and loaded by later ones. One that is
+`kernel.hoisted` is computed for a whole strip of lanes, ahead of the loops that it does not vary
+in. An access with `prefetch` asks for memory so many bytes ahead. A store with `traffic` goes past
+the caches if so many bytes would not fit in them. `dialects/kernel/views.py` declares every
+attribute, with its type.
 
 A nest with a `table` runs once for each of its rows, with that row's buffers and size. One that
 loads and stores a buffer at an index from data is *sequential*: it takes its inner axes in order.
@@ -36,29 +37,18 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.core.target import PROCESSORS
-from fxmlir.dialects.fx import program, traits
-from fxmlir.dialects.kernel.tables import ROW_SIZE, Table
-from fxmlir.dialects.kernel.tiles import Tile
-from fxmlir.dialects.kernel.vectors import Vectors
-
-SCHEDULED = "kernel.target"  # on a function in kernel form: `cpu` or `gpu`
-ROLES = "kernel.roles"  # one for each argument
-ROLE_NAMES = ("in", "inout", "out", "scratch", "value")  # a `value` is an input passed by value
-REQUIRES = "kernel.requires"  # for each entry, one of its expressions must be at least 0
-# Pairs of positions: of a result, and of an input in whose memory it may lie, if nothing else does.
-OVERWRITES = "kernel.overwrites"
-SUITS = "kernel.suits"  # expressions that are at least 0 at the sizes that its styles are good for
-
-CARRY_EVERY = "carry_every"
-KEPT_BY = "kernel.kept_by"
-HOISTED = "kernel.hoisted"
-PREFETCH = "prefetch"
-TRAFFIC = "traffic"
-
-# How a nest maps to hardware. `flat` has no inner axes; `tiled` neither, but its last two axes are
-# each contiguous for some operand. `rows` and `columns` put vector lanes along the innermost inner
-# axis and along the last parallel axis, and `scalar` has none.
-STYLES = ("flat", "tiled", "rows", "columns", "scalar")
+from fxmlir.dialects.fx import traits
+from fxmlir.dialects.kernel.tables import ROW_SIZE
+from fxmlir.dialects.kernel.views import (
+    ROLE_NAMES,
+    AddressedOp,
+    CheckOp,
+    FunctionOp,
+    NestOp,
+    ReduceOp,
+    ScanOp,
+)
+from fxmlir.dialects.kernel.views import SCHEDULED as SCHEDULED
 
 # The numbering of `arith.cmpf` and `arith.cmpi`. On floats, only `ne` holds for a NaN.
 FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
@@ -76,11 +66,11 @@ class Dialect(ext.Dialect, name="kernel"):  # type: ignore[misc, call-arg]
 
 def offset(op: ir.Operation) -> Size:
     """The expression of a load, a store or a `kernel.index`."""
-    return expr.parse(attributes.decode(op.attributes["at"]))
+    return AddressedOp(op).at
 
 
 def conditions(op: ir.Operation) -> list[Size]:
-    return [expr.parse(text) for text in attributes.get(op, "when", ())]
+    return list(AddressedOp(op).when)
 
 
 def open_conditions(found: Sequence[Size], ranges: Ranges) -> list[Size] | None:
@@ -96,17 +86,15 @@ def index_operands(op: ir.Operation) -> dict[str, ir.Value]:
 
 
 def expressions(op: ir.Operation) -> list[Size]:
-    if not op.name.startswith("kernel."):
+    name = op.name
+    if name not in _BEFORE_INDICES:
         return []
-    return ([offset(op)] if "at" in op.attributes else []) + conditions(op)
+    return conditions(op) if name == "kernel.when" else [offset(op), *conditions(op)]
 
 
-def prefetch_distance(op: ir.Operation) -> Size:
-    return expr.parse(attributes.get(op, PREFETCH, 0))
-
-
-def traffic(op: ir.Operation) -> Size:
-    return expr.parse(attributes.get(op, TRAFFIC, 0))
+def reduced_axes(op: ir.Operation) -> tuple[str, ...]:
+    """Of any op. Only a reduction has some."""
+    return ReduceOp(op).axes if op.name == "kernel.reduce" else ()
 
 
 def scalar_operands(op: ir.Operation) -> list[ir.Value]:
@@ -120,7 +108,7 @@ def dtype_moved(op: ir.Operation) -> DType:
 
 
 def _symbols_around(nest: ir.Operation) -> Collection[str]:
-    symbols: Collection[str] = attributes.get(nest.parent, program.KERNEL, {}).get("symbols", ())
+    symbols: Collection[str] = FunctionOp(nest.parent).symbols
     return (*symbols, ROW_SIZE) if "table" in nest.attributes else symbols
 
 
@@ -136,40 +124,39 @@ def _require_in_scope(found: Iterable[Size], *scopes: Collection[str]) -> None:
 
 def _verify_scope(op: ir.Operation) -> None:
     nest, operands = _nest_around(op), index_operands(op)
-    axes, symbols = attributes.get(nest, "axes"), _symbols_around(nest)
+    axes, symbols = NestOp(nest).axis_names, _symbols_around(nest)
     for name in operands:
         require(name not in axes and name not in symbols, f"has an operand that hides {name}")
-    _require_in_scope([*expressions(op), prefetch_distance(op)], axes, symbols, operands)
-    _require_in_scope([traffic(op)], symbols)
+    _require_in_scope([*expressions(op), AddressedOp(op).prefetch], axes, symbols, operands)
+    _require_in_scope([AddressedOp(op).traffic], symbols)
 
 
 def _verify_nest(op: ir.Operation) -> None:
     """Loops over `axes` of `extents`, the first `parallel` of them on many threads."""
-    attrs = attributes.get_all(op)
-    require(len(attrs["axes"]) == len(attrs["extents"]), "needs an extent for each axis")
-    require(all(map(_AXIS.fullmatch, attrs["axes"])), "needs axes with names like i0")
-    require(0 <= attrs["parallel"] <= len(attrs["axes"]), "has more parallel axes than axes")
-    require(attrs["style"] in STYLES, f"needs a style among {STYLES}")
-    require(attrs["phase"] >= 0, "needs a phase of 0 or more")
-    extents = dict(zip(attrs["axes"], map(expr.parse, attrs["extents"]), strict=True))
-    require(len(extents) == len(attrs["axes"]), "names an axis twice")
-    parallel, inner = attrs["axes"][: attrs["parallel"]], attrs["axes"][attrs["parallel"] :]
-    symbols, names = _symbols_around(op), list(extents)
-    _require_in_scope((extents[axis] for axis in parallel), symbols)
-    _require_in_scope((extents[axis] for axis in inner), symbols, parallel)
-    if "table" in attrs:
-        table = Table.read(attrs["table"])
-        table.verify(list(map(types.tensor_of, ops.body(op.parent).arguments)))
+    nest = NestOp(op)
+    names = list(nest.axis_names)
+    require(len(names) == len(nest.axis_extents), "needs an extent for each axis")
+    require(all(map(_AXIS.fullmatch, names)), "needs axes with names like i0")
+    require(0 <= nest.parallel_count <= len(names), "has more parallel axes than axes")
+    in_strips = nest.across is not None
+    require(nest.phase >= 0, "needs a phase of 0 or more")
+    extents = nest.extents
+    require(len(extents) == len(names), "names an axis twice")
+    symbols = _symbols_around(op)
+    _require_in_scope((extents[axis] for axis in nest.parallel), symbols)
+    _require_in_scope((extents[axis] for axis in nest.inner), symbols, nest.parallel)
+    for axis in nest.unroll:
+        require(isinstance(extents.get(axis), int), "can unroll only its axes of fixed extent")
+    if table := nest.table:
+        table.verify(list(map(types.tensor_of, nest.function.arguments)))
         _require_in_scope(table.sizes, set(symbols) - {ROW_SIZE})
-    if "vectors" in attrs:
-        vectors = Vectors.read(attrs["vectors"])
-        in_strips = bool(parallel) and attrs["style"] not in ("rows", "scalar")
-        uses_mask = bool(inner) or any(x.name == "kernel.check" for x in ops.children(op))
-        vectors.verify(extents, in_strips=in_strips, only_stores=not uses_mask)
-        _require_in_scope(vectors.bounds, symbols, parallel)
-    if "tile" in attrs:
-        tile = Tile.read(attrs["tile"], extents)
-        tile.verify(parallel, inner)
+    if nest.has_vectors:
+        uses_mask = bool(nest.inner) or any(x.name == "kernel.check" for x in ops.children(op))
+        nest.vectors.verify(extents, in_strips=in_strips, only_stores=not uses_mask)
+        _require_in_scope(nest.vectors.bounds, symbols, nest.parallel)
+    if nest.has_tile:
+        tile = nest.tile
+        tile.verify(nest.parallel, nest.inner)
         names += [dim.name for dim in tile.grid]
     for name in names:
         require(name not in symbols, f"has an axis {name}, which is also the name of a size")
@@ -181,36 +168,36 @@ def _verify_nest(op: ir.Operation) -> None:
 def _verify_addressed(op: ir.Operation) -> None:
     """Loads, stores or yields the index `at`. Where `when` fails, no memory is touched."""
     require("at" in op.attributes, "needs the attribute 'at'")
-    ahead = prefetch_distance(op)
+    ahead = AddressedOp(op).prefetch
     require(not isinstance(ahead, int) or ahead >= 0, "cannot prefetch behind itself")
     _verify_scope(op)
 
 
 def _verify_reduce(op: ir.Operation) -> None:
     """Folds its operand over `axes`, by `kind`."""
-    attrs = attributes.get_all(op)
-    require(attrs["kind"] in fx.REDUCTIONS, f"needs a kind among {tuple(fx.REDUCTIONS)}")
-    require(attrs["axes"], "needs an axis")
+    reduction = ReduceOp(op)
+    require(reduction.kind in fx.REDUCTIONS, f"needs a kind among {tuple(fx.REDUCTIONS)}")
+    require(reduction.axes, "needs an axis")
     require(op.result.type == op.operands[0].type, "must keep its operand's type")
-    if (run := attrs.get(CARRY_EVERY)) is not None:
-        is_float32_sum = attrs["kind"] == "sum" and dtype_moved(op) is F32
-        require(is_float32_sum, "can carry only a sum of float32")
-        require(run > 0 and run.bit_count() == 1, "needs to carry after a power of two of terms")
-    _require_inner(op, (*attrs["axes"], *attrs.get("within", ())))
+    if (terms := reduction.cascade_every) is not None:
+        is_float32_sum = reduction.kind == "sum" and dtype_moved(op) is F32
+        require(is_float32_sum, "can cascade only a sum of float32")
+        is_power_of_two = terms > 0 and terms.bit_count() == 1
+        require(is_power_of_two, "needs to cascade after a power of two of terms")
+    _require_inner(op, (*reduction.axes, *reduction.within))
 
 
 def _require_inner(op: ir.Operation, axes: Iterable[str]) -> None:
-    nest = _nest_around(op)
-    inner = attributes.get(nest, "axes")[attributes.get(nest, "parallel") :]
+    inner = NestOp(_nest_around(op)).inner
     for axis in axes:
         require(axis in inner, f"names {axis!r:.80}, which is not an inner axis of its nest")
 
 
 def _verify_scan(op: ir.Operation) -> None:
     """Folds its operand so far along `axis`, which is the innermost loop of all that use it."""
-    require(attributes.get(op, "kind") in fx.SCANS, f"needs a kind among {fx.SCANS}")
+    require(ScanOp(op).kind in fx.SCANS, f"needs a kind among {fx.SCANS}")
     require(op.result.type == op.operands[0].type, "must keep its operand's type")
-    _require_inner(op, [attributes.get(op, "axis")])
+    _require_inner(op, [ScanOp(op).axis])
 
 
 def _verify_guard(op: ir.Operation) -> None:
@@ -220,7 +207,7 @@ def _verify_guard(op: ir.Operation) -> None:
 
 def _verify_check(op: ir.Operation) -> None:
     """Makes the call fail with `error` where its operand is false."""
-    require(attributes.get(op, "error") in fx.ERRORS, f"needs an error among {fx.ERRORS}")
+    require(CheckOp(op).error in fx.ERRORS, f"needs an error among {fx.ERRORS}")
 
 
 def _verify_when(op: ir.Operation) -> None:
@@ -231,19 +218,19 @@ def _verify_when(op: ir.Operation) -> None:
 
 def verify_function(function: ir.Operation) -> None:
     """Checks a function's own attributes, which MLIR's verifier does not show to a dialect."""
-    attrs, arguments = attributes.get_all(function), list(ops.body(function).arguments)
-    require(attrs[SCHEDULED] in PROCESSORS, f"needs a '{SCHEDULED}' among {PROCESSORS}")
-    roles = attrs.get(ROLES, ())
+    view = FunctionOp(function)
+    require(view.processor in PROCESSORS, f"needs a '{SCHEDULED}' among {PROCESSORS}")
+    roles = view.roles
+    arguments = view.arguments
     require(len(roles) == len(arguments), "needs a role for each argument")
     for argument, role in zip(arguments, roles, strict=True):
         require(role in ROLE_NAMES, f"needs roles among {ROLE_NAMES}")
         is_stored_to = any(user.name == "kernel.store" for user in ops.users(argument))
         require(not is_stored_to or role not in ("in", "value"), "stores to an input")
     pairs = itertools.product(range(roles.count("out")), range(len(roles)))
-    are_pairs = set(attrs.get(OVERWRITES, ())) <= set(pairs)
-    require(are_pairs, f"needs pairs of a result and an argument for '{OVERWRITES}'")
-    texts = [*itertools.chain(*attrs.get(REQUIRES, ())), *attrs.get(SUITS, ())]
-    _require_in_scope(map(expr.parse, texts), attrs[program.KERNEL]["symbols"])
+    are_pairs = set(view.overwrites) <= set(pairs)
+    require(are_pairs, "needs pairs of a result and an argument for 'kernel.overwrites'")
+    _require_in_scope([*itertools.chain(*view.requires), *view.tuned_for], view.symbols)
 
 
 _NO_TERMINATOR = (ir.NoTerminatorTrait,)
@@ -257,12 +244,3 @@ ops.define(Dialect, "reduce", 1, _verify_reduce)
 ops.define(Dialect, "scan", 1, _verify_scan)
 ops.define(Dialect, "guard", 1, _verify_guard, traits=(), result=False)
 ops.define(Dialect, "check", 1, _verify_check, traits=(), result=False)
-
-
-def create_nest(extents: dict[str, Size], parallel: int, style: str, phase: int) -> ir.Operation:
-    attrs = {"axes": list(extents), "extents": list(extents.values())}
-    op = ops.create("kernel.nest", attrs=attrs, regions=1)
-    for name, value in {"parallel": parallel, "style": style, "phase": phase}.items():
-        attributes.put(op, name, value)
-    op.regions[0].blocks.append()
-    return op

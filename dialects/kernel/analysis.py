@@ -1,11 +1,11 @@
-"""Reads a function in kernel form: its phases, and the axes and accesses of each nest."""
+"""The dataflow in a nest's body: what each op uses, and the axes along which its value varies."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import TypeVar
 
-from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.locks import cached_property
@@ -17,55 +17,55 @@ from fxmlir.dialects.kernel import (
     expressions,
     index_operands,
     offset,
+    reduced_axes,
     scalar_operands,
 )
-from fxmlir.dialects.kernel.tables import ROW_SIZE, Table
-from fxmlir.dialects.kernel.tiles import Tile
-from fxmlir.dialects.kernel.vectors import Vectors
+from fxmlir.dialects.kernel.tables import ROW_SIZE
+from fxmlir.dialects.kernel.views import NestOp, ReduceOp, ScanOp
 
 T = TypeVar("T")
 
 
-class Nest:
-    """A `kernel.nest`, with the axes along which each of its values varies."""
+class NestAnalysis(NestOp):
+    """A view of a nest, with an analysis of its body. Each fact is found when it is first needed.
 
-    def __init__(self, op: ir.Operation) -> None:
-        attrs = attributes.get_all(op)
-        self.op = op
-        self.extents: dict[str, Size] = dict(
-            zip(attrs["axes"], map(expr.parse, attrs["extents"]), strict=True)
-        )
-        self.parallel: tuple[str, ...] = attrs["axes"][: attrs["parallel"]]
-        self.inner: tuple[str, ...] = attrs["axes"][attrs["parallel"] :]
-        self.style: str = attrs["style"]
-        self.phase: int = attrs["phase"]
-        self.table = Table.read(attrs["table"]) if "table" in attrs else None
-        self.body = ops.children(op)
-        kinds = [(child, traits.of(child.name)) for child in self.body]
-        self.reductions = [child for child, row in kinds if row.reduces]
-        self.scans = [child for child, row in kinds if row.scans]
-        self.writes = [child for child, row in kinds if row.writes]  # stores and checks
-        definitions = {child.result: child for child in self.body if child.results}
-        self._sources = {c: [definitions[v] for v in scalar_operands(c)] for c in self.body}
+    As with any analysis, changing the body invalidates it. That includes setting an attribute of an
+    op in the body, since an op's hash follows its attributes. So a pass decides first, then writes.
+    """
+
+    @cached_property
+    def body(self) -> list[ir.Operation]:
+        return ops.children(self.op)
+
+    @cached_property
+    def reductions(self) -> list[ir.Operation]:
+        return self.named("kernel.reduce")
+
+    @cached_property
+    def scans(self) -> list[ir.Operation]:
+        return self.named("kernel.scan")
+
+    @cached_property
+    def writes(self) -> list[ir.Operation]:
+        """Its stores, checks and guards."""
+        return [op for op, name in self._names if traits.of(name).writes]
+
+    @cached_property
+    def _names(self) -> list[tuple[ir.Operation, str]]:
+        return [(op, op.name) for op in self.body]
+
+    @cached_property
+    def _sources(self) -> dict[ir.Operation, list[ir.Operation]]:
+        definitions = {op.result: op for op in self.body if op.results}
+        return {op: [definitions[value] for value in scalar_operands(op)] for op in self.body}
 
     @cached_property
     def accesses(self) -> list[ir.Operation]:
         return self.named("kernel.load", "kernel.store")
 
-    @property
-    def across(self) -> str | None:
-        """The parallel axis that a CPU's lanes run along, if they run along one."""
-        has_lanes = self.parallel and self.style not in ("rows", "scalar")
-        return self.parallel[-1] if has_lanes else None
-
     def lane_stride(self, access: ir.Operation) -> Size | None:
         """How far apart the elements lie that neighbouring lanes of a CPU load or store."""
         return expr.stride_of(offset(access), self.lane_axis)
-
-    @property
-    def lane_axis(self) -> str:
-        """The axis that a CPU's innermost loop runs along; empty if it has no axes."""
-        return self.across or next(reversed(self.extents), "")
 
     @cached_property
     def updated(self) -> set[ir.Value]:
@@ -77,15 +77,10 @@ class Nest:
     def is_sequential(self) -> bool:
         return bool(self.updated and self.inner)
 
-    def for_each_row(self, e: Size) -> list[Size]:
-        """An expression of its sizes, in each row of its table."""
-        sizes = self.table.sizes if self.table else [0]
-        return [expr.substitute(e, {ROW_SIZE: size}) for size in sizes]
-
     def scans_in(self, axis: str, tasks: Sequence[ir.Operation]) -> list[ir.Operation]:
         """Those that a loop with these tasks computes."""
         needed = set(self.cone(tasks, stop="kernel.reduce")) if self.scans else ()
-        return [op for op in self.scans if op in needed and attributes.get(op, "axis") == axis]
+        return [op for op in self.scans if op in needed and ScanOp(op).axis == axis]
 
     def strip_length(self, strip: int) -> int:
         """The most points of the axis `across` that a strip can have."""
@@ -98,17 +93,9 @@ class Nest:
         return self.sizes.nonnegative(strip - self.extents[self.across])
 
     @cached_property
-    def vectors(self) -> Vectors:
-        return Vectors.read(attributes.decode(self.op.attributes["vectors"]))
-
-    @cached_property
-    def tile(self) -> Tile:
-        return Tile.read(attributes.decode(self.op.attributes["tile"]), self.extents)
-
-    @cached_property
     def sizes(self) -> Ranges:
         """What is known of the symbolic sizes."""
-        found = program.ranges_of(attributes.get(self.op.parent, program.KERNEL)["symbols"])
+        found = program.ranges_of(self.function.symbols)
         if self.table is not None:
             found.bounds[ROW_SIZE] = self.table.bounds(found)
         return found
@@ -121,18 +108,20 @@ class Nest:
     def axes(self) -> dict[ir.Operation, frozenset[str]]:
         """For each op, the axes that its result varies along."""
         found: dict[ir.Operation, frozenset[str]] = {}
-        for op in self.body:
-            axes = expr.symbols_of(expressions(op)).intersection(self.extents)
-            axes = axes.union(*(found[source] for source in self.sources(op)))
-            if op.name == "kernel.reduce":
-                axes = axes.difference(attributes.get(op, "axes")).union(self.parallel)
-                axes = axes.union(attributes.get(op, "within", ()))
-            elif op.name == "kernel.scan":
-                axes = axes.union(self.parallel, [attributes.get(op, "axis")])
-            elif op.name == "kernel.guard":
+        every = frozenset(self.axis_names)
+        for op, name in self._names:
+            axes = frozenset[str]().union(*(found[source] for source in self.sources(op)))
+            if name == "kernel.reduce":
+                reduction = ReduceOp(op)
+                axes = axes.difference(reduction.axes).union(self.parallel, reduction.within)
+            elif name == "kernel.scan":
+                axes = axes.union(self.parallel, [ScanOp(op).axis])
+            elif name == "kernel.guard":
                 axes = axes.union(self.inner)
             elif self.updated and op in self.accesses and op.operands[0] in self.updated:
-                axes = frozenset(self.extents)
+                axes = every
+            elif name.startswith("kernel."):
+                axes |= every & expr.symbols_of(expressions(op))
             found[op] = axes
         return found
 
@@ -190,24 +179,17 @@ class Nest:
         return list(dict.fromkeys(found))
 
     def named(self, *names: str) -> list[ir.Operation]:
-        return [op for op in self.body if op.name in names]
+        return [op for op, name in self._names if name in names]
 
     def domain(self, op: ir.Operation) -> tuple[str, ...]:
         """The inner axes that a store, a check or a reduction runs over, outermost first."""
-        axes = self.axes[op].union(attributes.get(op, "axes", ()))
+        axes = self.axes[op].union(reduced_axes(op))
         return tuple(axis for axis in self.inner if axis in axes)
-
-    def volume(self, axes: Iterable[str]) -> Size:
-        return expr.product(self.extents[axis] for axis in axes)
 
     def reach(self, op: ir.Operation) -> Size:
         """How many times an op runs, counting a last chunk as a whole one."""
         extents = (self.extents[axis] for axis in (*self.parallel, *self.domain(op)))
         return expr.product(self.sizes.upper(e) or e if self.is_chunked(e) else e for e in extents)
-
-    def is_chunked(self, extent: Size) -> bool:
-        """Whether an extent depends on a parallel axis, as the length of a chunk does."""
-        return not expr.symbols(extent).isdisjoint(self.parallel)
 
     def cone(self, roots: Sequence[ir.Operation], stop: str = "") -> Iterator[ir.Operation]:
         """The ops that `roots` depend on, looking no further than those named `stop`."""
@@ -229,11 +211,11 @@ class Nest:
         return {load.operands[0] for load in self.named("kernel.load")}
 
 
-def nests(function: ir.Operation) -> list[Nest]:
-    return [Nest(op) for op in ops.children(function) if op.name == "kernel.nest"]
+def nests(function: ir.Operation) -> list[NestAnalysis]:
+    return [NestAnalysis(op) for op in ops.children(function) if op.name == "kernel.nest"]
 
 
-def phases(function: ir.Operation) -> list[list[Nest]]:
+def phases(function: ir.Operation) -> list[list[NestAnalysis]]:
     found = nests(function)
     numbers = sorted({nest.phase for nest in found})
     return [[nest for nest in found if nest.phase == number] for number in numbers]

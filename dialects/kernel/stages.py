@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import traits
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
+from fxmlir.dialects.kernel.views import Style
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +47,12 @@ def loops_in(stages: Sequence[Stage]) -> list[Loop]:
     return [loop for stage in stages for loop in stage.loops]
 
 
-def vector_stages(nest: Nest, stages: Sequence[Stage]) -> dict[Stage, str]:
+def vector_stages(nest: NestAnalysis, stages: Sequence[Stage]) -> dict[Stage, str]:
     """The stages whose tasks a CPU runs in a vector loop, in order, and the axis of each loop."""
     found: dict[Stage, str] = {}
     for stage in stages:
         for loop in stage.loops:
-            if nest.style == "rows" and loop.is_innermost:
+            if nest.style is Style.ROWS and loop.is_innermost:
                 found |= dict.fromkeys(loop.stages, loop.axis)
             else:
                 found |= vector_stages(nest, loop.stages)
@@ -60,13 +61,13 @@ def vector_stages(nest: Nest, stages: Sequence[Stage]) -> dict[Stage, str]:
     return found
 
 
-def of(nest: Nest) -> list[Stage]:
+def of(nest: NestAnalysis) -> list[Stage]:
     """What to do for one point of the parallel axes."""
     return _stages(nest, nest.writes, depth=0)
 
 
 def _with_scans_innermost(
-    nest: Nest, axis: str, tasks: list[ir.Operation]
+    nest: NestAnalysis, axis: str, tasks: list[ir.Operation]
 ) -> list[list[ir.Operation]]:
     """The tasks of each loop along an axis. One that scans it has no other loop inside."""
     deeper = [task for task in tasks if nest.domain(task)[-1] != axis] if nest.scans else []
@@ -76,9 +77,11 @@ def _with_scans_innermost(
     return sorted([rest, deeper], key=lambda group: any(map(nest.is_in_place, group)))
 
 
-def _stages(nest: Nest, tasks: list[ir.Operation], depth: int) -> list[Stage]:
+def _stages(nest: NestAnalysis, tasks: list[ir.Operation], depth: int) -> list[Stage]:
+    inner = frozenset(nest.inner)
+
     def level(op: ir.Operation) -> int:
-        return len(nest.axes[op].intersection(nest.inner))
+        return len(nest.axes[op] & inner)
 
     # For each op, the reductions that finish at this depth, and that it needs here or deeper.
     needs: dict[ir.Operation, set[ir.Operation]] = {}

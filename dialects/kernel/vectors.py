@@ -8,22 +8,29 @@ For `cat([-x[:, 64:], x[:, :64]], 1)` on rows of 164 elements, it might be
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.declared import one_of
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 
-# What becomes of the elements that do not fill a last vector. There are `none`; or the last vector
-# is moved back so that it is `overlapped` with the one before; or its surplus lanes are `masked`.
-TAILS = ("none", "overlapped", "masked")
 MOST_INTERLEAVED = 4  # elements: up to this stride, a vector is moved whole and then shuffled
 TRANSPOSED = 8  # so many loads of neighbouring elements, with lanes far apart, are taken together
 CACHE_LINE = 64  # bytes
 # The bytes of last-level cache that a kernel can count on: in all, or else for each of its threads.
 CACHE, CACHE_PER_THREAD = 32 << 20, 4 << 20
+
+
+class Tail(enum.StrEnum):
+    """What becomes of the elements that do not fill a last vector."""
+
+    NONE = "none"  # there are none
+    OVERLAPPED = "overlapped"  # the last vector is moved back, and overlaps the one before
+    MASKED = "masked"  # its surplus lanes are masked off
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Piece:
 
     start: Size
     stop: Size
-    tail: str
+    tail: Tail
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,8 @@ class Vectors:
     @classmethod
     def read(cls, attribute: Mapping[str, Any]) -> Vectors:
         def piece(entry: Mapping[str, Any]) -> Piece:
-            return Piece(expr.parse(entry["start"]), expr.parse(entry["stop"]), entry["tail"])
+            tail = one_of(Tail, "tails")(entry["tail"])
+            return Piece(expr.parse(entry["start"]), expr.parse(entry["stop"]), tail)
 
         loops = (VectorLoop(x["axis"], tuple(map(piece, x["pieces"]))) for x in attribute["loops"])
         strip, paired = attribute.get("strip", 0), attribute.get("paired", False)
@@ -78,7 +86,6 @@ class Vectors:
             starts, stops = [p.start for p in loop.pieces], [p.stop for p in loop.pieces]
             covers = [0, *stops] == [*starts, extents[loop.axis]]
             require(covers, f"needs pieces that cover {loop.axis} once, in order")
-            require(all(p.tail in TAILS for p in loop.pieces), f"needs tails among {TAILS}")
-            is_masked = any(piece.tail == "masked" for piece in loop.pieces)
+            is_masked = any(piece.tail is Tail.MASKED for piece in loop.pieces)
             is_fine = only_stores or not (self.paired and is_masked)
             require(is_fine, "cannot pair the lanes of a masked tail, unless it only stores")

@@ -12,12 +12,13 @@ import torch
 
 from fxmlir import torch_internals
 from fxmlir.dialects import kernel
-from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core import types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx import names, program
+from fxmlir.dialects.kernel.views import FunctionOp
 
 # Takes the buffers' addresses, packed as 64-bit words.
 # Returns 0, or 1 plus the position of an error in `fx.ERRORS`.
@@ -47,7 +48,7 @@ class Interface:
     requires: tuple[tuple[Size, ...], ...]
     launches: int  # one for each phase
     suited: tuple[Size, ...]  # see `suits`
-    overwrites: tuple[tuple[int, int], ...]  # see `kernel.OVERWRITES`
+    overwrites: tuple[tuple[int, int], ...]  # see `FunctionOp`
 
     @classmethod
     def read(cls, function: ir.Operation) -> Interface:
@@ -55,16 +56,15 @@ class Interface:
         names.check_kernel_name(program.name_of(function))
         names.check_symbols(names.symbols_of(function))
         kernel.verify_function(function)
-        requires = attributes.get(function, kernel.REQUIRES)
-        nests = (op for op in ops.children(function) if op.name == "kernel.nest")
+        view = FunctionOp(function)
         return cls(
-            tuple(map(types.tensor_of, ops.body(function).arguments)),
-            attributes.get(function, kernel.ROLES),
-            attributes.get(function, program.KERNEL)["symbols"],
-            tuple(tuple(map(expr.parse, options)) for options in requires),
-            len({attributes.get(nest, "phase") for nest in nests}),
-            tuple(map(expr.parse, attributes.get(function, kernel.SUITS, ()))),
-            attributes.get(function, kernel.OVERWRITES, ()),
+            tuple(map(types.tensor_of, view.arguments)),
+            view.roles,
+            view.symbols,
+            view.requires,
+            len({step.phase for step in view.steps}),
+            view.tuned_for,
+            view.overwrites,
         )
 
     def suits(self, sizes: Mapping[str, int]) -> bool:

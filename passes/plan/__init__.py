@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxmlir.dialects import kernel, plan
+from fxmlir.dialects import plan
 from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.attributes import OperandRef
 from fxmlir.dialects.core.bindings import ir
@@ -22,6 +22,7 @@ from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.types import SymInt
 from fxmlir.dialects.fx import native, program, views
 from fxmlir.dialects.fx.solving import Bindings
+from fxmlir.dialects.kernel.views import FunctionOp
 from fxmlir.passes.plan import forms, libraries
 from fxmlir.passes.plan.forms import Form
 
@@ -245,7 +246,7 @@ class _Planner:
             problem = f"'{call.name}' op calls '{name}', which is not a kernel"
             raise CompileError(problem, where=ops.source_line(call.location))
         scheduled = self.kernels.get(f"{name}_cpu")
-        overwrites = scheduled and attributes.get(scheduled, kernel.OVERWRITES)
+        overwrites = scheduled and FunctionOp(scheduled).overwrites
         attrs = {plan.CALLEE: name, native.WRITES: self.written[name], plan.OVERWRITES: overwrites}
         tensors = [result for result in call.results if types.type_of(result) is not None]
         given = {key: value for key, value in attrs.items() if value}

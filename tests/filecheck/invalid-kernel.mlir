@@ -237,20 +237,20 @@ func.func @reduce_parallel_axis(%s: f32) {
 
 // -----
 
-func.func @carry_kind(%s: f32) {
+func.func @cascade_kind(%s: f32) {
   "kernel.nest"() ({
-    // expected-error @+1 {{can carry only a sum of float32}}
-    %y = "kernel.reduce"(%s) {axes = ["r0"], kind = "max", carry_every = 32} : (f32) -> f32
+    // expected-error @+1 {{can cascade only a sum of float32}}
+    %y = "kernel.reduce"(%s) {axes = ["r0"], kind = "max", cascade_every = 32} : (f32) -> f32
   }) {axes = ["i0", "r0"], extents = [4, 8], parallel = 1, phase = 0, style = "rows"} : () -> ()
   return
 }
 
 // -----
 
-func.func @carry_run(%s: f32) {
+func.func @cascade_run(%s: f32) {
   "kernel.nest"() ({
-    // expected-error @+1 {{needs to carry after a power of two of terms}}
-    %y = "kernel.reduce"(%s) {axes = ["r0"], kind = "sum", carry_every = 3} : (f32) -> f32
+    // expected-error @+1 {{needs to cascade after a power of two of terms}}
+    %y = "kernel.reduce"(%s) {axes = ["r0"], kind = "sum", cascade_every = 3} : (f32) -> f32
   }) {axes = ["i0", "r0"], extents = [4, 8], parallel = 1, phase = 0, style = "rows"} : () -> ()
   return
 }
@@ -400,6 +400,6 @@ func.func @required_symbol(%x: tensor<4x8xf32>, %s: f32) attributes {fx.kernel =
 // -----
 
 // expected-error @+1 {{names 'n', which is no axis, size or operand in scope}}
-func.func @suited_symbol(%x: tensor<4x8xf32>, %s: f32) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.target = "cpu", kernel.roles = ["in", "value"], kernel.suits = ["3 - n"]} {
+func.func @suited_symbol(%x: tensor<4x8xf32>, %s: f32) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.target = "cpu", kernel.roles = ["in", "value"], kernel.tuned_for = ["3 - n"]} {
   return
 }

@@ -70,8 +70,8 @@ func.func @a_tail_that_only_stores_is_paired(%x: tensor<500xbf16>) -> tensor<500
 // The loops take the maximum, sum and store. Only the last may take an element twice.
 // CHECK-LABEL: @a_softmax_keeps_its_exponentials
 // CHECK: "kernel.load"({{.*}}) {at = "4100*i0 + r0", prefetch = 1024 : i64}
-// CHECK: math.exp %{{.*}} {kernel.kept_by = 1 : i64}
-// CHECK: "kernel.reduce"({{.*}}) {axes = ["r0"], carry_every = 32 : i64, kind = "sum"}
+// CHECK: math.exp %{{.*}} {kernel.cached_by = 1 : i64}
+// CHECK: "kernel.reduce"({{.*}}) {axes = ["r0"], cascade_every = 32 : i64, kind = "sum"}
 // CHECK: style = "rows", vectors = {lanes = {r0 = 64 : i64}
 // CHECK-SAME: tail = "masked"
 // CHECK-SAME: tail = "masked"
@@ -84,7 +84,7 @@ func.func @a_softmax_keeps_its_exponentials(%x: tensor<64x4100xf32>) -> tensor<6
 // -----
 
 // CHECK-LABEL: @a_row_too_long_for_the_cache_is_not_kept
-// CHECK-NOT: kept_by
+// CHECK-NOT: cached_by
 // CHECK: style = "rows"
 func.func @a_row_too_long_for_the_cache_is_not_kept(%x: tensor<4x20000xf32>) -> tensor<4x20000xf32> {
   %p = "aten.softmax.int"(%x) {dim = 1} : (tensor<4x20000xf32>) -> tensor<4x20000xf32>
@@ -108,7 +108,7 @@ func.func @columns_have_a_strip_of_accumulators(%x: tensor<20x100xf32>) -> tenso
 !transposed = tensor<?x64xf32, {sizes = ["n"], strides = [1, "n"]}>
 
 // CHECK-LABEL: @a_long_example_is_tiled
-// CHECK-NOT: kernel.suits
+// CHECK-NOT: kernel.tuned_for
 // CHECK: style = "tiled"
 // CHECK-SAME: strip = 64 : i64
 module attributes {fx.symbols = {n = {min = 0, example = 100}}} {
@@ -124,7 +124,7 @@ module attributes {fx.symbols = {n = {min = 0, example = 100}}} {
 !transposed = tensor<?x64xf32, {sizes = ["n"], strides = [1, "n"]}>
 
 // CHECK-LABEL: @a_short_example_is_not
-// CHECK: kernel.suits = ["-s0 + 15"]
+// CHECK: kernel.tuned_for = ["-s0 + 15"]
 // CHECK: style = "flat"
 module attributes {fx.symbols = {n = {min = 0, example = 5}}} {
   func.func @a_short_example_is_not(%x: !t, %y: !transposed) -> !t {
@@ -139,7 +139,7 @@ module attributes {fx.symbols = {n = {min = 0, example = 5}}} {
 
 // A row of 3 would be a column, whose sum is in another order.
 // CHECK-LABEL: @an_example_does_not_choose_the_order_of_a_sum
-// CHECK-NOT: kernel.suits
+// CHECK-NOT: kernel.tuned_for
 // CHECK: style = "rows"
 module attributes {fx.symbols = {n = {min = 0, example = 3}}} {
   func.func @an_example_does_not_choose_the_order_of_a_sum(%x: !t) -> tensor<400xf32> {
@@ -154,7 +154,7 @@ module attributes {fx.symbols = {n = {min = 0, example = 3}}} {
 !transposed = tensor<?x64xf32, {sizes = ["n"], strides = [1, "n"]}>
 
 // CHECK-LABEL: @nor_what_contracts_under_fast_numerics
-// CHECK-NOT: kernel.suits
+// CHECK-NOT: kernel.tuned_for
 // CHECK: style = "tiled"
 module attributes {fx.numerics = "fast", fx.symbols = {n = {min = 0, example = 5}}} {
   func.func @nor_what_contracts_under_fast_numerics(%x: !t, %y: !transposed) -> !t {
@@ -175,7 +175,7 @@ func.func @a_large_result_goes_past_the_caches(%x: tensor<8388608xf32>) -> tenso
 // -----
 
 // CHECK-LABEL: @a_softmax_across_columns_narrows_its_strip
-// CHECK: math.exp %{{.*}} {kernel.kept_by = 1 : i64}
+// CHECK: math.exp %{{.*}} {kernel.cached_by = 1 : i64}
 // CHECK: arith.divf %{{.*}} {kernel.hoisted = true}
 // CHECK: strip = 128 : i64
 func.func @a_softmax_across_columns_narrows_its_strip(%x: tensor<100x900xf32>) -> tensor<100x900xf32> {

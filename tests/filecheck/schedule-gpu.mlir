@@ -54,7 +54,7 @@ func.func @short_rows_share_a_program(%x: tensor<2x64xf32>) -> tensor<2x64xf32> 
 !t = tensor<4x?xf32, {sizes = ["n"]}>
 
 // CHECK-LABEL: @a_row_of_unknown_length_is_looped_over
-// CHECK: "kernel.reduce"({{.*}}) {axes = ["r0"], carry_every = 32 : i64, kind = "sum"}
+// CHECK: "kernel.reduce"({{.*}}) {axes = ["r0"], cascade_every = 32 : i64, kind = "sum"}
 // CHECK: inner = [{axes = ["r0"], block = 1024 : i64, looped = true, name = "r0"}]
 module attributes {fx.symbols = {n = {min = 0, example = 3}}} {
   func.func @a_row_of_unknown_length_is_looped_over(%x: !t) -> !t {

@@ -94,7 +94,8 @@ def dumps(tmp_path_factory):
 
 def test_each_dump_is_its_pass_run_on_the_one_before(dumps, run):
     names = [path.stem[3:] for path in dumps]
-    passes = "effects decompose canonicalize cse fuse schedule plan plan-memory"
+    steps = "lower-to-loops merge-axes stream-tensors choose-vectors"  # those that change something
+    passes = f"effects decompose canonicalize cse fuse {steps} schedule plan plan-memory"
     assert names == ["import", *passes.split()]
     for before, after, name in zip(dumps, dumps[1:], names[1:], strict=False):
         assert run(before, f"--{name}", "--mlir-print-debuginfo") == after.read_text(), name

@@ -23,7 +23,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.target import CUDA
 from fxmlir.dialects.fx import calls
 from fxmlir.dialects.kernel import analysis
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.tiles import WARP
 from fxmlir.runtime.kernel import kernels
 from fxmlir.tools.bench import cliffs
@@ -67,7 +67,7 @@ def _load_bytes(instruction: str) -> int:
     return next((_LOAD_BYTES[suffix] for suffix in suffixes if suffix in _LOAD_BYTES), 4)
 
 
-def _first_tile(nest: Nest, sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
+def _first_tile(nest: NestAnalysis, sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
     known = {**dict.fromkeys(nest.extents, 0), **sizes}
     extents = {axis: expr.evaluate(n, known) for axis, n in nest.extents.items()}
     choices = []
@@ -78,7 +78,7 @@ def _first_tile(nest: Nest, sizes: Mapping[str, int]) -> Iterator[dict[str, int]
         yield {**sizes, **dict(zip(nest.extents, itertools.chain(*point), strict=True))}
 
 
-def _sectors(nest: Nest, sizes: Mapping[str, int]) -> float:
+def _sectors(nest: NestAnalysis, sizes: Mapping[str, int]) -> float:
     """The bytes in the sectors that a tile touches, over those that it wants, at worst."""
 
     def waste(op: ir.Operation) -> float:
@@ -93,7 +93,7 @@ def _sectors(nest: Nest, sizes: Mapping[str, int]) -> float:
     return max([1.0, *(waste(op) for op in direct if nest.axes[op] >= nest.extents.keys())])
 
 
-def _trips(nest: Nest, sizes: Mapping[str, int]) -> int:
+def _trips(nest: NestAnalysis, sizes: Mapping[str, int]) -> int:
     known = {**dict.fromkeys(nest.extents, 0), **sizes}
     looped = (dim for dim in nest.tile.inner if dim.looped)
     counts = (nest.for_each_row(expr.ceildiv(dim.extent, dim.block))[0] for dim in looped)

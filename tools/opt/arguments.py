@@ -51,8 +51,8 @@ def _arch(text: str) -> str:
 def pass_list() -> str:
     lines = []
     for name, entry in manager.PASSES.items():
-        lines.append(f"  --{name:20}{entry.summary}")
-        lines += [f"{'':24}  {k}={'|'.join(manager.OPTIONS[k]) or 'OP,...'}" for k in entry.options]
+        lines.append(f"  --{name:22}{entry.summary}")
+        lines += [f"{'':26}  {k}={'|'.join(manager.OPTIONS[k]) or 'OP,...'}" for k in entry.options]
     usage = "Options follow a flag: --fuse='numerics=fast target=cuda'. Any other flag, such as\n"
     return "\n".join([*lines, "", f"{usage}--symbol-dce, names one of MLIR's upstream passes."])
 

@@ -100,7 +100,7 @@ def _run_passes(
         print(header, printed(module, args), sep="\n", file=sys.stderr)
 
     times = []
-    for name in names:
+    for name in (step for text in names for step in manager.steps_of(text)):
         if args.mlir_print_ir_before_all:
             show("Before", name)
         before = printed(module, args) if args.mlir_print_ir_after_change else None

@@ -4,7 +4,7 @@ A kernel is one function of an array of 64-bit words: the address of each buffer
 symbol and, if it can be large enough to use threads, their number.
 
 `emitter` walks a nest's stages. It leaves loops to `loops`, indices to `position`, loads and stores
-to `memory` and `kept`, reductions to `reductions`, and arithmetic to `instructions`.
+to `memory` and `cached`, reductions to `reductions`, and arithmetic to `instructions`.
 """
 
 import contextlib
@@ -27,7 +27,6 @@ from fxmlir.backends.llvm.instructions import Instructions
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, lanes_type
 from fxmlir.backends.llvm.memory import Buffers
 from fxmlir.backends.llvm.position import Position
-from fxmlir.dialects import kernel
 from fxmlir.dialects.core import attributes, bindings, expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.context import ir_context
@@ -35,7 +34,8 @@ from fxmlir.dialects.core.dtypes import I32, I64
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.fx import program, traits
 from fxmlir.dialects.kernel import analysis
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
+from fxmlir.dialects.kernel.views import FunctionOp
 
 _WORTH_THREADS = 1 << 19  # scalar ops, which take about as long as waking the pool does
 _NO_OPENMP = (
@@ -52,26 +52,26 @@ def _shared_function(name: str) -> ir.Operation:
     return function
 
 
-def _read_only(source: ir.Operation, nest: Nest) -> set[ir.Value]:
+def _read_only(source: ir.Operation, nest: NestAnalysis) -> set[ir.Value]:
     """The nest's buffers that are inputs, in every row of its table."""
-    roles, arguments = attributes.get(source, kernel.ROLES), ops.body(source).arguments
+    roles, arguments = FunctionOp(source).roles, ops.body(source).arguments
     own = {op.operands[0].arg_number for op in nest.accesses}
     columns = zip(*nest.table.buffers, strict=True) if nest.table else ([at] for at in own)
     return {arguments[x[0]] for x in columns if all(roles[at] == "in" for at in x)}
 
 
-def _nest(name: str, source: ir.Operation, nest: Nest, externals: Externals) -> None:
+def _nest(name: str, source: ir.Operation, nest: NestAnalysis, externals: Externals) -> None:
     function = _shared_function(name)
     block, status, thread, threads = ops.body(function).arguments
-    facts, arguments = attributes.get(source, program.KERNEL), list(ops.body(source).arguments)
+    arguments = nest.function.arguments
     with ir.InsertionPoint(ops.body(function)):
         slots = (control.element(block, I64, i) for i in itertools.count(len(arguments)))
-        sizes = {symbol: control.load(next(slots), I64) for symbol in facts["symbols"]}
+        sizes = {symbol: control.load(next(slots), I64) for symbol in nest.function.symbols}
         outside, team = (
             Position(sizes, nest.ranges),
             (Lanes(thread, I64, 0), Lanes(threads, I64, 0)),
         )
-        instructions = Instructions(nest.body, externals, fast=facts["numerics"] == "fast")
+        instructions = Instructions(nest.body, externals, fast=nest.function.has_fast_numerics)
         with (
             workspace.provided(function, status, externals) as arrays,
             tables.over_rows(nest, function, outside, *team) as row,
@@ -84,7 +84,9 @@ def _nest(name: str, source: ir.Operation, nest: Nest, externals: Externals) -> 
     ops.finish_function(function, [])
 
 
-def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Externals) -> None:
+def _phase(
+    name: str, source: ir.Operation, nests: Sequence[NestAnalysis], externals: Externals
+) -> None:
     """Each nest is a function of its own, so that the rows they keep on the stack do not add up."""
     if len(nests) == 1:
         _nest(name, source, nests[0], externals)
@@ -223,7 +225,7 @@ class CpuProgram:
             return found | {"ll": bindings.llvm_ir(vectors)}
 
 
-def _work(nest: Nest) -> expr.Size:
+def _work(nest: NestAnalysis) -> expr.Size:
     """Roughly how many scalar ops a nest performs."""
     costs = {op: traits.of(op.name).cost for op in nest.body}
     costs |= dict.fromkeys(nest.named("arith.truncf"), 4)

@@ -38,7 +38,7 @@ class Accumulator:
         """Follows the last term, and leaves the totals at `address`."""
 
 
-class CarryingSum(Accumulator):
+class CascadingSum(Accumulator):
     """A float32 sum that is emptied into a float64 one after each `run` of terms."""
 
     def __init__(
@@ -46,7 +46,8 @@ class CarryingSum(Accumulator):
     ) -> None:
         super().__init__(workspace, identity, room, used)
         self.run = run
-        self.zero, self.carried = identity, self._filled(constant(0, F64, self.width))
+        self.zero = identity
+        self.wide_total = self._filled(constant(0, F64, self.width))
         self.steps = control.allocate(workspace.function, I64, 1)
         control.store(self.steps, constant(0, I64))
 
@@ -59,7 +60,7 @@ class CarryingSum(Accumulator):
             else control.loop(constant(0, I64), self.used, self.width)
         ) as at:
             narrow = control.element(self.address, F32, at)
-            wide = control.element(self.carried, F64, at)
+            wide = control.element(self.wide_total, F64, at)
             run = control.load(narrow, F32, self.width).convert("extf", F64)
             yield narrow, wide, control.load(wide, F64, self.width) + run
 
@@ -72,6 +73,6 @@ class CarryingSum(Accumulator):
             control.store(narrow, self.zero)
 
     def finish(self) -> None:
-        has_carried = control.load(self.steps, I64) >= self.run
-        with control.only_if(has_carried), self._each_vector() as (narrow, _, total):
+        has_cascaded = control.load(self.steps, I64) >= self.run
+        with control.only_if(has_cascaded), self._each_vector() as (narrow, _, total):
             control.store(narrow, total.convert("truncf", F32))

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Sequence
 
 from fxmlir.backends.llvm import control, loops
+from fxmlir.backends.llvm.cached import CachedValue
 from fxmlir.backends.llvm.instructions import Instructions
-from fxmlir.backends.llvm.kept import Kept
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant
 from fxmlir.backends.llvm.memory import Buffers
 from fxmlir.backends.llvm.position import Position
@@ -16,20 +16,21 @@ from fxmlir.backends.llvm.reductions import Reductions
 from fxmlir.backends.llvm.scans import Scans
 from fxmlir.backends.llvm.workspace import Workspace
 from fxmlir.dialects import fx, kernel
-from fxmlir.dialects.core import attributes, expr, types
+from fxmlir.dialects.core import expr, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, I64
 from fxmlir.dialects.core.errors import Unsupported
 from fxmlir.dialects.fx import traits
 from fxmlir.dialects.kernel import stages
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.stages import Loop, Stage
+from fxmlir.dialects.kernel.views import CheckOp, ScalarOp, Style
 
 
 class NestEmitter:
     def __init__(
         self,
-        nest: Nest,
+        nest: NestAnalysis,
         workspace: Workspace,
         buffers: Buffers,
         status: ir.Value,
@@ -44,13 +45,13 @@ class NestEmitter:
         self.scans = Scans(self.reductions, instructions)
         self.finished: set[ir.Operation] = set()  # reductions whose results lie in a strip
         row_loops = stages.loops_in(self.outermost)
-        self.kept_by = {
-            op: row_loops[attributes.get(op, kernel.KEPT_BY)]
+        self.cached_by = {
+            op: row_loops[number]
             for op in nest.body
-            if kernel.KEPT_BY in op.attributes
+            if (number := ScalarOp(op).cached_by) is not None
         }
-        self.kept_rows: dict[ir.Operation, Kept] = {}
-        self.hoisted: dict[ir.Operation, Kept] = {}  # those that are computed by now
+        self.cached_rows: dict[ir.Operation, CachedValue] = {}
+        self.hoisted: dict[ir.Operation, CachedValue] = {}  # those that are computed by now
         self.hoisted_for = control.allocate(workspace.function, I64, 1)  # a position, or -1
         self.row_loop: Loop | None = None  # the outermost loop that is being emitted
 
@@ -105,7 +106,7 @@ class NestEmitter:
         self.hoist(tasks := list(stages.tasks_in(loop.stages)), here)
         for op in self.nest.scans_in(loop.axis, tasks) if loop.is_innermost else ():
             self.scans.start(op, here)
-        if self.nest.style == "rows" and loop.is_innermost:
+        if self.nest.style is Style.ROWS and loop.is_innermost:
             (stage,) = loop.stages
             body = functools.partial(self.run, loop.stages)
             loops.in_vectors(self.nest, self.vectors, self.vector_loops[stage], here, body)
@@ -117,14 +118,14 @@ class NestEmitter:
 
     def perform_all(self, tasks: Sequence[ir.Operation], here: Position) -> None:
         nest, domain = self.nest, self.nest.domain(tasks[0])
-        kept = [op for op in self.kept_by if nest.domain(op) == domain]
-        for op in kept:
-            if op in self.kept_rows and self.kept_by[op] is not self.row_loop:
-                here.values[op] = self.kept_rows[op].load(here)
+        cached = [op for op in self.cached_by if nest.domain(op) == domain]
+        for op in cached:
+            if op in self.cached_rows and self.cached_by[op] is not self.row_loop:
+                here.values[op] = self.cached_rows[op].load(here)
         needed = self.recall(tasks, here)
         here.values.update(self.buffers.load_transposed(here))
-        for op in (op for op in kept if op in needed and self.kept_by[op] is self.row_loop):
-            self.keep(op, here)
+        for op in (op for op in cached if op in needed and self.cached_by[op] is self.row_loop):
+            self.cache(op, here)
         # Every load comes before a store that may overwrite it.
         operands = {task: [self.value(x, here) for x in nest.sources(task)] for task in tasks}
         for group in self.buffers.interleaved([x for x in tasks if x.name == "kernel.store"], here):
@@ -142,10 +143,10 @@ class NestEmitter:
             here.values[op] = self.hoisted[op].load(here)
         return needed
 
-    def keep(self, op: ir.Operation, here: Position) -> None:
-        if op not in self.kept_rows:
-            self.kept_rows[op] = Kept(self.nest, op, self.workspace)
-        self.kept_rows[op].store(here, self.value(op, here))
+    def cache(self, op: ir.Operation, here: Position) -> None:
+        if op not in self.cached_rows:
+            self.cached_rows[op] = CachedValue(self.nest, op, self.workspace)
+        self.cached_rows[op].store(here, self.value(op, here))
 
     def perform(self, task: ir.Operation, here: Position, x: Lanes, *indices: Lanes) -> None:
         match task.name:
@@ -158,7 +159,7 @@ class NestEmitter:
             case "kernel.check":
                 failed = apply("xor", x, 1)
                 with control.only_if((failed if here.mask is None else failed & here.mask).any()):
-                    code = 1 + fx.ERRORS.index(attributes.get(task, "error"))
+                    code = 1 + fx.ERRORS.index(CheckOp(task).error)
                     control.store(self.status, constant(code, I64))
             case name:
                 raise Unsupported(f"the CPU back end has no code for '{name}'")
@@ -176,8 +177,8 @@ class NestEmitter:
     def hoist_strips(self, tasks: Sequence[ir.Operation], here: Position) -> None:
         """Computes their hoisted values. Without inner loops, the last item's may still hold."""
         nest, needed = self.nest, self.nest.cone(tasks, stop="kernel.reduce")
-        due = (op for op in needed if kernel.HOISTED in op.attributes and op not in self.hoisted)
-        arrays = {op: Kept(nest, op, self.workspace) for op in due}
+        due = (op for op in needed if ScalarOp(op).hoisted and op not in self.hoisted)
+        arrays = {op: CachedValue(nest, op, self.workspace) for op in due}
         if not arrays:
             return
 

@@ -13,20 +13,21 @@ from fxmlir.backends.llvm.position import STRIP, Position
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.dtypes import I64
 from fxmlir.dialects.core.expr import Size
-from fxmlir.dialects.kernel.analysis import Nest
-from fxmlir.dialects.kernel.vectors import VectorLoop, Vectors
+from fxmlir.dialects.kernel.analysis import NestAnalysis
+from fxmlir.dialects.kernel.vectors import Tail, VectorLoop, Vectors
+from fxmlir.dialects.kernel.views import Style
 
 
-def _counts(nest: Nest) -> dict[str, Size]:
+def _counts(nest: NestAnalysis) -> dict[str, Size]:
     counts = {axis: nest.extents[axis] for axis in nest.parallel if axis != nest.across}
     if nest.across is not None:
         # In a tile, neighbouring items use the rest of each transposed cache line.
-        tile = dict([counts.popitem()]) if nest.style == "tiled" else {}
+        tile = dict([counts.popitem()]) if nest.style is Style.TILED else {}
         counts |= {STRIP: expr.ceildiv(nest.extents[nest.across], nest.vectors.strip), **tile}
     return counts
 
 
-def items(nest: Nest) -> Size:
+def items(nest: NestAnalysis) -> Size:
     return expr.product(_counts(nest).values())
 
 
@@ -36,7 +37,7 @@ def share(count: Lanes, thread: Lanes, threads: Lanes) -> list[Lanes]:
 
 
 @contextlib.contextmanager
-def over_items(nest: Nest, here: Position, begin: Lanes, end: Lanes) -> Iterator[Position]:
+def over_items(nest: NestAnalysis, here: Position, begin: Lanes, end: Lanes) -> Iterator[Position]:
     counts, strip = _counts(nest), nest.vectors.strip
     with control.loop(begin, end) as item:
         names = {}
@@ -50,7 +51,7 @@ def over_items(nest: Nest, here: Position, begin: Lanes, end: Lanes) -> Iterator
 
 
 @contextlib.contextmanager
-def over_axis(nest: Nest, axis: str, here: Position) -> Iterator[Position]:
+def over_axis(nest: NestAnalysis, axis: str, here: Position) -> Iterator[Position]:
     """One element at a time."""
     stop = here.index(nest.extents[axis])
     with control.loop(constant(0, I64), stop) as at:
@@ -58,7 +59,11 @@ def over_axis(nest: Nest, axis: str, here: Position) -> Iterator[Position]:
 
 
 def in_vectors(
-    nest: Nest, vectors: Vectors, loop: VectorLoop, here: Position, body: Callable[[Position], None]
+    nest: NestAnalysis,
+    vectors: Vectors,
+    loop: VectorLoop,
+    here: Position,
+    body: Callable[[Position], None],
 ) -> None:
     """Along an axis, or along its current strip. Each piece and each masked tail has its `body`."""
     axis, width = loop.axis, vectors.lanes[loop.axis]
@@ -70,15 +75,15 @@ def in_vectors(
         if in_strips:
             start = apply("max", start, here.names[STRIP])
             stop = apply("max", start, apply("min", stop, here.names[STRIP] + vectors.strip))
-        whole = start + ((stop - start) & -width) if piece.tail == "masked" else stop
+        whole = start + ((stop - start) & -width) if piece.tail is Tail.MASKED else stop
         if length == width and not in_strips:  # with no loop, LLVM shares work among pieces
             body(here.in_vector(axis, start, width, ranges))
         elif not nest.sizes.nonnegative(width - 1 - length):
             with control.loop(start, whole, width) as at:
-                if piece.tail == "overlapped":
+                if piece.tail is Tail.OVERLAPPED:
                     at = apply("min", at, here.index(piece.stop - width))
                 body(here.in_vector(axis, at, width, ranges))
-        if piece.tail == "masked":
+        if piece.tail is Tail.MASKED:
             with control.only_if(whole < stop):
                 is_aligned = not in_strips or expr.exact_quotient(piece.start, width) is not None
                 known = length % width if is_aligned and isinstance(length, int) else 0

@@ -22,15 +22,16 @@ from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, I8, I64, DType
 from fxmlir.dialects.kernel import vectors
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.vectors import CACHE_LINE, MOST_INTERLEAVED, TRANSPOSED
+from fxmlir.dialects.kernel.views import AddressedOp, Style
 
 
 @dataclass(frozen=True)
 class Buffers:
     """Emits `kernel.load` and `kernel.store`."""
 
-    nest: Nest
+    nest: NestAnalysis
     addresses: Mapping[ir.Value, ir.Value]  # of each of the kernel's arguments that it touches
     read_only: Container[ir.Value]
     threads: Lanes
@@ -72,7 +73,7 @@ class Buffers:
 
     def load_transposed(self, here: Position) -> Iterator[tuple[ir.Operation, Lanes]]:
         """The loads of a tile that read neighbouring elements for each lane, and their values."""
-        is_tile = self.nest.style == "tiled" and here.width >= TRANSPOSED
+        is_tile = self.nest.style is Style.TILED and here.width >= TRANSPOSED
         loads = (
             op
             for op in self.nest.named("kernel.load")
@@ -188,7 +189,7 @@ class Buffers:
     def _store_run(self, op: ir.Operation, here: Position, access: Access, bits: Lanes) -> None:
         with contextlib.ExitStack() as usual:
             size = min(bits.width * bits.dtype.bytes, CACHE_LINE)
-            if kernel.traffic(op) != 0 and access.mask is None and size >= CACHE_LINE // 2:
+            if AddressedOp(op).traffic != 0 and access.mask is None and size >= CACHE_LINE // 2:
                 must_be_clear = where(self._overflows(op, here), constant(size - 1, I64), -1)
                 low_bits = make("llvm.ptrtoint", I64, 0, access.address) & must_be_clear
                 with control.only_if(apply("eq", low_bits, 0)) as branch:
@@ -199,12 +200,12 @@ class Buffers:
 
     def _overflows(self, op: ir.Operation, here: Position) -> Lanes:
         cache = apply("max", self.threads * vectors.CACHE_PER_THREAD, vectors.CACHE)
-        return here.index(kernel.traffic(op)) >= cache
+        return here.index(AddressedOp(op).traffic) >= cache
 
     def finish(self, here: Position) -> None:
         """After a thread's last store."""
         if tests := [
-            self._overflows(op, here) for op in self.nest.accesses if kernel.traffic(op) != 0
+            self._overflows(op, here) for op in self.nest.accesses if AddressedOp(op).traffic != 0
         ]:
             with control.only_if(functools.reduce(Lanes.__or__, tests)):
                 control.fence()
@@ -226,7 +227,7 @@ def _spacing(op: ir.Operation, here: Position) -> int:
 def _prefetch(
     op: ir.Operation, here: Position, access: Access, dtype: DType, *, write: bool
 ) -> None:
-    distance = kernel.prefetch_distance(op)
+    distance = AddressedOp(op).prefetch
     if distance != 0 and not isinstance(access.address.type, ir.VectorType):
         for line in range(0, access.width * dtype.bytes, CACHE_LINE):
             ahead = control.element(access.address, I8, here.index(distance + line, lane0=True))

@@ -8,16 +8,16 @@ import functools
 from collections.abc import Callable
 
 from fxmlir.backends.llvm import control, narrow
-from fxmlir.backends.llvm.accumulators import Accumulator, CarryingSum
+from fxmlir.backends.llvm.accumulators import Accumulator, CascadingSum
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, shuffle, where
 from fxmlir.backends.llvm.position import STRIP, Access, Position
 from fxmlir.backends.llvm.workspace import Workspace
 from fxmlir.dialects import fx, kernel
-from fxmlir.dialects.core import attributes
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import F32
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.vectors import Vectors
+from fxmlir.dialects.kernel.views import FoldOp, ReduceOp
 
 
 def _larger_magnitude(a: Lanes, b: Lanes) -> Lanes:
@@ -26,7 +26,7 @@ def _larger_magnitude(a: Lanes, b: Lanes) -> Lanes:
 
 
 class Reductions:
-    def __init__(self, nest: Nest, vectors: Vectors, workspace: Workspace) -> None:
+    def __init__(self, nest: NestAnalysis, vectors: Vectors, workspace: Workspace) -> None:
         self.nest, self.vectors, self.workspace = nest, vectors, workspace
         self.accumulators: dict[ir.Operation, Accumulator] = {}
 
@@ -36,12 +36,13 @@ class Reductions:
         if nest.across is not None:
             room = nest.strip_length(strip)
             used = apply("min", here.index(nest.extents[nest.across]), room)
-        dtype, run = kernel.dtype_moved(op), attributes.get(op, kernel.CARRY_EVERY)
-        identity = constant(fx.identity(attributes.get(op, "kind"), dtype), dtype, width)
+        dtype = kernel.dtype_moved(op)
+        run = ReduceOp(op).cascade_every if op.name == "kernel.reduce" else None
+        identity = constant(fx.identity(FoldOp(op).kind, dtype), dtype, width)
         self.accumulators[op] = (
             Accumulator(self.workspace, identity, room, used)
             if run is None
-            else CarryingSum(self.workspace, identity, room, used, run)
+            else CascadingSum(self.workspace, identity, room, used, run)
         )
 
     def accumulate(self, op: ir.Operation, here: Position, x: Lanes) -> None:
@@ -69,7 +70,8 @@ class Reductions:
         return Access(control.element(running.address, running.dtype, in_strip), here.width)
 
     def _combiner(self, op: ir.Operation) -> Callable[[Lanes, Lanes], Lanes]:
-        kind, (source,) = attributes.get(op, "kind"), self.nest.sources(op)
+        kind = FoldOp(op).kind
+        (source,) = self.nest.sources(op)
         if (kind, source.name) == ("max", "math.absf") and kernel.dtype_moved(op) is F32:
             return _larger_magnitude
         return functools.partial(apply, fx.POINTWISE[fx.REDUCTIONS[kind]].name)

@@ -13,8 +13,8 @@ from fxmlir.backends.llvm.lanes import Lanes, apply, constant, joined, shuffle, 
 from fxmlir.backends.llvm.position import Position
 from fxmlir.backends.llvm.reductions import Reductions
 from fxmlir.dialects import fx, kernel
-from fxmlir.dialects.core import attributes
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.kernel.views import ScanOp, Style
 
 
 class Scans:
@@ -22,15 +22,12 @@ class Scans:
         self.reductions, self.instructions, self.nest = reductions, instructions, reductions.nest
 
     def _lanes_in_register(self, op: ir.Operation) -> int:
-        axis, most = (
-            attributes.get(op, "axis"),
-            machine.vector_bits() // kernel.dtype_moved(op).bits,
-        )
-        return min(self.nest.vectors.lanes[axis], most)
+        most = machine.vector_bits() // kernel.dtype_moved(op).bits
+        return min(self.nest.vectors.lanes[ScanOp(op).axis], most)
 
     def start(self, op: ir.Operation, here: Position) -> None:
         nest = self.nest
-        width = self._lanes_in_register(op) if nest.style == "rows" else 0
+        width = self._lanes_in_register(op) if nest.style is Style.ROWS else 0
         self.reductions.start(op, here, nest.vectors.lanes[nest.across] if nest.across else width)
 
     def _combine(self, kind: str, a: Lanes, b: Lanes) -> Lanes:
@@ -41,13 +38,12 @@ class Scans:
         return where(apply("eq", apply("abs", high), math.inf), high, total)
 
     def advance(self, op: ir.Operation, here: Position, x: Lanes) -> Lanes:
-        kind, access = attributes.get(op, "kind"), self.reductions.locate(op, here)
-        running, identity = (
-            control.load(access.address, x.dtype, access.width),
-            fx.identity(kind, x.dtype),
-        )
+        kind = ScanOp(op).kind
+        access = self.reductions.locate(op, here)
+        running = control.load(access.address, x.dtype, access.width)
+        identity = fx.identity(kind, x.dtype)
         x = x.spread(here.width) if here.mask is None else where(here.mask, x, identity)
-        if self.nest.style != "rows":
+        if self.nest.style is not Style.ROWS:
             control.store(access.address, running := self._combine(kind, running, x))
             return running
         count, pieces = access.width, []

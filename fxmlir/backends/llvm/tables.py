@@ -13,7 +13,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import I64
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import program
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.tables import ROW_SIZE
 
 
@@ -46,7 +46,7 @@ def _array(function: ir.Operation, role: str, words: Sequence[Size], here: Posit
 
 @contextlib.contextmanager
 def over_rows(
-    nest: Nest, function: ir.Operation, here: Position, thread: Lanes, threads: Lanes
+    nest: NestAnalysis, function: ir.Operation, here: Position, thread: Lanes, threads: Lanes
 ) -> Iterator[Row]:
     """A nest with no table is its one row."""
     buffers, items = dict.fromkeys(op.operands[0] for op in nest.accesses), loops.items(nest)

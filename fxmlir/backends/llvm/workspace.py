@@ -1,4 +1,4 @@
-"""The arrays that one thread needs while it runs a nest: kept rows, and strips of accumulators.
+"""The arrays that one thread needs while it runs a nest: cached rows, and strips of accumulators.
 
 A thread's stack may be small, so only the first few lie there. The rest share one block of heap.
 """

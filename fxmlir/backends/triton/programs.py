@@ -22,6 +22,7 @@ from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.core.types import span
 from fxmlir.dialects.fx import program
 from fxmlir.dialects.kernel import analysis
+from fxmlir.dialects.kernel.views import Style
 
 # Lanes past the end of a tile compute offsets too, so 32-bit indices keep some room.
 _NARROW_LIMIT = 2**31 - 2**24
@@ -43,7 +44,7 @@ class _TritonProgram:
         self.interface = Interface.read(function)
         self._text = ops.to_text(function, locations=True)
         nests = analysis.nests(function)
-        self.is_tunable = all(nest.style == "flat" for nest in nests)
+        self.is_tunable = all(nest.style is Style.FLAT for nest in nests)
         self._volumes = [
             volume
             for nest in nests

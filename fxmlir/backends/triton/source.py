@@ -17,9 +17,10 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.fx import program
 from fxmlir.dialects.kernel import analysis
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.tables import ROW_SIZE
 from fxmlir.dialects.kernel.tiles import Tile
+from fxmlir.dialects.kernel.views import FunctionOp
 
 # Left out of the text that is run, where `device` may be its emulation instead.
 IMPORTS = "import triton.language as tl\n\nfrom fxmlir.backends.triton import device\n"
@@ -92,12 +93,12 @@ def _starts(counts: Sequence[Size]) -> list[Size]:
 class _Part:
     """A nest that shares its launch with others, or has a table, as a function of its own."""
 
-    def __init__(self, name: str, nest: Nest, tile: Tile, signature: Sequence[str]) -> None:
+    def __init__(self, name: str, nest: NestAnalysis, tile: Tile, signature: Sequence[str]) -> None:
         self.name, self.nest, self.signature = name, nest, signature
         self.counts = nest.for_each_row(tile.programs)
         touched = dict.fromkeys(op.operands[0].arg_number for op in nest.accesses)
         self.buffers = [signature[at] for at in (nest.table.buffers[0] if nest.table else touched)]
-        self.symbols = list(attributes.get(nest.op.parent, program.KERNEL)["symbols"])
+        self.symbols = list(nest.function.symbols)
 
     @property
     def parameters(self) -> str:
@@ -128,7 +129,7 @@ def write(
     signature = _signature(Interface.read(function), wide=wide)
     buffers = dict(zip(ops.body(function).arguments, signature, strict=False))
     by_value = {buffer for buffer, name in buffers.items() if signature[name][0] != "*"}
-    fast = attributes.get(function, program.KERNEL)["numerics"] == "fast"
+    fast = FunctionOp(function).has_fast_numerics
     float16 = attributes.parse_type("f16")
     has_float16 = any(value.type == float16 for op in ops.walk(function) for value in op.results)
     flags = spelling.Flags(
@@ -144,7 +145,7 @@ def write(
     def define(name: str, parameters: str, body: list[str]) -> None:
         lines.extend(["", "", "@device.jit", f"def {name}({parameters}):", *body])
 
-    def body(nest: Nest, tile: Tile) -> list[str]:
+    def body(nest: NestAnalysis, tile: Tile) -> list[str]:
         return NestWriter(nest, tile, buffers, by_value, flags).write()
 
     for number, nests in enumerate(analysis.phases(function)):

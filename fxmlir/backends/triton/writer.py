@@ -20,15 +20,16 @@ from fxmlir.dialects.core.dtypes import BOOL, F32, I32, I64
 from fxmlir.dialects.core.expr import Atom, Size
 from fxmlir.dialects.fx import sources
 from fxmlir.dialects.kernel import stages
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.stages import Loop, Stage
 from fxmlir.dialects.kernel.tiles import WARP, Dim, Tile
+from fxmlir.dialects.kernel.views import CheckOp, FoldOp, ReduceOp, ScanOp, Style
 
 
 class NestWriter:
     def __init__(
         self,
-        nest: Nest,
+        nest: NestAnalysis,
         tile: Tile,
         buffers: Mapping[ir.Value, str],
         by_value: Container[ir.Value],
@@ -42,14 +43,14 @@ class NestWriter:
         self.variables: ChainMap[str, str] = ChainMap()  # by the text that they were set to
         self.counts: Counter[str] = Counter()
         self.accumulators: dict[ir.Operation, str] = {}
-        self.carries: dict[ir.Operation, tuple[str, str]] = {}  # finished runs' total, and a count
+        self.cascades: dict[ir.Operation, tuple[str, str]] = {}  # finished runs' total, and a count
         self.scanned: dict[ir.Operation, str] = {}  # what a scan has folded in earlier blocks
         self.last_source: str | None = None
         # A grid dimension that takes one point at a time is a scalar, not part of the blocks.
         self.dims = [dim for dim in tile.grid if dim.block > 1]
         self.dims += [] if nest.is_sequential else tile.inner
         self.ranges = nest.ranges.with_indices({dim.name: dim.extent for dim in tile.grid})
-        ranged = {nest.axes[op].union(attributes.get(op, "axes", ())) for op in nest.body}
+        ranged = {nest.axes[op].union(kernel.reduced_axes(op)) for op in nest.body}
         self.combined = list(map(self.dims_of, ranged))
         self.axes: dict[str, Size] = {}
         for dim in tile.grid:
@@ -164,7 +165,7 @@ class NestWriter:
         offset = self.index(at, extra)
         # A row of weights is loaded once for each row of the tile. That hits the cache, whereas
         # sharing one load would go through shared memory.
-        if self.nest.style == "rows" and dims and self.tile.grid[0] in self.frame(dims):
+        if self.nest.style is Style.ROWS and dims and self.tile.grid[0] in self.frame(dims):
             dims = list(dict.fromkeys([self.tile.grid[0], *dims]))
         if not expr.symbols(at) >= {dim.name for dim in dims}:
             offset += f" + tl.full({self.shape(dims)}, 0, tl.int32)"
@@ -210,13 +211,13 @@ class NestWriter:
         """Whether each thread divides many of its elements by one float32, and must round them."""
         x, divisor = (self.dims_of(self.nest.axes[source]) for source in self.nest.sources(op))
         is_exact = self.flags.ptx and not self.flags.fast and kernel.dtype_moved(op) is F32
-        is_of_row = self.nest.style == "rows" and bool(x) and x[-1] not in divisor
+        is_of_row = self.nest.style is Style.ROWS and bool(x) and x[-1] not in divisor
         elements = math.prod(dim.block for dim in x) // (WARP * self.tile.warps)
         return is_exact and (is_of_row or not divisor) and elements >= division.PACK
 
     def scan(self, op: ir.Operation, x: str) -> str:
-        kind, dims = attributes.get(op, "kind"), self.dims_of(self.nest.axes[op])
-        (dim,) = self.dims_of(frozenset([attributes.get(op, "axis")]))
+        kind, dims = FoldOp(op).kind, self.dims_of(self.nest.axes[op])
+        (dim,) = self.dims_of(frozenset([ScanOp(op).axis]))
         axis, terms = self.frame(dims).index(dim), f"tl.broadcast_to({x}, {self.shape(dims)})"
         x = self.define(kind, f"device.scan({terms}, {kind!r}, {axis})")
         if not dim.looped:
@@ -243,11 +244,11 @@ class NestWriter:
     # Tasks
 
     def reduced(self, op: ir.Operation) -> list[Dim]:
-        return self.dims_of(frozenset(attributes.get(op, "axes")))
+        return self.dims_of(frozenset(ReduceOp(op).axes))
 
     def identity(self, op: ir.Operation, shape: str = "[]") -> str:
         dtype = attributes.dtype_of(op.result.type)
-        return spelling.constant(fx.identity(attributes.get(op, "kind"), dtype), dtype, shape)
+        return spelling.constant(fx.identity(FoldOp(op).kind, dtype), dtype, shape)
 
     def perform(self, task: ir.Operation) -> None:
         x, *indices = map(self.value, self.nest.sources(task))
@@ -263,7 +264,7 @@ class NestWriter:
             dims = self.dims_of(self.nest.axes[task])
             mask_ = self.conjunction([test for dim in dims for test in self.in_range(dim)])
             ok = f"tl.where({mask_}, {x}, True)" if mask_ else x
-            self.line(f"device.check({ok}, {attributes.get(task, 'error')!r})")
+            self.line(f"device.check({ok}, {CheckOp(task).error!r})")
         else:
             self.annotate(task)
             dims = self.reduced(task)
@@ -281,29 +282,29 @@ class NestWriter:
     def start(self, op: ir.Operation) -> None:
         self.accumulators[op] = running = self.fresh("running")
         self.line(f"{running} = {self.identity(op, self.terms(op))}")
-        if kernel.CARRY_EVERY in op.attributes:
-            self.carries[op] = carried, steps = self.fresh("carried"), self.fresh("steps")
-            self.line(f"{carried} = {self.identity(op, self.terms(op))}")
+        if ReduceOp(op).cascade_every:
+            self.cascades[op] = total, steps = self.fresh("total"), self.fresh("steps")
+            self.line(f"{total} = {self.identity(op, self.terms(op))}")
             self.line(f"{steps} = {spelling.constant(0, I32)}")
 
     def accumulate(self, op: ir.Operation, x: str) -> None:
         running = self.accumulators[op]
-        self.line(f"{running} = " + spelling.FOLDS[attributes.get(op, "kind")].format(running, x))
-        if op in self.carries:
-            carried, steps = self.carries[op]
+        self.line(f"{running} = " + spelling.FOLDS[FoldOp(op).kind].format(running, x))
+        if op in self.cascades:
+            total, steps = self.cascades[op]
             self.line(f"{steps} += 1")
-            self.line(f"if {steps} % {attributes.get(op, kernel.CARRY_EVERY)} == 0:")
-            self.line(f"    {carried} += {running}")
+            self.line(f"if {steps} % {ReduceOp(op).cascade_every} == 0:")
+            self.line(f"    {total} += {running}")
             self.line(f"    {running} = {self.identity(op, self.terms(op))}")
 
     def accumulated(self, op: ir.Operation) -> str:
         running = self.accumulators.pop(op)
-        if op in self.carries:
-            self.line(f"{running} += {self.carries.pop(op)[0]}")
+        if op in self.cascades:
+            self.line(f"{running} += {self.cascades.pop(op)[0]}")
         return running
 
     def finish(self, op: ir.Operation, x: str) -> None:
-        kind, dims, tile = attributes.get(op, "kind"), self.reduced(op), self.tile
+        kind, dims, tile = FoldOp(op).kind, self.reduced(op), self.tile
         frame = self.frame(dims)
         axes = [frame.index(dim) for dim in dims]
         rounds = kind in ("sum", "prod") and attributes.dtype_of(op.result.type).is_float

@@ -5,21 +5,26 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fxmlir.dialects import kernel
-from fxmlir.dialects.core import attributes, expr
-from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.core import expr
 from fxmlir.dialects.fx.program import typical
-from fxmlir.dialects.kernel.analysis import Nest
-from fxmlir.passes.schedule.loop.styles import Lengths
+from fxmlir.dialects.kernel.analysis import NestAnalysis
+from fxmlir.dialects.kernel.views import ReduceOp, Style
+from fxmlir.passes.schedule.example_sizes import ExampleSizes
 
 # In elements of the reduced axes: the most that stay whole, and the least in a chunk.
 _LIMITS = {
-    ("gpu", "rows"): (1 << 14, 1 << 12),
-    ("gpu", "columns"): (256, 128),
-    ("cpu", "rows"): (1 << 15, 1 << 11),
-    ("cpu", "columns"): (64, 32),
+    ("gpu", Style.ROWS): (1 << 14, 1 << 12),
+    ("gpu", Style.COLUMNS): (256, 128),
+    ("cpu", Style.ROWS): (1 << 15, 1 << 11),
+    ("cpu", Style.COLUMNS): (64, 32),
 }
 _WHOLE_SOFTMAX = {"cpu": 1024, "gpu": 256}  # across columns; chunks take each exponential twice
-_SHORT_GROUP, _FEWEST_PIXELS, _CHUNK_OF_PIXELS = 32, 16, 128
+_SHORT_GROUP = 32  # channels
+_FEWEST_PIXELS = 16
+_CHUNK_OF_PIXELS = 128
+
+CHUNK = "c"  # the parallel axis that runs over chunks
+PARTIAL = "p"  # the inner axis that runs over their partial results
 
 
 class Chunks(NamedTuple):
@@ -29,22 +34,24 @@ class Chunks(NamedTuple):
     channel: str | None = None
 
 
-def _can_split(nest: Nest) -> bool:
+def _can_split(nest: NestAnalysis) -> bool:
     """Not with a scan, since a chunk would need the end of the one before."""
-    reduced = {attributes.get(op, "axes") for op in nest.reductions}
-    return reduced == {nest.inner} and not nest.scans
+    if not nest.inner or CHUNK in nest.axis_names or PARTIAL in nest.axis_names:
+        return False
+    return {ReduceOp(op).axes for op in nest.reductions} == {nest.inner} and not nest.scans
 
 
-def channel_of_groups(nest: Nest) -> str | None:
+def channel_of_groups(nest: NestAnalysis) -> str | None:
     """The innermost axis, if it is short, and all memory runs on from it into the next row.
 
     So lie the channels of a group norm in channels_last. Vectors can then span several groups.
     """
     if not _can_split(nest):
         return None
-    if nest.style != "rows" or len(nest.inner) < 2 or not nest.parallel or nest.table:
+    if nest.style is not Style.ROWS or len(nest.inner) < 2 or not nest.parallel or nest.table:
         return None
-    group, (*pixels, channel) = nest.parallel[-1], nest.inner
+    group = nest.parallel[-1]
+    *pixels, channel = nest.inner
     size = nest.extents[channel]
     if not isinstance(size, int) or size >= _SHORT_GROUP:
         return None
@@ -57,7 +64,7 @@ def channel_of_groups(nest: Nest) -> str | None:
     return channel if are_whole and steps - {(0, 0)} == {(1, size)} else None
 
 
-def _cut(nest: Nest, axes: Sequence[str], chunk: int) -> tuple[str, int]:
+def _cut(nest: NestAnalysis, axes: Sequence[str], chunk: int) -> tuple[str, int]:
     """The axis along which so many elements end, and how many of its points they span."""
     if isinstance(volume := nest.volume(axes), int):  # no more chunks than a chunk has elements
         chunk = max(chunk, 1 << (math.isqrt(volume) - 1).bit_length())
@@ -69,22 +76,23 @@ def _cut(nest: Nest, axes: Sequence[str], chunk: int) -> tuple[str, int]:
     return axes[0], chunk
 
 
-def choose(nest: Nest, target: Target, lengths: Lengths) -> Chunks | None:
+def choose(nest: NestAnalysis) -> Chunks | None:
     """None if the nest stays whole."""
     if not _can_split(nest):
         return None
     if channel := channel_of_groups(nest):
         return Chunks(*_cut(nest, nest.inner[:-1], _CHUNK_OF_PIXELS), channel)
-    whole, chunk = _LIMITS[target.processor, nest.style]
-    if nest.style == "columns" and nest.named("math.exp") and len(nest.reductions) > 1:
-        whole = _WHOLE_SOFTMAX[target.processor]
+    processor = nest.function.processor
+    whole, chunk = _LIMITS[processor, nest.style]
+    if nest.style is Style.COLUMNS and nest.named("math.exp") and len(nest.reductions) > 1:
+        whole = _WHOLE_SOFTMAX[processor]
     volume = nest.volume(nest.inner)
     most = nest.sizes.upper(volume)
     if most is not None and most <= whole:
         return None
-    if not isinstance(volume, int) and nest.style == "rows" and nest.parallel:
+    if not isinstance(volume, int) and nest.style is Style.ROWS and nest.parallel:
         # A row of unknown length is looped over, but a GPU has too many cores for few long ones.
-        may_split = target.processor == "gpu" and nest.table is None
-        if not may_split or lengths.is_at_most(volume, whole):
+        may_split = processor == "gpu" and nest.table is None
+        if not may_split or ExampleSizes.of(nest.function).is_at_most(volume, whole):
             return None
     return Chunks(*_cut(nest, nest.inner, chunk))

@@ -11,6 +11,7 @@ The axes along which two elements can meet run in order. Where that leaves few o
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.fx import program
 from fxmlir.dialects.fx.scatters import FEW_STEPS_ON_GPU, ROW_FOR_AN_OWNER
+from fxmlir.dialects.kernel.views import Style
 from fxmlir.passes.space import Space
 
 OWNER = "o"
@@ -30,7 +31,7 @@ def owners(space: Space, target: Target) -> int:
     return 1 << max(wanted, 1).bit_length() - 1
 
 
-def style(space: Space) -> str:
+def style(space: Space) -> Style:
     """Lanes run across the axes that are apart, unless memory runs along those that are not."""
     across = space.parallel and space.stride(space.parallel[-1]) < space.stride(space.inner[-1])
-    return "columns" if across else "scalar"
+    return Style.COLUMNS if across else Style.SCALAR

@@ -14,22 +14,27 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL
 from fxmlir.dialects.fx import traits
 from fxmlir.dialects.kernel import stages
-from fxmlir.dialects.kernel.analysis import Nest
-from fxmlir.dialects.kernel.stages import Loop, Stage
+from fxmlir.dialects.kernel.analysis import NestAnalysis
+from fxmlir.dialects.kernel.stages import Loop
+from fxmlir.dialects.kernel.views import ScalarOp, Style
+from fxmlir.passes.schedule import functions
 
-_MAX_ELEMENTS, _MAX_VALUES = 1 << 14, 4  # so that they stay in cache
+_MAX_ELEMENTS = 1 << 14  # of one value, so that it stays in cache
+_MAX_VALUES = 4
 _MAX_HOISTED = 8
-_NARROWEST_STRIP, _LONGEST_COLUMN = 64, 1024
-_WORTH_KEEPING = 3  # instructions, against a store and a load
+_LONGEST_COLUMN = 1024
+_NARROWEST_STRIP = 64
+_WIDEST_STRIP = {Style.FLAT: 4096, Style.TILED: 64, Style.COLUMNS: 1024}  # elements
+_WORTH_CACHING = 3  # instructions, against a store and a load
 # A CPU holds a narrow float widened, and rounds one with integer arithmetic.
 _CONVERSION_COSTS = {"arith.extf": 0, "arith.truncf": 5}
 
 
-def _varying(nest: Nest, op: ir.Operation) -> list[str]:
+def _varying(nest: NestAnalysis, op: ir.Operation) -> list[str]:
     return [axis for axis in nest.inner if axis in nest.axes[op]]
 
 
-def _can_be_kept(nest: Nest, op: ir.Operation) -> bool:
+def _can_be_cached(nest: NestAnalysis, op: ir.Operation) -> bool:
     has_lanes = nest.across is None or nest.across in nest.axes[op]
     is_bool = attributes.dtype_of(op.result.type) is BOOL
     return has_lanes and not is_bool and not traits.of(op.name).reduces
@@ -39,56 +44,73 @@ def _is_costly(steps: Sequence[ir.Operation], along: str) -> bool:
     cost = sum(_CONVERSION_COSTS.get(o.name, traits.of(o.name).cost) for o in steps)
     loads = (o for o in steps if o.name == "kernel.load")
     is_gathered = any(expr.stride_of(kernel.offset(o), along) not in (0, 1) for o in loads)
-    return cost >= _WORTH_KEEPING or is_gathered
+    return cost >= _WORTH_CACHING or is_gathered
 
 
-def _is_worth_keeping(nest: Nest, op: ir.Operation, first: Loop) -> bool:
+def _is_worth_caching(nest: NestAnalysis, op: ir.Operation, first: Loop) -> bool:
     most = _LONGEST_COLUMN if nest.across else _MAX_ELEMENTS
     size = nest.sizes.upper(nest.volume(_varying(nest, op)))
     beside = [t for t in stages.tasks_in(first.stages) if nest.domain(t) == nest.domain(op)]
     if size is None or size > most or op not in nest.cone(beside, stop="kernel.reduce"):
         return False
     steps = [op, *(o for o in nest.cone([op], stop="kernel.reduce") if _varying(nest, o))]
-    return _can_be_kept(nest, op) and _is_costly(steps, nest.across or nest.inner[-1])
+    return _can_be_cached(nest, op) and _is_costly(steps, nest.across or nest.inner[-1])
 
 
-def kept_values(nest: Nest, outermost: Sequence[Stage]) -> dict[ir.Operation, int]:
-    """Each value to keep, and the number of the outermost loop that first computes it."""
-    loops = stages.loops_in(outermost) if nest.style == "rows" or not nest.scans else []
-    kept: dict[ir.Operation, int] = {}
+def _cached_values(nest: NestAnalysis) -> dict[ir.Operation, int]:
+    """Each value to cache, and the number of the outermost loop that first computes it."""
+    if not nest.inner or (nest.scans and nest.style is not Style.ROWS):
+        return {}
+    inner = frozenset(nest.inner)
+    loops = stages.loops_in(stages.of(nest))
+    cached: dict[ir.Operation, int] = {}
     first: dict[ir.Operation, int] = {}
     for number, loop in enumerate(loops):
         pending = [s for task in stages.tasks_in(loop.stages) for s in nest.sources(task)]
         seen = set()
         while pending:
             op = pending.pop()
-            if op in seen or op in kept or not _varying(nest, op):
+            if op in seen or op in cached or nest.axes[op].isdisjoint(inner):
                 continue
             seen.add(op)
-            is_repeated = first.setdefault(op, number) != number and len(kept) < _MAX_VALUES
-            if is_repeated and _is_worth_keeping(nest, op, loops[first[op]]):
-                kept[op] = first[op]
+            is_repeated = first.setdefault(op, number) != number and len(cached) < _MAX_VALUES
+            if is_repeated and _is_worth_caching(nest, op, loops[first[op]]):
+                cached[op] = first[op]
             else:
                 pending += nest.sources(op)
-    return kept
+    return cached
 
 
-def strip_for(nest: Nest, kept: Iterable[ir.Operation], widest: int) -> int:
-    """A strip of columns that is narrow enough for its kept values to stay in cache."""
-    size = max((nest.sizes.upper(nest.volume(_varying(nest, op))) or 1 for op in kept), default=1)
+def strip_for(nest: NestAnalysis, cached: Iterable[ir.Operation]) -> int:
+    """A strip of columns that is narrow enough for these values to stay in cache."""
+    widest = _WIDEST_STRIP[nest.style] if nest.across else 0
+    size = max((nest.sizes.upper(nest.volume(_varying(nest, op))) or 1 for op in cached), default=1)
     return min(max(1 << (_MAX_ELEMENTS // size).bit_length() - 1, _NARROWEST_STRIP), widest)
 
 
-def hoisted_values(nest: Nest, strip: int) -> list[ir.Operation]:
+def _hoisted_values(nest: NestAnalysis, strip: int) -> list[ir.Operation]:
     """Those that vary along the lanes, and not along the loops just outside of theirs."""
     if (across := nest.across) is None or nest.is_sequential:
         return []
-    repeats = nest.inner or nest.parallel[-2:-1] * nest.fits_in_strip(strip)
+    repeats = nest.inner or (nest.parallel[-2:-1] if nest.fits_in_strip(strip) else ())
+    if not repeats:
+        return []
     users = (op for op in nest.body if op in nest.reductions or nest.axes[op] & set(repeats))
     found = []
     for op in dict.fromkeys(source for user in users for source in nest.sources(user)):
-        if repeats and nest.axes[op].isdisjoint(repeats) and _can_be_kept(nest, op):
+        if nest.axes[op].isdisjoint(repeats) and _can_be_cached(nest, op):
             cone = [op, *nest.cone([op], stop="kernel.reduce")]
             steps = [o for o in cone if across in nest.axes[o]]
-            found += [op] * (_is_costly(steps, across) and not any(map(kernel.conditions, cone)))
+            if _is_costly(steps, across) and not any(map(kernel.conditions, cone)):
+                found.append(op)
     return found[:_MAX_HOISTED]
+
+
+def run(module: ir.Operation) -> None:
+    for nest in functions.all_open_nests(module, "cpu"):
+        cached = _cached_values(nest)
+        hoisted = _hoisted_values(nest, strip_for(nest, cached))
+        for op, loop in list(cached.items()):
+            ScalarOp(op).cached_by = loop
+        for op in hoisted:
+            ScalarOp(op).hoisted = True

@@ -10,20 +10,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fxmlir.dialects import kernel
-from fxmlir.dialects.core import attributes, expr
+from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BF16, F32
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.fx import traits
 from fxmlir.dialects.kernel import stages
-from fxmlir.dialects.kernel.analysis import Nest
-from fxmlir.dialects.kernel.stages import Stage
-from fxmlir.dialects.kernel.vectors import TRANSPOSED, Piece, VectorLoop, Vectors
-from fxmlir.passes.schedule.loop import cascade_sums
+from fxmlir.dialects.kernel.analysis import NestAnalysis
+from fxmlir.dialects.kernel.vectors import TRANSPOSED, Piece, Tail, VectorLoop, Vectors
+from fxmlir.dialects.kernel.views import ScalarOp, Style
+from fxmlir.passes.schedule import functions
 from fxmlir.passes.schedule.loop.cpu import cache_values
-
-_STRIP = {"flat": 4096, "tiled": 64, "columns": 1024}  # elements
 
 
 class _Interval(NamedTuple):
@@ -35,7 +33,7 @@ class _Interval(NamedTuple):
         return self.stop - self.start
 
 
-def _intervals(nest: Nest, axis: str, among: Iterable[ir.Operation]) -> list[_Interval]:
+def _intervals(nest: NestAnalysis, axis: str, among: Iterable[ir.Operation]) -> list[_Interval]:
     """Those of an axis within which no concatenation `among` these ops changes arm."""
     cuts = nest.breakpoints(axis, among)
     fixed = sorted(cut for cut in cuts if isinstance(cut, int))
@@ -47,10 +45,11 @@ def _divides(lanes: int, lengths: Iterable[Size]) -> bool:
     return all(expr.exact_quotient(length, lanes) is not None for length in lengths)
 
 
-def _lanes(nest: Nest, axis: str, target: Target) -> int:
+def _lanes(nest: NestAnalysis, axis: str, target: Target) -> int:
     """Several registers, so that their chains of instructions hide each other's latency."""
-    most, register = nest.sizes.upper(nest.extents[axis]), target.vector_bits // F32.bits
-    if nest.style == "tiled" and len(nest.writes) >= TRANSPOSED:  # its rows are those chains
+    most = nest.sizes.upper(nest.extents[axis])
+    register = target.vector_bits // F32.bits
+    if nest.style is Style.TILED and len(nest.writes) >= TRANSPOSED:  # its rows are those chains
         return max(register, TRANSPOSED)
     lengths = [interval.length for interval in _intervals(nest, axis, nest.body)]
     if most and nest.is_chunked(nest.extents[axis]):
@@ -63,20 +62,20 @@ def _lanes(nest: Nest, axis: str, target: Target) -> int:
     return lanes if most is None else min(lanes, 1 << max(most - 1, 1).bit_length())
 
 
-def _can_pair(nest: Nest, axis: str, lanes: int, among: Iterable[ir.Operation]) -> bool:
+def _can_pair(nest: NestAnalysis, axis: str, lanes: int, among: Iterable[ir.Operation]) -> bool:
     """Whether the lanes along the last axis may be out of order.
 
     Every vector must be a contiguous run of bfloat16, and no value may depend on its lane. A tail's
     mask is in the order of memory, so only loads and stores can take it.
     """
     tasks = list(among)
-    if nest.style not in ("rows", "flat") or nest.scans:
+    if nest.style not in (Style.ROWS, Style.FLAT) or nest.scans:
         return False
     if not {nest.domain(op)[-1:] for op in tasks} <= {(), (axis,)}:
         return False
     intervals = _intervals(nest, axis, nest.body)
 
-    def suits(op: ir.Operation) -> bool:
+    def is_pairable(op: ir.Operation) -> bool:
         if op.name == "kernel.when":
             narrowed = (nest.ranges.narrowed(axis, *interval) for interval in intervals)
             return not any(kernel.open_conditions(kernel.conditions(op), r) for r in narrowed)
@@ -88,68 +87,53 @@ def _can_pair(nest: Nest, axis: str, lanes: int, among: Iterable[ir.Operation]) 
     along = (op for op in nest.body if axis in nest.axes[op] and kernel.expressions(op))
     only_stores = all(task.name == "kernel.store" for task in tasks) and not nest.inner
     has_no_tail = _divides(lanes, (each.length for each in intervals))
-    return (only_stores or has_no_tail) and all(map(suits, along))
+    return (only_stores or has_no_tail) and all(map(is_pairable, along))
 
 
-def _loop(nest: Nest, axis: str, tasks: Sequence[ir.Operation], vectors: Vectors) -> VectorLoop:
+def _loop(
+    nest: NestAnalysis, axis: str, tasks: Sequence[ir.Operation], vectors: Vectors
+) -> VectorLoop:
     lanes = vectors.lanes[axis]
     in_strips = axis == nest.across and not nest.fits_in_strip(vectors.strip)
     can_repeat = (
-        nest.style != "columns"
+        nest.style is not Style.COLUMNS
         and not nest.scans_in(axis, tasks)
         and all(
             traits.of(task.name).safe_to_repeat and not nest.is_in_place(task) for task in tasks
         )
     )
 
-    def tail(interval: _Interval) -> str:
+    def tail(interval: _Interval) -> Tail:
         if _divides(lanes, (interval.start, interval.stop) if in_strips else (interval.length,)):
-            return "none"
+            return Tail.NONE
         # A last vector that overlaps the one before it is faster than a masked one.
         has_room = can_repeat and nest.sizes.nonnegative(interval.length - lanes)
-        return "overlapped" if has_room else "masked"
+        return Tail.OVERLAPPED if has_room else Tail.MASKED
 
     among = nest.body if vectors.paired else nest.cone(tasks, stop="kernel.reduce")
     pieces = (Piece(each.start, each.stop, tail(each)) for each in _intervals(nest, axis, among))
     return VectorLoop(axis, tuple(pieces))
 
 
-def _widest_strip(nest: Nest) -> int:
-    return _STRIP[nest.style] if nest.across else 0
-
-
-def _choose(
-    nest: Nest, target: Target, outermost: Sequence[Stage], *, strip: int, may_pair: bool
-) -> Vectors:
+def _choose(nest: NestAnalysis, target: Target) -> Vectors:
+    outermost = stages.of(nest)
     looped = stages.vector_stages(nest, outermost)
     lanes = {axis: _lanes(nest, axis, target) for axis in dict.fromkeys(looped.values())}
-    last = next(reversed(nest.extents), "")
-    paired = last in lanes and _can_pair(nest, last, lanes[last], stages.tasks_in(outermost))
-    vectors = Vectors(lanes, (), strip, paired and may_pair)
+    cached = (op for op in nest.body if ScalarOp(op).cached_by is not None)
+    strip = cache_values.strip_for(nest, cached) if nest.across else 0
+    last = next(reversed(nest.axis_names), "")
+    paired = (
+        last in lanes
+        and _can_pair(nest, last, lanes[last], stages.tasks_in(outermost))
+        and not any(ScalarOp(op).hoisted for op in nest.body)
+    )
+    vectors = Vectors(lanes, (), strip, paired)
     loops = (_loop(nest, axis, stage.tasks, vectors) for stage, axis in looped.items())
     return replace(vectors, loops=tuple(loops))
 
 
-def vectorize(nest: Nest, target: Target) -> None:
-    """Gives a nest its `vectors`, and its ops the attributes that go with them.
-
-    An op's hash follows its attributes, so `nest` is then stale.
-    """
-    outermost = stages.of(nest)
-    kept = cache_values.kept_values(nest, outermost)
-    strip = cache_values.strip_for(nest, kept, _widest_strip(nest))
-    hoisted = cache_values.hoisted_values(nest, strip)
-    vectors = _choose(nest, target, outermost, strip=strip, may_pair=not hoisted)
-    looped = stages.vector_stages(nest, outermost) if nest.style == "rows" else {}
-    lanes = {op: vectors.lanes[axis] for stage, axis in looped.items() for op in stage.tasks}
-    carrying_sums = [
-        o for o in nest.reductions if cascade_sums.must_carry(nest, o, lanes.get(o, 1))
-    ]
-    marks = [
-        *((op, kernel.CARRY_EVERY, cascade_sums.RUN) for op in carrying_sums),
-        *((op, kernel.KEPT_BY, loop) for op, loop in kept.items()),
-        *((op, kernel.HOISTED, True) for op in hoisted),
-    ]
-    attributes.put(nest.op, "vectors", vectors.as_attribute())
-    for mark in marks:
-        attributes.put(*mark)
+def run(module: ir.Operation) -> None:
+    for function in functions.in_kernel_form(module, "cpu"):
+        target = functions.target_of(function)
+        for nest in functions.open_nests(function):
+            nest.vectors = _choose(nest, target)

@@ -11,17 +11,22 @@ from fxmlir.dialects import kernel
 from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import traits
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.vectors import TRANSPOSED
-from fxmlir.passes.schedule.loop.reshape_nests import Copier, rebuilt
+from fxmlir.dialects.kernel.views import NestOp, Style
+from fxmlir.passes.schedule import functions
+from fxmlir.passes.schedule.loop import copy_nests
 
 _MOST_OPS = 24  # in a body; a longer one has work enough of its own
-_FEW_COLUMNS, _SUMS_AT_ONCE = 4, 4
+_FEW_COLUMNS = 4
+_SUMS_AT_ONCE = 4
 
 
-def _copies(nest: Nest) -> int:
+def _unroll_factor(nest: NestAnalysis) -> int:
     """How many steps of its last outer axis to take at once."""
-    if nest.across is None or len(nest.parallel) < 2 or len(nest.body) > _MOST_OPS:
+    if nest.style not in (Style.TILED, Style.COLUMNS) or nest.across is None:
+        return 1
+    if len(nest.parallel) < 2 or len(nest.body) > _MOST_OPS:
         return 1
     is_direct = not any(kernel.conditions(op) or kernel.index_operands(op) for op in nest.body)
     can_repeat = all(
@@ -30,7 +35,7 @@ def _copies(nest: Nest) -> int:
     if not (is_direct and can_repeat) or nest.table or nest.scans:
         return 1
     axis = nest.parallel[-2]
-    if nest.style == "tiled":
+    if nest.style is Style.TILED:
         loads = (op for op in nest.named("kernel.load") if nest.across in nest.axes[op])
         is_transposed = any(expr.stride_of(kernel.offset(op), axis) == 1 for op in loads)
         return TRANSPOSED if is_transposed else 1
@@ -40,26 +45,30 @@ def _copies(nest: Nest) -> int:
     return _SUMS_AT_ONCE if nest.reductions and is_narrow and are_alike and has_enough else 1
 
 
-def jam(nest: Nest) -> list[Nest]:
-    """Returns the nests that take this one's place.
+def _unroll_and_jam(nest: NestAnalysis, factor: int) -> None:
+    """The last step overlaps the one before it. If there might be none, the rest gets a nest."""
+    axis = nest.parallel[-2]
+    extent = nest.extents[axis]
+    first = factor * expr.symbol(axis)
+    steps = expr.floordiv(extent, factor)
+    has_remainder = extent - steps * factor != 0
+    with functions.replacing(nest):
+        if has_remainder and nest.sizes.nonnegative(extent - factor):
+            steps = expr.ceildiv(extent, factor)
+            first = expr.minimum(first, extent - factor)
+        elif has_remainder:
+            shifted = {axis: steps * factor + expr.symbol(axis)}
+            copy_nests.copy(nest, shifted, nest.extents | {axis: expr.mod(extent, factor)})
+        extents = nest.extents | {axis: steps}
+        unrolled = NestOp.create(extents, len(nest.parallel), nest.style, nest.phase)
+        with ir.InsertionPoint(ops.body(unrolled.op)):
+            for step in range(factor):
+                copier = copy_nests.Copier(nest, {axis: first + step}, extents)
+                for task in nest.writes:
+                    copier.value(task)
 
-    The last step overlaps the one before it. If there might be none, what is left gets a nest.
-    """
-    if (count := _copies(nest)) == 1:
-        return [nest]
-    extent = nest.extents[axis := nest.parallel[-2]]
-    first, steps, made = count * expr.symbol(axis), expr.floordiv(extent, count), []
-    if (left := extent - steps * count) != 0 and nest.sizes.nonnegative(extent - count):
-        steps, first = expr.ceildiv(extent, count), expr.minimum(first, extent - count)
-    elif left != 0:
-        start = {axis: steps * count + expr.symbol(axis)}
-        made.append(rebuilt(nest, start, {**nest.extents, axis: expr.mod(extent, count)}))
-    extents = {**nest.extents, axis: steps}
-    made.append(kernel.create_nest(extents, len(nest.parallel), nest.style, nest.phase))
-    with ir.InsertionPoint(ops.body(made[-1])):
-        for step in range(count):
-            copier = Copier(nest, {axis: first + step}, extents)
-            for task in nest.writes:
-                copier.value(task)
-    nest.op.erase()
-    return list(map(Nest, made))
+
+def run(module: ir.Operation) -> None:
+    for nest in functions.all_open_nests(module, "cpu"):
+        if (factor := _unroll_factor(nest)) > 1:
+            _unroll_and_jam(nest, factor)

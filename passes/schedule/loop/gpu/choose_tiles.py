@@ -8,13 +8,13 @@ import math
 from collections.abc import Sequence
 
 from fxmlir.dialects import kernel
-from fxmlir.dialects.core import attributes
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import F32
 from fxmlir.dialects.core.target import Target
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.tiles import Dim, Tile
-from fxmlir.passes.schedule.loop import cascade_sums
+from fxmlir.dialects.kernel.views import Style
+from fxmlir.passes.schedule import functions
 
 _IN_REGISTERS = 64 << 10  # bytes of a row
 _LOOPED_BLOCK = 1 << 10
@@ -29,35 +29,36 @@ def _clamp(n: int, low: int, high: int) -> int:
     return max(low, min(n, high))
 
 
-def _vector(nest: Nest, target: Target) -> int:
+def _vector(nest: NestAnalysis, target: Target) -> int:
     """The elements in the widest access to the narrowest type that moves in bulk."""
     most = max((len(nest.axes[op]) for op in nest.accesses), default=0)
     bulk = (kernel.dtype_moved(op) for op in nest.accesses if len(nest.axes[op]) == most)
     return target.vector_bits // 8 // min((dtype.bytes for dtype in bulk), default=4)
 
 
-def _flattened(nest: Nest, name: str, axes: Sequence[str], block: int) -> Dim:
+def _flattened(nest: NestAnalysis, name: str, axes: Sequence[str], block: int) -> Dim:
     return Dim(name, tuple(axes), nest.volume(axes), block)
 
 
-def _flat(nest: Nest, vector: int) -> Tile:
-    block, total = 128 * max(vector, 8), nest.sizes.upper(nest.volume(nest.parallel))
+def _flat(nest: NestAnalysis, vector: int) -> Tile:
+    block = 128 * max(vector, 8)
+    total = nest.sizes.upper(nest.volume(nest.parallel))
     while total is not None and block > 128 and total < block * _ENOUGH_PROGRAMS:
         block //= 2
     return Tile((_flattened(nest, "x", nest.parallel, block),), (), 4, vector)
 
 
-def _tiled(nest: Nest, vector: int) -> Tile:
+def _tiled(nest: NestAnalysis, vector: int) -> Tile:
     *outer, y, x = nest.parallel
     grid = _flattened(nest, "y", [*outer, y], 64), _flattened(nest, "x", [x], 64)
     return Tile(grid, (), 8, vector)
 
 
-def _domains(nest: Nest) -> set[tuple[str, ...]]:
+def _domains(nest: NestAnalysis) -> set[tuple[str, ...]]:
     return {nest.domain(op) for op in (*nest.writes, *nest.reductions)}
 
 
-def _inner_dims(nest: Nest, whole: int, looped: int) -> tuple[Dim, ...]:
+def _inner_dims(nest: NestAnalysis, whole: int, looped: int) -> tuple[Dim, ...]:
     """Holds the inner axes whole if they fit in `whole` elements, and else `looped` at a time."""
     blocks = {a: _power_of_two(nest.ranges.upper(nest.extents[a]) or 1 << 40) for a in nest.inner}
     sizes = dict(blocks)
@@ -69,11 +70,11 @@ def _inner_dims(nest: Nest, whole: int, looped: int) -> tuple[Dim, ...]:
     return tuple(Dim(a, (a,), nest.extents[a], blocks[a], blocks[a] < sizes[a]) for a in nest.inner)
 
 
-def _volume(nest: Nest, inner: Sequence[Dim]) -> int:
+def _volume(nest: NestAnalysis, inner: Sequence[Dim]) -> int:
     return max(math.prod(d.block for d in inner if d.name in axes) for axes in _domains(nest))
 
 
-def _rows(nest: Nest, vector: int) -> Tile:
+def _rows(nest: NestAnalysis, vector: int) -> Tile:
     static = all(
         isinstance(nest.extents[a], int) or nest.is_chunked(nest.extents[a]) for a in nest.inner
     )
@@ -85,35 +86,33 @@ def _rows(nest: Nest, vector: int) -> Tile:
     return Tile((rows,), inner, _clamp(row // 512, 4, 16), vector)
 
 
-def _columns(nest: Nest, vector: int) -> Tile:
+def _columns(nest: NestAnalysis, vector: int) -> Tile:
     inner = _inner_dims(nest, 128, 128)
     block = _clamp(4096 // _volume(nest, inner), 32, 256)
     return Tile((_flattened(nest, "x", nest.parallel, block),), inner, 8, vector)
 
 
-def _sequential(nest: Nest, vector: int) -> Tile:
+def _sequential(nest: NestAnalysis, vector: int) -> Tile:
     """A step is one point of the inner axes, and an owner is a program of its own."""
     has_owners = bool(nest.named("kernel.guard"))
-    apart = nest.parallel[has_owners:]
-    block = min(_power_of_two(nest.sizes.upper(nest.volume(apart)) or 1 << 40), 128 * vector)
-    grid = [_flattened(nest, "y", nest.parallel[:1], 1)] * has_owners
+    lanes = nest.parallel[1:] if has_owners else nest.parallel
+    block = min(_power_of_two(nest.sizes.upper(nest.volume(lanes)) or 1 << 40), 128 * vector)
+    grid = [_flattened(nest, "y", nest.parallel[:1], 1)] if has_owners else []
     inner = tuple(Dim(axis, (axis,), nest.extents[axis], 1, looped=True) for axis in nest.inner)
-    return Tile((*grid, _flattened(nest, "x", apart, block)), inner, 4, vector)
+    return Tile((*grid, _flattened(nest, "x", lanes, block)), inner, 4, vector)
 
 
-_BY_STYLE = {"flat": _flat, "tiled": _tiled, "rows": _rows, "columns": _columns}
+_BY_STYLE = {Style.FLAT: _flat, Style.TILED: _tiled, Style.ROWS: _rows, Style.COLUMNS: _columns}
 
 
-def _must_carry(nest: Nest, op: ir.Operation, chosen: Tile) -> bool:
-    dims = [dim for dim in chosen.inner if dim.name in attributes.get(op, "axes")]
-    lanes = math.prod(dim.block for dim in dims)
-    return any(dim.looped for dim in dims) and cascade_sums.must_carry(nest, op, lanes)
+def _choose(nest: NestAnalysis, target: Target) -> Tile:
+    style = nest.style if nest.inner or nest.style is Style.TILED else Style.FLAT
+    rule = _sequential if nest.is_sequential else _BY_STYLE[style]
+    return rule(nest, _vector(nest, target))
 
 
-def tile(nest: Nest, target: Target) -> None:
-    """Gives a nest its `tile`, and its long sums their `carry_every`. `nest` is then stale."""
-    style = nest.style if nest.inner or nest.style == "tiled" else "flat"
-    chosen = (_sequential if nest.is_sequential else _BY_STYLE[style])(nest, _vector(nest, target))
-    attributes.put(nest.op, "tile", chosen.as_attribute())
-    for op in [op for op in nest.reductions if _must_carry(nest, op, chosen)]:
-        attributes.put(op, kernel.CARRY_EVERY, cascade_sums.RUN)
+def run(module: ir.Operation) -> None:
+    for function in functions.in_kernel_form(module, "gpu"):
+        target = functions.target_of(function)
+        for nest in functions.open_nests(function):
+            nest.tile = _choose(nest, target)

@@ -10,13 +10,13 @@ from fxmlir.dialects import kernel
 from fxmlir.dialects.core import expr, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BF16, F32
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
 
 
-class Kept:
+class CachedValue:
     """One value of a nest, at each point of the inner axes that it has, and of a strip of lanes."""
 
-    def __init__(self, nest: Nest, op: ir.Operation, workspace: Workspace) -> None:
+    def __init__(self, nest: NestAnalysis, op: ir.Operation, workspace: Workspace) -> None:
         shape = {axis: nest.sizes.upper(nest.extents[axis]) or 0 for axis in nest.domain(op)}
         self.across, dtype, spare = nest.across, kernel.dtype_moved(op), 0
         if self.across is not None:
