@@ -38,6 +38,7 @@ from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.core.target import PROCESSORS
 from fxmlir.dialects.fx import traits
+from fxmlir.dialects.kernel import block_verifiers, blocks
 from fxmlir.dialects.kernel.tables import ROW_SIZE
 from fxmlir.dialects.kernel.views import (
     ROLE_NAMES,
@@ -123,8 +124,13 @@ def _require_in_scope(found: Iterable[Size], *scopes: Collection[str]) -> None:
 
 
 def _verify_scope(op: ir.Operation) -> None:
-    nest, operands = _nest_around(op), index_operands(op)
-    axes, symbols = NestOp(nest).axis_names, _symbols_around(nest)
+    operands = index_operands(op)
+    axes: Collection[str]
+    if grid := blocks.enclosing_grid(op):
+        axes, symbols = blocks.names_in_scope(op), _symbols_around(grid.op)
+    else:
+        nest = _nest_around(op)
+        axes, symbols = NestOp(nest).axis_names, _symbols_around(nest)
     for name in operands:
         require(name not in axes and name not in symbols, f"has an operand that hides {name}")
     _require_in_scope([*expressions(op), AddressedOp(op).prefetch], axes, symbols, operands)
@@ -227,6 +233,8 @@ def verify_function(function: ir.Operation) -> None:
         require(role in ROLE_NAMES, f"needs roles among {ROLE_NAMES}")
         is_stored_to = any(user.name == "kernel.store" for user in ops.users(argument))
         require(not is_stored_to or role not in ("in", "value"), "stores to an input")
+    for grid in blocks.grids(function):
+        block_verifiers.verify_axes(grid)
     pairs = itertools.product(range(roles.count("out")), range(len(roles)))
     are_pairs = set(view.overwrites) <= set(pairs)
     require(are_pairs, "needs pairs of a result and an argument for 'kernel.overwrites'")
@@ -244,3 +252,4 @@ ops.define(Dialect, "reduce", 1, _verify_reduce)
 ops.define(Dialect, "scan", 1, _verify_scan)
 ops.define(Dialect, "guard", 1, _verify_guard, traits=(), result=False)
 ops.define(Dialect, "check", 1, _verify_check, traits=(), result=False)
+block_verifiers.define(Dialect)

@@ -1,7 +1,7 @@
 """`freeze=True` under `torch.compile`, where weights are inputs of the graph.
 
 One graph serves every instance of a module's class, so it is compiled at its first call with each
-set of weights. Those that are folded or packed then belong to that variant, and the rest stay
+set of weights. Those that are folded then belong to that variant, and the rest stay
 inputs. A change is followed by compiling again, and a weight that keeps changing is left unfrozen.
 """
 
@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxmlir.pipeline import graphs
-from fxmlir.runtime.weights import frozen
-from fxmlir.runtime.weights.frozen import Watch
+from fxmlir.freezing import watches
+from fxmlir.freezing.watches import Watch
+from fxmlir.frontend import graphs
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -47,22 +47,18 @@ def _with_weights(graph: GraphModule, weights: dict[int, torch.Tensor]) -> Graph
 
 def _give_back_inputs(fused: GraphModule) -> set[int]:
     """Undoes `_with_weights` for those that are left. Returns the positions that it depends on."""
-    inputs, watched = fused.graph.find_nodes(op="placeholder"), fused.meta.get(frozen.KEY, ())
-    pinned = [name for watch in watched for name in watch.names]
+    inputs = fused.graph.find_nodes(op="placeholder")
+    folded = [name for watch in watches.of(fused) for name in watch.names]
     for node in fused.graph.find_nodes(op="get_attr"):
         if (name := str(node.target)).startswith(_PREFIX):
-            is_packed = any(
-                user.kwargs.get("frozen") and user.args[1] is node for user in node.users
-            )
-            pinned += [name] * is_packed
             node.replace_all_uses_with(inputs[int(name.removeprefix(_PREFIX))])
             fused.graph.erase_node(node)
     for name, _ in list(fused.named_buffers(recurse=False, remove_duplicate=False)):
         if name.startswith(_PREFIX):
             delattr(fused, name)
-    fused.meta.pop(frozen.KEY, None)
+    fused.meta.pop(watches.KEY, None)
     fused.recompile()
-    return {int(name.removeprefix(_PREFIX)) for name in pinned if name.startswith(_PREFIX)}
+    return {int(name.removeprefix(_PREFIX)) for name in folded if name.startswith(_PREFIX)}
 
 
 class FrozenGraph:
