@@ -9,15 +9,15 @@ from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import BlockAxes, Grid
 from fxmlir.passes.schedule import attention
+from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import GridBuilder
-from fxmlir.passes.schedule.loop.styles import Lengths
 from fxmlir.passes.schedule.matmul import cpu, gpu
 from fxmlir.passes.schedule.points import LoweringContext
 from fxmlir.passes.space import Space
 from fxmlir.passes.space.epilogues import Epilogue
 
 # By the op that makes the kind, and the target's processor.
-_SCHEDULES: dict[tuple[str, str], Callable[[GridBuilder, Lengths], None]] = {
+_SCHEDULES: dict[tuple[str, str], Callable[[GridBuilder, ExampleSizes], None]] = {
     ("fx.contract", "cpu"): cpu.build,
     ("fx.contract", "gpu"): gpu.build,
     ("fx.attend", "cpu"): attention.build,
@@ -26,7 +26,7 @@ _SCHEDULES: dict[tuple[str, str], Callable[[GridBuilder, Lengths], None]] = {
 _FEWEST_LANES = 4
 
 
-def lower(space: Space, context: LoweringContext, lengths: Lengths) -> ir.Operation:
+def lower(space: Space, context: LoweringContext, lengths: ExampleSizes) -> ir.Operation:
     """Every check that the space needs must have been made."""
     name, *others = dict.fromkeys(point.definition.name for point in space.products)
     if others:

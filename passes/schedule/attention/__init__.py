@@ -27,8 +27,8 @@ from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import Axis, Placement
 from fxmlir.passes.schedule import grids, scalars
 from fxmlir.passes.schedule.attention.masks import Mask
+from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import COLUMNS, ROWS, BlockLowering, GridBuilder
-from fxmlir.passes.schedule.loop.styles import Lengths
 from fxmlir.passes.schedule.matmul import cpu, placement, tiles
 from fxmlir.passes.schedule.matmul.gpu import power_of_two
 from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
@@ -175,7 +175,7 @@ def _cpu_block(builder: GridBuilder, found: list[_Attention], shape: tuple[int, 
     return tiles.block(builder.context.target, Tile(rows, columns), shape, row_bytes, cell_bytes)
 
 
-def build(builder: GridBuilder, lengths: Lengths) -> None:
+def build(builder: GridBuilder, lengths: ExampleSizes) -> None:
     epilogue = builder.epilogue
     space = epilogue.space
     target = builder.context.target

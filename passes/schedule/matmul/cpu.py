@@ -17,20 +17,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fxmlir.dialects import kernel
-from fxmlir.dialects.core import attributes, expr, multiplies
+from fxmlir.dialects.core import expr, multiplies
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import I8, I16, U8, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.multiplies import Multiply
 from fxmlir.dialects.fx import program
 from fxmlir.dialects.kernel.blocks import Placement
+from fxmlir.dialects.kernel.views import AddressedOp
 from fxmlir.passes.schedule import grids, scalars
+from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import COLUMNS, ROWS, GridBuilder
-from fxmlir.passes.schedule.loop.styles import Lengths
 from fxmlir.passes.schedule.matmul import placement, tiles
-from fxmlir.passes.schedule.matmul.dequantise import OperandLowering
 from fxmlir.passes.schedule.matmul.depth import Depth
+from fxmlir.passes.schedule.matmul.dequantise import OperandLowering
 from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
 from fxmlir.passes.schedule.matmul.tiles import Tile
 from fxmlir.passes.space import Point
@@ -146,7 +146,7 @@ def _order_sum(builder: GridBuilder, operands: Operands) -> _Sum:
     )
 
 
-def count_rows(extent: Size, lengths: Lengths) -> int:
+def count_rows(extent: Size, lengths: ExampleSizes) -> int:
     """How many to plan for."""
     if isinstance(extent, int):
         return extent
@@ -215,7 +215,7 @@ class _Product:
             ahead *= weight.definition.type.dtype.bytes
         load = lowering.of(weight).owner.operation
         if load.name == "kernel.load" and isinstance(ahead, int) and ahead > 0:
-            attributes.put(load, kernel.PREFETCH, ahead)
+            AddressedOp(load).prefetch = ahead
 
     def add_block(self, total: ir.Value) -> ir.Value:
         order = self.sum
@@ -260,7 +260,7 @@ class _Product:
             return self.add_loops(self.loops, zero)[0]
 
 
-def build(builder: GridBuilder, lengths: Lengths) -> None:
+def build(builder: GridBuilder, lengths: ExampleSizes) -> None:
     epilogue = builder.epilogue
     space = epilogue.space
     target = builder.context.target

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import program
 from fxmlir.passes.schedule import grids, scalars
+from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import COLUMNS, ROWS, GridBuilder
-from fxmlir.passes.schedule.loop.styles import Lengths
-from fxmlir.passes.schedule.matmul.dequantise import OperandLowering
 from fxmlir.passes.schedule.matmul.depth import Depth
+from fxmlir.passes.schedule.matmul.dequantise import OperandLowering
 from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
 from fxmlir.passes.space import Point
 
@@ -54,7 +54,7 @@ def _emit(builder: GridBuilder, point: Point, operands: Operands) -> ir.Value:
     return add(loops, scalars.constant(0, point.definition.type.dtype))[0]
 
 
-def build(builder: GridBuilder, lengths: Lengths) -> None:
+def build(builder: GridBuilder, lengths: ExampleSizes) -> None:
     epilogue = builder.epilogue
     space = epilogue.space
     extent = space.volume(epilogue.rows)

@@ -19,6 +19,7 @@ from fxmlir.dialects.core.dtypes import BOOL, I8, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.vectors import CACHE_LINE
+from fxmlir.dialects.kernel.views import AddressedOp
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Values:
         access = here.locate(base, stored, offset, indices, mask)
         if isinstance(access.address.type, ir.VectorType):
             return control.load(access.address, stored, access.width, access.mask)
-        ahead = kernel.prefetch_distance(op)
+        ahead = AddressedOp(op).prefetch
         if ahead != 0 and _starts_a_line(offset, dtype):
             distance = here.index(place.resolve(ahead), lane0=True)
             control.prefetch(control.element(access.address, I8, distance), write=False, level=2)
