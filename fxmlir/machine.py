@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from fxmlir.dialects.core.errors import CompileError
-from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.core.target import FLOAT16_CONVERSION, Target
 from fxmlir.dialects.fx import products
 
 
@@ -23,16 +23,11 @@ def features() -> tuple[str, ...]:
     has, is_wide = torch.cpu.get_capabilities(), vector_bits() == 512
     is_amd = has.get("sse4a", False)
     found = {
+        FLOAT16_CONVERSION: has.get("f16c", True),
         products.BFLOAT16_DOT: is_wide and has.get("avx512_bf16", False),
         products.FAST_ONEDNN: is_wide and is_amd and torch.backends.mkldnn.is_available(),
     }
     return tuple(name for name, is_present in found.items() if is_present)
-
-
-@functools.cache
-def converts_float16() -> bool:
-    """Whether the CPU has instructions for that. Only an x86 without F16C has none."""
-    return bool(torch.cpu.get_capabilities().get("f16c", True))
 
 
 def may_use_onednn() -> bool:

@@ -11,6 +11,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+FLOAT16_CONVERSION = "float16-conversion"  # a feature of every CPU but an x86 without F16C
+
 
 @dataclass(frozen=True)
 class Target:

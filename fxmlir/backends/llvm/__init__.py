@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from fxmlir.backends.interface import Interface, Launch, NativeLaunch, words
-from fxmlir.backends.llvm import control, host, jit, tables, workspace
+from fxmlir.backends.llvm import control, host, jit, processor, tables, workspace
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.emitter import NestEmitter
 from fxmlir.backends.llvm.instructions import Instructions
@@ -179,13 +179,15 @@ class CpuProgram:
 
     def __init__(self, function: ir.Operation, target: Target, examples: Mapping[str, int]) -> None:
         self._text = ops.to_text(function, locations=False)
+        self._target = target
         self.interface = Interface.read(function)
         nests = analysis.nests(function)
         self._work = sum(_work(nest) for nest in nests)
         most = program.ranges_of(self.interface.symbols).upper(self._work)
         self._can_pay = most is None or most >= _WORTH_THREADS
         self._threaded = self._can_pay and host.address("GOMP_parallel") is not None
-        externals = emit(function, threaded=self._threaded)
+        with processor.emitting_for(target):
+            externals = emit(function, threaded=self._threaded)
         jit.lower(module := externals.module)
         self._code = jit.start(module, {name: host.address(name) for name in externals})
         self._allocates = workspace.ALLOCATOR in externals
@@ -217,7 +219,8 @@ class CpuProgram:
     def listings(self) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder, ir_context():
             source = ir.Module.parse(self._text)
-            vectors = emit(program.kernels(source.operation)[0], threaded=self._threaded).module
+            with processor.emitting_for(self._target):
+                vectors = emit(program.kernels(source.operation)[0], threaded=self._threaded).module
             path = Path(folder) / "kernel.o"
             self._code.result().engine.write_object(path)
             found = {"vector.mlir": str(vectors), "o": path.read_bytes()}

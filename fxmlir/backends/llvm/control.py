@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
-from fxmlir import machine
+from fxmlir.backends.llvm import processor
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, lanes_type, make, shuffle, where
 from fxmlir.dialects.core import attributes, ops
 from fxmlir.dialects.core.bindings import ir
@@ -46,7 +46,7 @@ class FirstLanes(Lanes):
 
 def has_fast_masks() -> bool:
     """Without AVX-512, shorter or single accesses beat masked ones."""
-    return machine.vector_bits() == 512
+    return processor.has_avx512()
 
 
 def _run_length(address: ir.Value, mask: Lanes | None) -> int:

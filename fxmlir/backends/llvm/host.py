@@ -1,12 +1,10 @@
-"""What this machine and its torch build offer to CPU kernels."""
+"""The functions of this process and its torch build that CPU kernels can be linked to."""
 
 import ctypes
 import functools
 from pathlib import Path
 
 import torch
-
-from fxmlir import machine
 
 
 @functools.cache
@@ -23,9 +21,9 @@ def address(symbol: str) -> int | None:
 
 
 @functools.cache
-def sleef(function: str, bits: int) -> tuple[str, int] | None:
+def sleef(function: str, bits: int, vector_bits: int) -> tuple[str, int] | None:
     """The name and the lane count of the SLEEF function that eager itself uses, if it is there."""
-    count = machine.vector_bits() // bits
+    count = vector_bits // bits
     stem = f"Sleef_{function}{'f' if bits == 32 else 'd'}{count}"
     names = (stem + accuracy for accuracy in ("_u10", "_u15", ""))
     return next(((name, count) for name in names if address(name)), None)

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterable, Sequence
 
-from fxmlir.backends.llvm import host, lanes, narrow
+from fxmlir.backends.llvm import host, lanes, narrow, processor
 from fxmlir.backends.llvm.control import Externals, unless
 from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
 from fxmlir.backends.llvm.transcendentals import INLINE, MAX_ANGLE, PERIODIC, is_plain_power, power
@@ -108,7 +108,7 @@ class Instructions:
             wide = self.library(name, [operands[0].convert("extf", F64)], in_range=True)
             return wide.convert("truncf", F32)
         usable = in_range or name not in _OVERFLOW_EARLY
-        found = host.sleef(_LIBRARY[name], dtype.bits) if usable else None
+        found = host.sleef(_LIBRARY[name], dtype.bits, processor.vector_bits()) if usable else None
         if found is None:
             return elementwise(name, dtype, *operands)  # becomes calls to the C library
         symbol, count = found

@@ -6,8 +6,8 @@ types are held as their bits.
 
 import math
 
-from fxmlir import machine
 from fxmlir.backends.interface import e4m3_saturates
+from fxmlir.backends.llvm import processor
 from fxmlir.backends.llvm.lanes import Lanes, apply, make, shuffle, where
 from fxmlir.dialects.core import dtypes
 from fxmlir.dialects.core.dtypes import BF16, E4M3, E5M2, F16, F32, I16, I32, DType
@@ -91,7 +91,7 @@ def _widen_float16_by_bits(x: Lanes) -> Lanes:
 def widen(x: Lanes, dtype: DType) -> Lanes:
     if dtype is BF16:
         return x
-    if dtype is F16 and not machine.converts_float16():  # LLVM would call a library for each lane
+    if dtype is F16 and not processor.converts_float16():  # LLVM would call a library for each lane
         return _widen_float16_by_bits(x)
     if dtype is F16:
         return x.convert("bitcast", F16).convert("extf", F32)
@@ -114,7 +114,7 @@ def _round_high_half(bits: Lanes) -> Lanes:
     A tie then has a low half of 0. Comparing halves with 0 gives 0xFFFF there, and subtracting that
     from the mask clears its bit 16. If it spoils the mask's high half, the result is 0 anyway.
     """
-    if not bits.width or machine.vector_bits() == 512:
+    if not bits.width or processor.has_avx512():
         return _round_bits(bits, 16) & 0xFFFF0000
     raised = bits + 0x8000
     halves = make("vector.bitcast", I16, 2 * bits.width, raised.ir)
@@ -142,7 +142,7 @@ def _round_by_bits(x: Lanes, dtype: DType) -> Lanes:
 
 def round_to(x: Lanes, dtype: DType, *, plain_nans: bool) -> Lanes:
     """`plain_nans` promises that no NaN has low bits set, which could carry into its exponent."""
-    if dtype is F16 and machine.converts_float16():
+    if dtype is F16 and processor.converts_float16():
         return x.convert("truncf", F16).convert("bitcast", I16)
     if dtype is not BF16:
         return _round_by_bits(x, dtype)

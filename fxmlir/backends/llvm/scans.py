@@ -6,8 +6,7 @@ then takes in the last lane of the register before it.
 
 import math
 
-from fxmlir import machine
-from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm import control, processor
 from fxmlir.backends.llvm.instructions import Instructions
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, joined, shuffle, where
 from fxmlir.backends.llvm.position import Position
@@ -22,7 +21,7 @@ class Scans:
         self.reductions, self.instructions, self.nest = reductions, instructions, reductions.nest
 
     def _lanes_in_register(self, op: ir.Operation) -> int:
-        most = machine.vector_bits() // kernel.dtype_moved(op).bits
+        most = processor.vector_bits() // kernel.dtype_moved(op).bits
         return min(self.nest.vectors.lanes[ScanOp(op).axis], most)
 
     def start(self, op: ir.Operation, here: Position) -> None:

@@ -7,8 +7,7 @@ docs/numerics.md are measured, and tested.
 import math
 from collections.abc import Callable, Sequence
 
-from fxmlir import machine
-from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm import control, processor
 from fxmlir.backends.llvm.lanes import Lanes, apply, by_register, constant, fma, where
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import F32, F64, I16, I32, I64
@@ -78,7 +77,7 @@ def exp(x: Lanes) -> Lanes:
     vanishes, rounder = x < -104.0, _ROUNDER + 2 * 127  # with the biases of two exponents
     r, shifted = _reduce_exp(_at_most(x, 89.0), rounder)
     fraction = where(vanishes, 0.0, _horner(r, (1.0, 1.0, *_EXP)))
-    if machine.vector_bits() == 512:
+    if processor.has_avx512():
         return by_register(16, _scale_with_avx512, fraction, shifted - rounder)
     both = where(vanishes, 0, shifted.bits())
     half = (both << 22) & 0x7F800000  # 2^n comes in two factors, since it may not fit in one
