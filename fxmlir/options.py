@@ -11,6 +11,7 @@ import torch
 
 from fxmlir import machine
 from fxmlir.dialects.core.target import CHOICES
+from fxmlir.dialects.core.target import CPU
 from fxmlir.dialects.fx.program import Settings
 from fxmlir.torch_internals import OpOverload, OpOverloadPacket
 
@@ -89,6 +90,8 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
             target=self.target,
             vector_bits=machine.vector_bits(),
             features=machine.features() if self.fuses_products else (),
+            cache_bytes=machine.cache_bytes() if self.fuses_products else CPU.cache_bytes,
+            threads=machine.threads() if self.fuses_products else CPU.threads,
             numerics=self.numerics,
             products="fused" if self.fuses_products else "native",
             frozen=self.freeze,

@@ -47,6 +47,8 @@ class Settings:
     target: str = "auto"
     vector_bits: int = CPU.vector_bits  # of the CPU that `schedule` arranges loops for
     features: tuple[str, ...] = ()  # of that CPU
+    cache_bytes: int = CPU.cache_bytes
+    threads: int = CPU.threads
     numerics: str = "eager"
     products: str = "native"
     frozen: bool = False

@@ -9,13 +9,13 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx import program, traits
+from fxmlir.dialects.fx import traits
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import BlockAxes, Dot, For, Grid, Placement
 
 _AXIS = re.compile(r"[a-z][0-9]*")
 _BLOCK_OPS = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF)
-_ADDRESSED = ("kernel.load", "kernel.store", "kernel.index", "kernel.when")
+_ADDRESSED = ("kernel.load", "kernel.store", "kernel.index", "kernel.when", "kernel.check")
 _MOST_ACCUMULATORS = 64
 
 
@@ -27,7 +27,7 @@ def _grid_around(op: ir.Operation) -> Grid:
 
 
 def _symbols(grid: Grid) -> Collection[str]:
-    return list(attributes.get(grid.op.parent, program.KERNEL, {}).get("symbols", ()))
+    return list(grid.function.symbols)
 
 
 def _require_in_scope(found: Iterable[Size], *scopes: Collection[str]) -> None:
@@ -57,14 +57,13 @@ def _verify_grid(op: ir.Operation) -> None:
     No extent of a block exceeds its entry in `block_sizes`.
     """
     require(op.parent.name == "func.func", "must stand directly in a function")
-    attrs = attributes.get_all(op)
-    require(len(attrs["axes"]) == len(attrs["extents"]), "needs an extent for each axis")
-    counts = {len(attrs[key]) for key in ("block_axes", "block_extents", "block_sizes")}
-    require(len(counts) == 1, "needs an extent and a size for each block axis")
-    require(attrs["phase"] >= 0, "needs a phase of 0 or more")
     grid = Grid(op)
+    require(len(grid.axis_names) == len(grid.axis_extents), "needs an extent for each axis")
+    counts = set(map(len, (grid.block_names, grid.block_extents, grid.block_sizes)))
+    require(len(counts) == 1, "needs an extent and a size for each block axis")
+    require(grid.phase >= 0, "needs a phase of 0 or more")
     loops = [For(child).axis for child in grid.body if child.name == blocks.FOR]
-    names = [*attrs["axes"], *attrs["block_axes"], *loops]
+    names = [*grid.axis_names, *grid.block_names, *loops]
     require(all(map(_AXIS.fullmatch, names)), "needs axes with names like i0")
     names += _symbols(grid)
     require(len(set(names)) == len(names), "gives one name to two axes or sizes")
@@ -89,7 +88,7 @@ def verify_axes(grid: Grid) -> None:
 
     for op in grid.body:
         if op.name == blocks.STAGE:
-            require_within(op, op.operands[0], blocks.axes_of(op))
+            require_within(op, op.operands[0], blocks.Sweep(op).axes)
         elif op.name == blocks.CONTINUE_IF:
             require_within(op, op.operands[0], ())
         elif op.name == blocks.FOR:
@@ -111,7 +110,7 @@ def _verify_for(op: ir.Operation) -> None:
     loop = For(op)
     body = ops.children(op)
     require(body and body[-1].name == blocks.YIELD, "must end in a kernel.yield")
-    require(len(attributes.get_all(op)["carries"]) == len(op.operands), "needs axes for each block")
+    require(len(loop.carries) == len(op.operands), "needs axes for each block")
     wanted = [value.type for value in op.operands]
     for values in (loop.arguments, loop.yielded, op.results):
         require([value.type for value in values] == wanted, "must keep the types that it carries")
@@ -137,15 +136,14 @@ def _verify_stage(op: ir.Operation) -> None:
     """Yields its operand, which a CPU computes once, into an array over `axes`."""
     require(op.result.type == op.operands[0].type, "must keep its operand's type")
     require(attributes.dtype_of(op.result.type) is not BOOL, "cannot hold conditions")
-    require(_is_power_of_two(blocks.lanes_of(op, _grid_around(op))), "needs a power of two of lanes")
-    _require_block_axes(op, attributes.get_all(op)["axes"])
+    require(_is_power_of_two(blocks.Sweep(op).lanes(_grid_around(op))), "needs a power of two of lanes")
+    _require_block_axes(op, blocks.Sweep(op).axes)
 
 
 def _verify_reduce(op: ir.Operation) -> None:
     """Folds a block over `axes`, by `kind`. A maximum may pass over NaNs."""
-    attrs = attributes.get_all(op)
-    require(attrs["kind"] in ("sum", "max"), "needs the kind 'sum' or 'max'")
-    require(attrs["axes"], "needs an axis")
+    require(blocks.Sweep(op).kind in ("sum", "max"), "needs the kind 'sum' or 'max'")
+    require(blocks.Sweep(op).axes, "needs an axis")
     _verify_stage(op)
 
 
@@ -156,14 +154,13 @@ def _verify_dot(op: ir.Operation) -> None:
     `scale` if there is one, and adds it. No product is rounded.
     """
     require(len(op.operands) <= 4, "takes at most one scale")
-    attrs = attributes.get_all(op)
     dot = Dot(op)
-    require(attrs["depth"], "needs an axis to sum over")
-    _require_block_axes(op, (attrs["rows"], attrs["columns"], *dot.groups, *dot.depth))
+    require(dot.depth, "needs an axis to sum over")
+    _require_block_axes(op, (dot.rows, dot.columns, *dot.groups, *dot.depth))
     require(dot.left.type == dot.right.type, "needs operands of one type")
     sums = (dot.total, *filter(None, [dot.scale]))
     require(all(x.type == op.result.type for x in sums), "needs its result's type in its total")
-    if "instruction" in attrs:
+    if dot.instruction:
         _verify_tile(dot, _grid_around(op).block_axes)
 
 

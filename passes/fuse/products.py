@@ -64,7 +64,8 @@ def _path_to(
                 continue
             if len(user.results) != 1 or user.result not in upstream:
                 return set()
-            if not (user.name == "fx.reshape" or definitions[user.result].traits.is_elementwise):
+            is_pointwise = definitions[user.result].traits.is_elementwise and user.name != "fx.check"
+            if not (is_pointwise or user.name == "fx.reshape"):
                 return set()
             if user.result not in path:
                 path.add(user.result)

@@ -9,15 +9,15 @@ from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import BlockAxes, Grid
 from fxmlir.passes.schedule import attention
+from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import GridBuilder
-from fxmlir.passes.schedule.loop.styles import Lengths
 from fxmlir.passes.schedule.matmul import cpu, gpu
 from fxmlir.passes.schedule.points import LoweringContext
 from fxmlir.passes.space import Space
 from fxmlir.passes.space.epilogues import Epilogue
 
 # By the op that makes the kind, and the target's processor.
-_SCHEDULES: dict[tuple[str, str], Callable[[GridBuilder, Lengths], None]] = {
+_SCHEDULES: dict[tuple[str, str], Callable[[GridBuilder, ExampleSizes], None]] = {
     ("fx.contract", "cpu"): cpu.build,
     ("fx.contract", "gpu"): gpu.build,
     ("fx.attend", "cpu"): attention.build,
@@ -26,8 +26,8 @@ _SCHEDULES: dict[tuple[str, str], Callable[[GridBuilder, Lengths], None]] = {
 _FEWEST_LANES = 4
 
 
-def lower(space: Space, context: LoweringContext, lengths: Lengths) -> ir.Operation:
-    """Every check that the space needs must have been made."""
+def lower(space: Space, context: LoweringContext, lengths: ExampleSizes) -> ir.Operation:
+    """The checks in its prologues must have been made."""
     name, *others = dict.fromkeys(point.definition.name for point in space.products)
     if others:
         where = ops.source_line(space.products[0].definition.op.location)
@@ -53,11 +53,11 @@ def _narrow_vectors(grid: Grid) -> None:
     varies = BlockAxes(grid)
     ranges = grid.ranges
     for op in (op for op in grid.body if op.name in (blocks.STAGE, "kernel.store")):
-        axes = blocks.axes_of(op) if op.name == blocks.STAGE else varies.read_by(op)
+        axes = blocks.Sweep(op).axes if op.name == blocks.STAGE else varies.read_by(op)
         sources = map(ops.producer, blocks.cone(blocks.scalar_operands(op)))
         accesses = [x for x in (op, *sources) if x and x.name in ("kernel.load", "kernel.store")]
         lanes = grid.lanes
         while axes and lanes >= _FEWEST_LANES and not _are_runs(accesses, axes[-1], lanes, ranges):
             lanes //= 2
         if _FEWEST_LANES <= lanes < grid.lanes:
-            attributes.put(op, "lanes", lanes)
+            blocks.Sweep(op).own_lanes = lanes

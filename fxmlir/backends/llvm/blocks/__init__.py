@@ -23,6 +23,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import Axis, BlockAxes, Dot, For, Grid
+from fxmlir.dialects.kernel.views import CheckOp
 
 _FOLDS = {"sum": Lanes.__add__, "max": lambda a, b: where(b > a, b, a)}
 
@@ -39,7 +40,8 @@ def work(grid: Grid) -> Size:
 
 
 class GridEmitter:
-    def __init__(self, grid: Grid, workspace: Workspace, values: Values) -> None:
+    def __init__(self, grid: Grid, workspace: Workspace, values: Values, status: ir.Value) -> None:
+        self.status = status
         self.grid = grid
         self.workspace = workspace
         self.values = values
@@ -69,7 +71,7 @@ class GridEmitter:
     def run(self, parent: ir.Operation, place: Place) -> None:
         """The body of a grid or of a loop."""
         held = self.values.held
-        effects = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, "kernel.store")
+        effects = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, "kernel.store", "kernel.check")
         body = [op for op in ops.children(parent) if op.name in effects]
         with contextlib.ExitStack() as branches:
             for name, alike in itertools.groupby(body, key=lambda op: op.name):
@@ -79,8 +81,8 @@ class GridEmitter:
                 for op in alike:
                     with op.location:
                         if name == blocks.STAGE:
-                            array = self.array_for(op.result, blocks.axes_of(op))
-                            self.fill(place, array, op.operands[0], blocks.lanes_of(op, self.grid))
+                            array = self.array_for(op.result, blocks.Sweep(op).axes)
+                            self.fill(place, array, op.operands[0], blocks.Sweep(op).lanes(self.grid))
                             held[op.result] = array
                         elif name == blocks.REDUCE:
                             held[op.result] = self.reduce(op, place)
@@ -90,6 +92,8 @@ class GridEmitter:
                             self.loop(For(op), place)
                         elif name == blocks.YIELD:
                             self.carry(For(parent), place)
+                        elif name == "kernel.check":
+                            self.check(op, place)
                         else:
                             skips = self.values.at(place.scope(), op.operands[0])
                             branches.enter_context(control.only_if(apply("xor", skips, 1)))
@@ -99,14 +103,20 @@ class GridEmitter:
         for names, alike in itertools.groupby(stores, key=self.varies.read_by):
             together = list(alike)
             body = functools.partial(self.values.store, stores=together)
-            lanes = min(blocks.lanes_of(op, self.grid) for op in together)
+            lanes = min(blocks.Sweep(op).lanes(self.grid) for op in together)
             place.scope().each(self.named(names), lanes, body)
 
+    def check(self, op: ir.Operation, place: Place) -> None:
+        code = 1 + fx.ERRORS.index(CheckOp(op).error)
+        with place.scope().along(self.named(self.varies.read_by(op))) as point:
+            with control.only_if(apply("xor", self.values.at(point, op.operands[0]), 1)):
+                control.store(self.status, point.index(code))
+
     def reduce(self, op: ir.Operation, place: Place) -> Array:
-        kind = attributes.get(op, "kind")
+        kind = blocks.Sweep(op).kind
         result = self.array_for(op.result, self.varies[op.result])
-        *outer, last = self.named(blocks.axes_of(op))
-        lanes = blocks.lanes_of(op, self.grid)
+        *outer, last = self.named(blocks.Sweep(op).axes)
+        lanes = blocks.Sweep(op).lanes(self.grid)
         identity = fx.identity(kind, result.dtype)
         with place.scope().along(result.axes) as point:
             total = Register(self.workspace, constant(identity, result.dtype, lanes))
