@@ -129,7 +129,7 @@ def _verify_product(op: ir.Operation) -> None:
         types.tensor_of(value)
 
 
-def _verify_apart(op: ir.Operation) -> None:
+def _verify_disjoint(op: ir.Operation) -> None:
     """Checks that none of the tensors in `written` overlaps any other operand."""
     for value in op.operands:
         types.tensor_of(value)
@@ -239,7 +239,7 @@ _OPS = {
     "plan.launch": _Definition(_verify_launch, results=None, is_native=None),
     "plan.dispatch": _Definition(_verify_dispatch, results=None),
     "plan.product": _Definition(_verify_product),
-    "plan.apart": _Definition(_verify_apart, results=0),
+    "plan.disjoint": _Definition(_verify_disjoint, results=0),
     "plan.view": _Definition(_verify_view),
     "plan.size": _Definition(_verify_size),
     "plan.host": _Definition(_verify_host, is_native=False),

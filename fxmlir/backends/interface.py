@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,16 +18,13 @@ from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx import names, program
 
-# Takes the buffers' addresses, packed as 64-bit words.
-# Returns 0, or 1 plus the position of an error in `fx.ERRORS`.
-Launch = Callable[[bytes], int]
-
 
 @dataclass(frozen=True)
-class NativeLaunch:
-    """A launch for the executor: `function(block, data)`, which gives a status as `Launch` does.
+class Launch:
+    """How the executor starts a kernel: by the C call `function(block, data)`.
 
-    The block has each buffer's address, then `words`, and then the number of torch's threads.
+    The block is 64-bit words: each buffer's address, then `words`, and then the number of torch's
+    threads. The call gives 0, or 1 plus the position of an error in `fx.ERRORS`.
     """
 
     function: int
@@ -46,7 +42,7 @@ class Interface:
     symbols: program.Symbols
     requires: tuple[tuple[Size, ...], ...]
     launches: int  # one for each phase
-    suited: tuple[Size, ...]  # see `suits`
+    tuned_when: tuple[Size, ...]  # each of these is at least 0
     overwrites: tuple[tuple[int, int], ...]  # see `kernel.OVERWRITES`
 
     @classmethod
@@ -67,13 +63,9 @@ class Interface:
             attributes.get(function, kernel.OVERWRITES, ()),
         )
 
-    def suits(self, sizes: Mapping[str, int]) -> bool:
+    def is_tuned_for(self, sizes: Mapping[str, int]) -> bool:
         """Whether its schedule is a good one at these sizes. It is a correct one at any."""
-        return all(program.typical(room, sizes) >= 0 for room in self.suited)
-
-
-def words(values: Sequence[int]) -> bytes:
-    return struct.pack(f"{len(values)}q", *values)
+        return all(program.typical(room, sizes) >= 0 for room in self.tuned_when)
 
 
 class Program(Protocol):
@@ -87,9 +79,6 @@ class Program(Protocol):
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
         """Prepares launches at these sizes."""
-
-    def bind_natively(self, sizes: Mapping[str, int], device: torch.device) -> NativeLaunch:
-        """Likewise, for a plan's native code."""
 
     def listings(self) -> dict[str, Any]:
         """Its code at each stage of compilation, by file extension."""

@@ -52,11 +52,8 @@ def _compact(root: GraphModule, name: str, codes: torch.Tensor) -> Node | None:
 
 def compact(root: GraphModule) -> None:
     """Changes the module. It also takes each inner tensor out of its subclass."""
-    held = [
-        entry
-        for entry in folding.weights(root)
-        if entry[0].users and torch_types.is_ordinary(entry[2])
-    ]
+    used = (entry for entry in folding.weights(root) if entry[0].users)
+    held = [entry for entry in used if torch_types.is_ordinary(entry[2])]
     needed_as_is = {
         torch_internals.storage_id(x) for node, _, x in held if not _is_only_dequantised(node)
     }

@@ -156,7 +156,7 @@ class _Planner:
     def form_of(self, op: ir.Operation) -> Form:
         name, operands = op.name, tuple(map(types.type_of, self.operands(op)))
         if name == _APART:
-            return Form("plan.apart", ())
+            return Form("plan.disjoint", ())
         is_size_op = name in forms.SIZE_OPS and native.is_pure(op) and _is_size(op.result)
         if is_size_op:
             require(self.open, "it computes a size, with no native step before it")

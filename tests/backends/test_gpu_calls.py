@@ -12,12 +12,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 
 import fxmlir
-from fxmlir.backends.interface import words
 from fxmlir.backends.triton import driver, internals
 from fxmlir.backends.triton.tuning import CANDIDATES
 from fxmlir.diagnosis.cuda_eager import CudaArithmetic
 from fxmlir.dialects.core.target import SIMULATE
 from fxmlir.runtime.kernel import kernels
+from fxmlir.runtime.kernel.launches import SingleLaunch
 from fxmlir.runtime.kernel.signature import Signature
 from fxmlir.tools import cli, opt
 from fxmlir.tools.bench.patterns import PATTERNS
@@ -96,13 +96,13 @@ def test_an_input_that_must_be_copied_is_checked_and_bound_once(layout):
 
     x = randn(65)[1:].view(8, 8) if layout == "misaligned" else randn(8, 8).T
     fast = build(f, (randn(8, 8),), "simulate")
-    with counting(driver, "launcher") as binds, counting(Signature, "check") as checks:
+    with counting(driver.Gpu, "bind") as binds, counting(Signature, "check") as checks:
         counts = []
         for _ in range(4):
             theirs = x.clone()
             torch.testing.assert_close((fast(x), x), (f(theirs), theirs), rtol=0, atol=0)
             counts.append((binds.call_count, checks.call_count))
-    assert counts == [(1, 2)] * 4  # one check is for the native run, which then declines it
+    assert counts == [(2, 2)] * 4  # once for the native run, which declines it, and once for the op
 
 
 def beside_a_host_scalar(x, s):
@@ -172,7 +172,9 @@ def test_every_tile_that_autotuning_tries_gives_the_same_bits():
     program = kernel.code().program(SIMULATE, frozenset(), {})
     for tuning in CANDIDATES:
         variant, result = dataclasses.replace(program.variant({}), tuning=tuning), x * 0
-        program.bind_variant(variant, {}, x.device)(words([x.data_ptr(), result.data_ptr()]))
+        launch = program.bind_variant(variant, {}, x.device)
+        single = SingleLaunch(program.interface, launch, {}, x.device)
+        assert single.execute([x, result]) == ()
         assert torch.equal(result, x * x + 1)
 
 

@@ -174,7 +174,7 @@ def test_wild_index_raises_and_reads_nothing_outside(index, target):
     x, i = randn(5, 37), torch.tensor([0, 4, 2])
     fast = build(f, (x, i), target)
     i[1] = index
-    with fenced_results():
+    with fenced_results(alignment=16 if target == "simulate" else 1):  # as a GPU allocates
         for side in SIDES:
             with pytest.raises(IndexError):
                 fast(fenced(x, side), fenced(i, side))

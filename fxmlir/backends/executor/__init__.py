@@ -17,7 +17,7 @@ import torch
 from fxmlir.backends.executor import symbols
 from fxmlir.backends.executor.routines import ROUTINES, Routine
 from fxmlir.backends.executor.words import Words, from_pointer, word
-from fxmlir.backends.interface import NativeLaunch
+from fxmlir.backends.interface import Launch
 from fxmlir.backends.llvm import control, jit
 from fxmlir.backends.llvm.lanes import Lanes, lanes_type
 from fxmlir.dialects.core import ops
@@ -64,9 +64,9 @@ def address(name: str) -> int:
     return _routines()[name] if name in ROUTINES else symbols.address(name)
 
 
-def through_python(launch: Callable[[int], int]) -> NativeLaunch:
+def through_python(launch: Callable[[int], int]) -> Launch:
     """For a back end that is written in Python. `launch` takes the address of the block."""
-    return NativeLaunch(address("call_python"), (), id(launch), (launch,))
+    return Launch(address("call_python"), (), id(launch), (launch,))
 
 
 @functools.cache

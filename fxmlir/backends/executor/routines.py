@@ -197,12 +197,12 @@ def check(handle: Lanes, address: Words, tensor: Words, device: Lanes, get_addre
 
 
 @routine
-def by_start(a: Words, b: Words) -> Word:
+def compare_starts(a: Words, b: Words) -> Word:
     return choose(a[0] < b[0], -1, choose(b[0] < a[0], 1, 0))
 
 
 @routine
-def apart(addresses: Words, reaches: Words, count: Lanes, compare: Lanes) -> Word:
+def disjoint(addresses: Words, reaches: Words, count: Lanes, compare: Lanes) -> Word:
     """Whether no tensor that is written overlaps another. The reach of such a one is negated."""
     spans, ends, wrong = Words.on_stack(count * 2), Words.zeros(2), Words.zeros(1)
     with counting_to(count) as index:
@@ -251,7 +251,7 @@ def addmm(
 
 @routine
 def launch(kernel: Words, addresses: Lanes, count: Lanes, scratch: Lanes) -> Word:
-    """Calls a `NativeLaunch`, with the addresses of its operands and results.
+    """Calls a `Launch`, with the addresses of its operands and results.
 
     `kernel` has its function and data, how many scratch buffers and further words it takes, the
     offset of each of those buffers, and those words.
@@ -269,19 +269,34 @@ def launch(kernel: Words, addresses: Lanes, count: Lanes, scratch: Lanes) -> Wor
 
 @routine
 def launch_on_gpu(block: Words, data: Words) -> Word:
-    """Launches each phase on the current stream. `driver.native_launch` lays out `data`."""
-    launch_kernel, current_stream, device, buffers, count, phases = data.first(6)
-    parameters, config = Words.on_stack(count + 1), Words.on_stack(CONFIG_WORDS)
-    stream, wrong = Words.zeros(1), Words.zeros(1)
+    """Launches each phase on the current stream. `driver.Gpu.bind` lays out `data`."""
+    launch_kernel, get_stream, on_error, device, buffers, by_value, count, phases = data.first(8)
+    parameters = Words.on_stack(count + 1)
+    config = Words.on_stack(CONFIG_WORDS)
+    stream = Words.zeros(1)
+    status = Words.zeros(1)
+    wrong = Words.zeros(1)
     with counting_to(count) as index:
         parameters[index] = block.at(index)
     parameters[count] = 0  # CUDA never reads it, but the simulator counts them by it
     with counting_to(buffers) as index:
-        wrong[0] |= block[index] & 15  # a kernel assumes that its buffers are aligned
-    wrong[0] |= status_of(current_stream, device, stream.address)
+        address = block[index]
+        value_bytes = Words(by_value)[index]
+        with unless(value_bytes):
+            wrong[0] |= address & 15  # a kernel assumes that its buffers are aligned
+        with when(value_bytes):
+            block[index] = 0
+            call("memcpy", block.at(index), address, value_bytes)
+    wrong[0] |= status_of(get_stream, device, stream.address)
     with counting_to(phases) as phase, unless(wrong[0]):
-        copy(config.address, data[phase * 2 + 6], CONFIG_WORDS)
+        copy(config.address, data[phase * 2 + 8], CONFIG_WORDS)
         config[CONFIG_STREAM] = stream[0]
-        function = data[phase * 2 + 7]
-        wrong[0] = status_of(launch_kernel, config.address, function, parameters.address, 0)
+        arguments = config.address, data[phase * 2 + 9], parameters.address, 0
+        status[0] = STOP
+        for _ in range(2):  # `on_error` gives 0 if it has made a second try worthwhile
+            with when(status[0]), unless(wrong[0]):
+                status[0] = status_of(launch_kernel, *arguments)
+                with when(status[0]):
+                    wrong[0] = call_python(status[0], on_error)
+        wrong[0] |= status[0]
     return choose(differs(wrong[0], 0), STOP, 0)

@@ -43,6 +43,18 @@ def code(kind: str, name: str) -> int:
 
 
 @functools.cache
+def scalar_type(name: str) -> int:
+    """The number that a tensor reports for its dtype. Unlike `code`, this knows every dtype."""
+    with torch_internals.outside_any_trace():
+        tensor = torch.empty(0, dtype=getattr(torch, name), device="meta")
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+    found = ctypes.c_int32()
+    handle = id(tensor) + torch_internals.handle_offset()
+    prototype(address("aoti_torch_get_dtype"))(handle, ctypes.addressof(found))
+    return found.value
+
+
+@functools.cache
 def _handle_maker() -> Callable[[int, int], int]:
     prototype = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
     return prototype(address("aoti_torch_new_tensor_handle"))

@@ -10,7 +10,6 @@ to `memory` and `kept`, reductions to `reductions`, and arithmetic to `instructi
 import contextlib
 import ctypes
 import itertools
-import struct
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +18,7 @@ from typing import Any
 
 import torch
 
-from fxmlir.backends.interface import Interface, Launch, NativeLaunch, words
+from fxmlir.backends.interface import Interface, Launch
 from fxmlir.backends.llvm import control, host, jit, library, tables, workspace
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.emitter import NestEmitter
@@ -183,12 +182,6 @@ def emit(source: ir.Operation, *, threaded: bool) -> Externals:
     return externals
 
 
-def _check_memory(status: int, *_: object) -> int:
-    if status == workspace.OUT_OF_MEMORY:
-        raise MemoryError(workspace.NO_ROOM)
-    return status
-
-
 class CpuProgram:
     alignment = 1
 
@@ -203,7 +196,6 @@ class CpuProgram:
         externals = emit(function, threaded=self._threaded)
         jit.lower(module := externals.module)
         self._code = jit.start(module, {name: host.address(name) for name in externals})
-        self._allocates = workspace.ALLOCATOR in externals or bool(analysis.library_calls(function))
 
     def wait(self) -> None:
         self._code.result()
@@ -215,19 +207,11 @@ class CpuProgram:
         return wants_threads and self._threaded
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
-        entry, values = self._code.result().entry, [sizes[name] for name in self.interface.symbols]
-        if self._allocates:
-            entry.errcheck = _check_memory
-        if self._uses_threads(sizes):
-            pack, threads = struct.Struct(f"{len(values) + 1}q").pack, torch.get_num_threads
-            return lambda addresses: entry(addresses + pack(*values, threads()))
-        rest = words([*values, *[1] * self._threaded])
-        return (lambda addresses: entry(addresses + rest)) if rest else entry
-
-    def bind_natively(self, sizes: Mapping[str, int], device: torch.device) -> NativeLaunch:
-        entry, values = self._code.result().entry, [sizes[name] for name in self.interface.symbols]
-        one_thread = [] if self._uses_threads(sizes) else [1]  # in the place of torch's number
-        return NativeLaunch(ctypes.cast(entry, ctypes.c_void_p).value or 0, (*values, *one_thread))
+        entry = ctypes.cast(self._code.result().entry, ctypes.c_void_p).value or 0
+        words = [sizes[name] for name in self.interface.symbols]
+        if not self._uses_threads(sizes):
+            words.append(1)  # in the place of torch's number
+        return Launch(entry, tuple(words), owners=(self,))
 
     def listings(self) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder, ir_context():

@@ -8,14 +8,14 @@ import hashlib
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 import triton
 
 from fxmlir import files
-from fxmlir.backends.interface import Launch, NativeLaunch, Program
+from fxmlir.backends.interface import Launch, Program
 from fxmlir.backends.triton import capture
 from fxmlir.backends.triton.programs import GpuProgram, Variant
 from fxmlir.backends.triton.tuning import CANDIDATES
@@ -34,9 +34,9 @@ def _record(name: str, sizes: Mapping[str, int], device: torch.device) -> Path:
     return folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.tuning"
 
 
-def _time(launch: Launch, addresses: bytes) -> float:
+def _time(launch: Callable[[], object]) -> float:
     """On the current stream, under a CUDA graph, so that Python's cost hides no difference."""
-    graph, _ = capture.current().capture(lambda: [launch(addresses) for _ in range(_REPEATS)])
+    graph, _ = capture.current().capture(lambda: [launch() for _ in range(_REPEATS)])
     start = torch.cuda.Event(enable_timing=True)
     end = torch.cuda.Event(enable_timing=True)
     graph.replay()
@@ -45,11 +45,6 @@ def _time(launch: Launch, addresses: bytes) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end))
-
-
-def _fastest(launches: Mapping[str, Launch], device: torch.device, addresses: bytes) -> str:
-    with _timing, torch.cuda.device(device):
-        return min(launches, key=lambda name: _time(launches[name], addresses))
 
 
 def _remembered(record: Path) -> str:
@@ -61,23 +56,19 @@ def _variant(program: GpuProgram, sizes: Mapping[str, int], choice: str) -> Vari
     return dataclasses.replace(program.variant(sizes), tuning=_CHOICES[choice])
 
 
-def bind_natively(
-    program: Program, name: str, sizes: Mapping[str, int], device: torch.device
-) -> NativeLaunch | None:
-    """None until `bind` has chosen a tile for such sizes."""
-    if not isinstance(program, GpuProgram) or not program.is_tunable:
-        return program.bind_natively(sizes, device)
-    if (choice := _remembered(_record(name, sizes, device))) not in _CHOICES:
-        return None
-    return program.bind_variant_natively(_variant(program, sizes, choice), sizes, device)
-
-
 def bind(
-    program: Program, name: str, sizes: Mapping[str, int], device: torch.device, addresses: bytes
-) -> tuple[Launch, bool]:
-    """A launch, and whether it is final. While a CUDA graph is being captured nothing is timed."""
+    program: Program,
+    name: str,
+    sizes: Mapping[str, int],
+    device: torch.device,
+    trial: Callable[[Launch], Callable[[], object]] | None,
+) -> Launch | None:
+    """The launch with the best tile. `trial` gives a function that runs one on real buffers.
+
+    None if no tile has been chosen, and none can be timed: without `trial`, or under capture.
+    """
     if not isinstance(program, GpuProgram) or not program.is_tunable:
-        return program.bind(sizes, device), True
+        return program.bind(sizes, device)
 
     def bound(choice: str) -> Launch:
         return program.bind_variant(_variant(program, sizes, choice), sizes, device)
@@ -85,13 +76,15 @@ def bind(
     record = _record(name, sizes, device)
     if (choice := _remembered(record)) not in _CHOICES:
         with torch.cuda.device(device):
-            if torch.cuda.is_current_stream_capturing():
-                return program.bind(sizes, device), False
-        choice = _fastest({choice: bound(choice) for choice in _CHOICES}, device, addresses)
+            if trial is None or torch.cuda.is_current_stream_capturing():
+                return None
+            trials = {choice: trial(bound(choice)) for choice in _CHOICES}
+            with _timing:
+                choice = min(trials, key=lambda choice: _time(trials[choice]))
         try:
             record.parent.mkdir(parents=True, exist_ok=True)
             files.write(record, choice)
         except OSError as error:
             _unwritten[record] = choice
             warnings.warn(f"the next process will have to tune again: {error}", stacklevel=1)
-    return bound(choice), True
+    return bound(choice)

@@ -4,8 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +13,7 @@ import torch
 
 from fxmlir.backends import executor
 from fxmlir.backends.executor import symbols
-from fxmlir.backends.interface import Launch, NativeLaunch
-from fxmlir.torch_internals import cuda as torch_cuda
+from fxmlir.backends.interface import Launch
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
@@ -50,8 +48,6 @@ class Gpu:
 
     index: int
     library: Any  # libcuda, or a stand-in for it
-    current_device: Callable[[], int]
-    current_stream: Callable[[int], int]
     _functions: dict[bytes, Function] = field(default_factory=dict)
 
     def check(self, status: int) -> None:
@@ -72,13 +68,51 @@ class Gpu:
     def made_current(self) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.device(self.index)
 
-    def bind_context(self) -> None:
-        """A thread that has only allocated from torch's cache has no context yet."""
+    def bind_context(self) -> bool:
+        """Returns whether this thread had none, as after allocating only from torch's cache."""
         context = c_void_p()
         self.check(self.library.cuCtxGetCurrent(byref(context)))
-        if not context:
-            self.check(self.library.cuDevicePrimaryCtxRetain(byref(context), self.index))
-            self.check(self.library.cuCtxSetCurrent(context))
+        if context:
+            return False
+        self.check(self.library.cuDevicePrimaryCtxRetain(byref(context), self.index))
+        self.check(self.library.cuCtxSetCurrent(context))
+        return True
+
+    def on_error(self, status: int) -> int:
+        """After a failed launch: gives 0 to have it tried again, or raises the driver's error."""
+        if not self.bind_context():
+            self.check(status)
+        return 0
+
+    def bind(
+        self,
+        phases: Sequence[tuple[Function, int]],
+        by_value: Sequence[int],
+        sizes: Sequence[int],
+        *,
+        overlap: bool,
+    ) -> Launch:
+        """A launch of each function with its number of programs, by `routines.launch_on_gpu`.
+
+        `by_value` has, for each buffer, the bytes of its one element if it is passed so, or 0.
+        """
+        words = (*sizes, *[0] * _HIDDEN_PARAMETERS)
+        attribute = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+        configs = [
+            (_Config((n, 1, 1), (f.threads, 1, 1), f.shared_bytes, None, attribute, overlap), f)
+            for f, n in phases
+            if n
+        ]
+        on_error = self.on_error
+        value_bytes = (ctypes.c_int64 * len(by_value))(*by_value)
+        data = [*self.c_functions(), id(on_error), self.index]
+        data += (len(by_value), ctypes.addressof(value_bytes), len(by_value) + len(words))
+        data.append(len(configs))
+        for config, function in configs:
+            data += (ctypes.addressof(config), function.handle.value or 0)
+        array = (ctypes.c_int64 * len(data))(*data)
+        owners = (array, configs, on_error, value_bytes)
+        return Launch(executor.address("launch_on_gpu"), words, ctypes.addressof(array), owners)
 
     def load(self, compiled: Any) -> Function:
         """Once for each image. None is unloaded, since a user's CUDA graph may still launch it."""
@@ -99,64 +133,4 @@ class Gpu:
 
 @functools.cache
 def gpu(index: int) -> Gpu:
-    return Gpu(index, ctypes.CDLL("libcuda.so.1"), *torch_cuda.state())
-
-
-@dataclass(frozen=True)
-class Grids:
-    """What one call of a kernel launches: each function, with its number of programs."""
-
-    gpu: Gpu
-    phases: Sequence[tuple[Function, int]]
-    buffers: int
-    sizes: Sequence[int]
-    overlap: bool
-
-    def configs(self) -> list[tuple[_Config, Function]]:
-        attribute = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
-        overlap = self.overlap
-        return [
-            (_Config((n, 1, 1), (f.threads, 1, 1), f.shared_bytes, None, attribute, overlap), f)
-            for f, n in self.phases
-            if n
-        ]
-
-
-def native_launch(grids: Grids) -> NativeLaunch:
-    """For `routines.launch_on_gpu`. If that fails, `launcher` binds a context or says why."""
-    words, configs = (*grids.sizes, *[0] * _HIDDEN_PARAMETERS), grids.configs()
-    data = [*grids.gpu.c_functions(), grids.gpu.index, grids.buffers, grids.buffers + len(words)]
-    data.append(len(configs))
-    for config, function in configs:
-        data += (ctypes.addressof(config), function.handle.value or 0)
-    array, routine = (ctypes.c_int64 * len(data))(*data), executor.address("launch_on_gpu")
-    return NativeLaunch(routine, words, ctypes.addressof(array), (array, configs))
-
-
-def launcher(grids: Grids) -> Launch:
-    """Launches from Python, on the current stream."""
-    gpu, buffers, sizes = grids.gpu, grids.buffers, grids.sizes
-    words = (ctypes.c_int64 * (buffers + len(sizes) + _HIDDEN_PARAMETERS))(*[0] * buffers, *sizes)
-    parameters = (c_void_p * len(words))(
-        *(ctypes.addressof(words) + 8 * i for i in range(len(words)))
-    )
-    calls = [(config, byref(config), function.handle) for config, function in grids.configs()]
-    pointers = memoryview(words).cast("B")[: 8 * buffers]
-    launch_kernel, lock = gpu.library.cuLaunchKernelEx, threading.Lock()
-    device, current_device, current_stream = gpu.index, gpu.current_device, gpu.current_stream
-
-    def launch(addresses: bytes) -> int:
-        if current_device() != device:
-            with gpu.made_current():
-                return launch(addresses)
-        stream = current_stream(device)
-        with lock:
-            pointers[:] = addresses
-            for config, reference, handle in calls:
-                config.stream = stream
-                if launch_kernel(reference, handle, parameters, None):
-                    gpu.bind_context()
-                    gpu.check(launch_kernel(reference, handle, parameters, None))
-        return 0
-
-    return launch
+    return Gpu(index, ctypes.CDLL("libcuda.so.1"))

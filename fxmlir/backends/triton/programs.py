@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxmlir.backends import executor
-from fxmlir.backends.interface import Interface, Launch, NativeLaunch
+from fxmlir.backends.interface import Interface, Launch
 from fxmlir.backends.triton import device, driver, emulation, internals, source
 from fxmlir.backends.triton.source import TritonCode
 from fxmlir.backends.triton.tuning import Tuning
@@ -70,18 +70,15 @@ class _TritonProgram:
             for t in self.interface.buffers
         ]
 
-    def passing_values(self, launch: Launch) -> Launch:
-        """Replaces the address of each buffer that goes by value with its element's bits."""
-        buffers = enumerate(zip(self.interface.buffers, self.interface.roles, strict=True))
-        places = [(8 * i, buffer.dtype.bytes) for i, (buffer, role) in buffers if role == "value"]
+    @property
+    def by_value(self) -> list[int]:
+        """For each buffer, the bytes of its element if the kernel takes that by value, or 0."""
+        buffers = zip(self.interface.buffers, self.interface.roles, strict=True)
+        return [buffer.dtype.bytes if role == "value" else 0 for buffer, role in buffers]
 
-        def launch_with_values(addresses: bytes) -> int:
-            for at, size in places:
-                element = ctypes.string_at(int.from_bytes(addresses[at : at + 8], "little"), size)
-                addresses = addresses[:at] + element.ljust(8, b"\0") + addresses[at + 8 :]
-            return launch(addresses)
-
-        return launch_with_values if places else launch
+    def addresses(self, block: int) -> list[int]:
+        """Of the buffers, given that of a `Launch`'s block."""
+        return list((ctypes.c_int64 * len(self.interface.buffers)).from_address(block))
 
     def variant(self, sizes: Mapping[str, int]) -> Variant:
         volumes = (expr.evaluate(volume, sizes) for volume in self._volumes)
@@ -138,22 +135,9 @@ class GpuProgram(_TritonProgram):
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
         return self.bind_variant(self.variant(sizes), sizes, device)
 
-    def bind_natively(self, sizes: Mapping[str, int], device: torch.device) -> NativeLaunch:
-        return self.bind_variant_natively(self.variant(sizes), sizes, device)
-
     def bind_variant(
         self, variant: Variant, sizes: Mapping[str, int], device: torch.device
     ) -> Launch:
-        return self.passing_values(driver.launcher(self._grids(variant, sizes, device)))
-
-    def bind_variant_natively(
-        self, variant: Variant, sizes: Mapping[str, int], device: torch.device
-    ) -> NativeLaunch:
-        return driver.native_launch(self._grids(variant, sizes, device))
-
-    def _grids(
-        self, variant: Variant, sizes: Mapping[str, int], device: torch.device
-    ) -> driver.Grids:
         code, compiled = self.compile(variant)
         gpu = self.gpu(device)
         if (key := (variant, gpu)) not in self._loaded:
@@ -163,7 +147,7 @@ class GpuProgram(_TritonProgram):
             raise CompileError(f"a launch of {max(grids)} programs is more than a grid can hold")
         values = [sizes[name] for name in self.interface.symbols]
         phases = list(zip(self._loaded[key], grids, strict=True))
-        return driver.Grids(gpu, phases, len(self.interface.buffers), values, code.overlaps)
+        return gpu.bind(phases, self.by_value, values, overlap=code.overlaps)
 
     def listings(self) -> dict[str, Any]:
         code, compiled = self.compile(self._usual)
@@ -192,8 +176,15 @@ class InterpretedProgram(_TritonProgram):
         symbols = self.interface.symbols
         integers = {name: internals.argument(sizes[name], code.signature[name]) for name in symbols}
 
-        def launch(addresses: bytes) -> int:
-            pairs = zip(code.signature.items(), memoryview(addresses).cast("q"), strict=False)
+        by_value = self.by_value
+
+        def launch(block: int) -> int:
+            words = self.addresses(block)
+            for at, size in enumerate(by_value):
+                if size:
+                    element = ctypes.string_at(words[at], size).ljust(8, b"\0")
+                    words[at] = int.from_bytes(element, "little", signed=True)
+            pairs = zip(code.signature.items(), words, strict=False)
             arguments = {name: internals.argument(word, type_) for (name, type_), word in pairs}
             try:
                 for phase in code.phases:
@@ -203,11 +194,7 @@ class InterpretedProgram(_TritonProgram):
                 return 1 + fx.ERRORS.index(str(failure))
             return 0
 
-        return self.passing_values(launch)
-
-    def bind_natively(self, sizes: Mapping[str, int], device: torch.device) -> NativeLaunch:
-        launch, size = self.bind(sizes, device), 8 * len(self.interface.buffers)
-        return executor.through_python(lambda block: launch(ctypes.string_at(block, size)))
+        return executor.through_python(launch)
 
     def listings(self) -> dict[str, Any]:
         return {"py": source.IMPORTS + self._sources[False].text}

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fxmlir.backends import executor
-from fxmlir.backends.executor import symbols
-from fxmlir.backends.interface import Launch, NativeLaunch, words
+from fxmlir.backends.executor import routines, symbols
+from fxmlir.backends.interface import Launch
 from fxmlir.backends.simulator import libcuda, memory
 from fxmlir.backends.simulator.faults import FailedAssert
 from fxmlir.backends.triton import driver
@@ -33,11 +33,15 @@ class _SimulatedGpu(driver.Gpu):
     def made_current(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def bind_context(self) -> None:
-        pass
+    def bind_context(self) -> bool:
+        return False
+
+    def on_error(self, status: int) -> int:
+        """The library has kept the error, and raises it when the memory is unmapped."""
+        return routines.STOP
 
 
-_GPU = _SimulatedGpu(0, libcuda.Library(), lambda: 0, lambda device: 0)
+_GPU = _SimulatedGpu(0, libcuda.Library())
 
 
 class SimulatedProgram(GpuProgram):
@@ -61,43 +65,27 @@ class SimulatedProgram(GpuProgram):
     def bind_variant(
         self, variant: Variant, sizes: Mapping[str, int], device: torch.device
     ) -> Launch:
-        return self._on_mapped_memory(super().bind_variant(variant, sizes, device), variant, sizes)
-
-    def bind_variant_natively(
-        self, variant: Variant, sizes: Mapping[str, int], device: torch.device
-    ) -> NativeLaunch:
-        """The real one, between two calls of Python: one that maps memory, and the driver's."""
-        real = super().bind_variant_natively(variant, sizes, device)
-        function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(real.function)
-
-        def launch(addresses: bytes) -> int:
-            return int(function(addresses + words(real.words), real.data))
-
-        simulate = self._on_mapped_memory(launch, variant, sizes)
-        size = 8 * len(self.interface.buffers)
-        return executor.through_python(lambda block: simulate(ctypes.string_at(block, size)))
-
-    def _on_mapped_memory(
-        self, launch: Launch, variant: Variant, sizes: Mapping[str, int]
-    ) -> Launch:
-        interface = self.interface
+        """The real launch, between two calls of Python: one that maps memory, and the driver's."""
+        real = super().bind_variant(variant, sizes, device)
+        function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(real.function)
+        roles = self.interface.roles
         names = list(self.compile(variant)[0].signature)
-        spans = zip(self.spans(sizes), interface.buffers, strict=True)
-        scattered = self._scattered_into
+        spans = zip(self.spans(sizes), self.interface.buffers, strict=True)
         lengths = [elements * buffer.dtype.bytes for elements, buffer in spans]
+        scattered = self._scattered_into
 
-        def simulate(addresses: bytes) -> int:
+        def simulate(block: int) -> int:
             tensors = [
-                memory.Region(
-                    names[i], address, lengths[i], interface.roles[i] != "in", i in scattered
-                )
-                for i, address in enumerate(memoryview(addresses).cast("q"))
+                memory.Region(names[i], address, lengths[i], roles[i] != "in", i in scattered)
+                for i, address in enumerate(self.addresses(block))
             ]
             try:
                 with _GPU.library.mapping(tensors) as on_device:
-                    pairs = zip(tensors, on_device, interface.roles, strict=True)
-                    return launch(words([t.address if r == "value" else a for t, a, r in pairs]))
+                    buffers = zip(tensors, on_device, roles, strict=True)
+                    words = [x.address if role == "value" else a for x, a, role in buffers]
+                    words += real.words
+                    return int(function((ctypes.c_int64 * len(words))(*words), real.data))
             except FailedAssert as failure:
                 return 1 + fx.ERRORS.index(str(failure))
 
-        return simulate
+        return executor.through_python(simulate)

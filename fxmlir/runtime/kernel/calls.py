@@ -1,101 +1,36 @@
-"""Calls of one kernel from one place.
+"""Calls of one kernel outside of a plan's run: as an op, or as a step that needs Python.
 
-The first call with given sizes is checked in full, and leaves behind a function that is specialised
-to them: one guard, the allocations and the launch. Arguments that the kernel cannot take as they
-lie (other strides, a misaligned address, overlap with a tensor that it writes) are copied first.
-The checks and the launch are remembered for those too.
+The first call with given shapes and strides solves for the kernel's symbols, picks a program and
+binds it. Later ones only allocate and launch. The executor checks each buffer as it does in a run.
+An argument that it refuses (other strides, a misaligned address, overlap with a tensor that the
+kernel writes) is copied first, and copied back if the kernel writes it.
 """
 
-import functools
-import struct
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
 
 from fxmlir import machine, torch_internals
-from fxmlir.backends.interface import Interface, Launch, NativeLaunch, Program, words
-from fxmlir.dialects import fx
+from fxmlir.backends.interface import Interface, Launch, Program
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.target import Target, select
 from fxmlir.dialects.core.types import span
 from fxmlir.frontend import overlap
-from fxmlir.runtime.kernel import memory
-from fxmlir.runtime.kernel.signature import Signature, lies_as
+from fxmlir.runtime.kernel import launches, memory
+from fxmlir.runtime.kernel.launches import SingleLaunch
+from fxmlir.runtime.kernel.signature import Signature, has_strides_of
 
-_MAX_REMEMBERED = 256  # sets of sizes, for each call site
-
-
-class KernelIndexError(IndexError, RuntimeError):
-    """Eager raises one or the other, depending on the op."""
+_MAX_LAYOUTS = 256  # for each call site
+_NO_COPIES = frozenset[int]()
 
 
 class NotYetTuned(Exception):
     """A kernel's tile will be chosen by its next call from Python."""
-
-
-def fail(status: int) -> NoReturn:
-    if fx.ERRORS[status - 1] == "index":
-        raise KernelIndexError("index out of range in a fused embedding, index or gather")
-    if fx.ERRORS[status - 1] == "domain":
-        raise RuntimeError(
-            "a value is out of range in a fused op: binary_cross_entropy takes elements between "
-            "0 and 1, and a fill value must fit its tensor's dtype"
-        )
-    raise RuntimeError("ZeroDivisionError")
-
-
-@functools.lru_cache(maxsize=1 << 10)
-def _template(
-    signature: Signature, roles: tuple[str, ...], alignment: int, *, watch_grad: bool
-) -> Callable[..., Callable[..., Any]]:
-    """Makes the specialised functions. Straight-line code is what keeps a call cheap."""
-    count, made = len(signature.inputs), range(len(signature.inputs), len(roles))
-    tensors, sizes = [f"t{i}" for i in range(count)], [f"n{i}" for i in range(len(signature.sizes))]
-    arguments = ", ".join(tensors + sizes)
-    suits = [f"matches({', '.join(tensors)})"]
-    suits += [f"{size} == sizes[{i}]" for i, size in enumerate(sizes)]
-    suits += ["not grad_enabled()"] * watch_grad
-    # Once a storage is freed, a tensor's address is its offset, and no offset is a terabyte.
-    usable = [
-        f"(p{i} >> 40 or p{i} > t{i}.storage_offset() * {type_.dtype.bytes})"
-        for i, type_ in enumerate(signature.inputs)
-    ]
-    pointers = [f"p{i}" for i in range(count) if i not in signature.host_scalars]
-    if pointers and alignment > 1:
-        usable.append(f"not ({' | '.join(pointers)}) & {alignment - 1}")
-    usable += [
-        f"(p{w} >= p{i} + spans[{i}] or p{i} >= p{w} + spans[{w}])"
-        for w in signature.written
-        for i in range(count)
-        if i != w
-    ]
-    addresses = [f"p{i}" for i in range(count)] + [f"t{i}.data_ptr()" for i in made]
-    results = ", ".join(f"t{i}" for i in made if roles[i] == "out") or "None"
-    allocators = ", ".join(f"new{i}" for i in made)
-    lines = [
-        f"def make(matches, sizes, spans, launch, miss, repair, {allocators}):",
-        f"  def run({arguments}):",
-        f"    if not ({' and '.join(suits)}): return miss({arguments})",
-        *(f"    p{i} = t{i}.data_ptr()" for i in range(count)),
-        f"    if not ({' and '.join(usable) or True}): return repair({arguments})",
-        *(f"    t{i} = new{i}()" for i in made),
-        f"    status = launch(pack({', '.join(addresses)}))",
-        *(f"    touch(t{i})" for i in signature.written),
-        "    if status: fail(status)",
-        f"    return {results}",
-        "  return run",
-    ]
-    names = {
-        "fail": fail,
-        "pack": struct.Struct(f"{len(roles)}q").pack,
-        "touch": torch.autograd.graph.increment_version,
-        "grad_enabled": torch.is_grad_enabled,
-    }
-    exec(compile("\n".join(lines), f"<fxmlir.{signature.name}>", "exec"), names)
-    return names["make"]  # type: ignore[return-value]
 
 
 @dataclass
@@ -103,23 +38,22 @@ class _Bound:
     """A program at one set of sizes."""
 
     program: Program
-    allocators: Sequence[Callable[[], torch.Tensor]]  # for each of its buffers
-    launch: Launch | None = None
+    new_inputs: Sequence[Callable[[], torch.Tensor]]  # each allocates room for a copy of one
+    new_outputs: Sequence[Callable[[], torch.Tensor]]  # likewise each result, and then the scratch
+    launch: SingleLaunch | None = None
 
 
 @dataclass
-class _Checked:
-    """What holds for all arguments of the same shapes and strides, wherever they lie."""
+class _Layout:
+    """What holds for all arguments of the same shapes and strides, whatever their addresses."""
 
     matches: Callable[..., bool]
+    integers: tuple[int, ...]  # the arguments after the tensors
     sizes: Mapping[str, int]
     device: torch.device
-    target: Target
-    alignment: int
-    spans: Sequence[int]  # in bytes
+    needs_autograd: bool  # while grad is enabled
     restrided: frozenset[int]  # the arguments whose strides are not the kernel's
     bound: dict[frozenset[int], _Bound] = field(default_factory=dict)  # by those made contiguous
-    run: Callable[..., Any] | None = None  # the specialised function
 
 
 class CallSite:
@@ -134,48 +68,58 @@ class CallSite:
         arch: str | None = None,
         device: torch.device | None = None,
     ) -> None:
-        self.signature, self.programs, self.through_dispatcher = (
-            signature,
-            programs,
-            through_dispatcher,
-        )
-        self.target, self.autotune, self.arch, self.device = target, autotune, arch, device
-        self.run: Callable[..., Any] = self.miss
-        self._known: dict[tuple[Any, ...], _Checked] = {}
+        self.signature = signature
+        self.programs = programs
+        self.through_dispatcher = through_dispatcher
+        self.target = target
+        self.autotune = autotune
+        self.arch = arch
+        self.device = device
+        self._layouts: dict[tuple[Any, ...], _Layout] = {}
+        self._last: _Layout | None = None
 
-    def miss(self, *args: Any) -> Any:
-        """The way of a call that `run` does not recognise."""
+    def run(self, *args: Any) -> Any:
+        layout = self._last
+        count = len(self.signature.inputs)
+        tensors = args[:count]
+        if (
+            layout is None
+            or not layout.matches(*tensors)
+            or args[count:] != layout.integers
+            or (layout.needs_autograd and torch.is_grad_enabled())
+        ):
+            return self.check_and_run(*args)
+        return self._launch(layout, tensors)
+
+    def check_and_run(self, *args: Any) -> Any:
+        """For a call that may be unlike the last."""
         count = len(self.signature.inputs)
         tensors = args[:count]
         for position, tensor in enumerate(tensors):
             if not isinstance(tensor, torch.Tensor):
-                raise self.signature.mismatch(
-                    position, tensor, f"is a {type(tensor).__name__}, not a tensor"
-                )
+                problem = f"is a {type(tensor).__name__}, not a tensor"
+                raise self.signature.mismatch(position, tensor, problem)
             if forward_ad.unpack_dual(tensor).tangent is not None:
-                raise self.signature.mismatch(
-                    position, tensor, "has a tangent, and kernels have no forward-mode derivative"
-                )
+                problem = "has a tangent, and kernels have no forward-mode derivative"
+                raise self.signature.mismatch(position, tensor, problem)
         if self.through_dispatcher is not None and self._needs_dispatcher(tensors):
             return self.through_dispatcher(*args)
         if any(tensor.is_neg() for tensor in tensors):
             return self._with_signs_resolved(*args)
         key = (*(tensor.shape for tensor in tensors), *args[count:])
-        checked = self._known.get(key)
-        if checked is None or not checked.matches(*tensors):
-            if len(self._known) >= _MAX_REMEMBERED:
-                self._known.clear()
-            checked = self._known[key] = self._check(args)
-        if checked.run is None:
-            return self._call(checked, *args)
-        self.run = checked.run
-        return checked.run(*args)
+        layout = self._layouts.get(key)
+        if layout is None or not layout.matches(*tensors):
+            if len(self._layouts) >= _MAX_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[key] = self._new_layout(args)
+        self._last = layout
+        return self._launch(layout, tensors)
 
     def _with_signs_resolved(self, *args: Any) -> Any:
         """The dispatcher can do this only for an op that returns what it writes."""
         count = len(self.signature.inputs)
         resolved = [tensor.resolve_neg() for tensor in args[:count]]
-        results = self.miss(*resolved, *args[count:])
+        results = self.check_and_run(*resolved, *args[count:])
         for position in self.signature.written:
             args[position].copy_(resolved[position])
         return results
@@ -185,7 +129,7 @@ class CallSite:
         tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         return unusual or tracked or torch_internals.is_intercepted() or str(self.device) == "meta"
 
-    def _target_for(self, device: torch.device) -> Target:
+    def target_for(self, device: torch.device) -> Target:
         target = select(self.target, device.type)
         if device.type != target.device:
             problem = f'cannot run on {device} with target="{self.target}"'
@@ -194,114 +138,131 @@ class CallSite:
 
     def compile_for(self, device: torch.device, sizes: Mapping[str, int]) -> Program:
         """Starts to compile what a call with these values of the kernel's symbols needs."""
-        return self.programs(self._target_for(device), frozenset(), sizes)
+        return self.programs(self.target_for(device), _NO_COPIES, sizes)
 
-    def _check(self, args: Sequence[Any]) -> _Checked:
+    def _choose_program(
+        self, args: Sequence[Any], device: torch.device, overwrites: Collection[tuple[int, int]]
+    ) -> tuple[Program, Mapping[str, int], frozenset[int]]:
+        """Also gives the kernel's sizes, and the tensors whose strides are not the kernel's."""
         signature = self.signature
-        tensors, source = args[: len(signature.inputs)], signature.device_source
-        device = (torch.empty(0, device=self.device) if source is None else tensors[source]).device
-        sizes, target = signature.symbols(args), self._target_for(device)
+        tensors = args[: len(signature.inputs)]
+        sizes = signature.symbols(args)
+        target = self.target_for(device)
         signature.check(tensors, sizes)
-        program = self.programs(target, frozenset(), sizes)
+        program = self.programs(target, _NO_COPIES, sizes, overwrites)
         signature.check_sizes(program.interface, sizes)
         pairs = enumerate(zip(tensors, signature.inputs, strict=True))
-        return _Checked(
-            torch_internals.matcher(tensors),
-            sizes,
-            device,
-            target,
-            program.alignment,
-            [span(tensor.shape, tensor.stride()) * tensor.element_size() for tensor in tensors],
-            frozenset(at for at, (tensor, type_) in pairs if not lies_as(tensor, type_, sizes)),
-        )
+        restrided = (at for at, (x, type_) in pairs if not has_strides_of(x, type_, sizes))
+        return program, sizes, frozenset(restrided)
 
-    def bind_natively(
+    def bind(
         self, args: Sequence[Any], device: torch.device, overwrites: Collection[tuple[int, int]]
-    ) -> tuple[Interface, Mapping[str, int], NativeLaunch]:
-        """For tensors on `device` that are like these meta ones. Gives the kernel's sizes too."""
-        signature, target = self.signature, self._target_for(device)
+    ) -> tuple[Interface, Mapping[str, int], Launch]:
+        """For a run, on tensors of `device` that are like these meta ones. Gives the sizes too."""
+        signature = self.signature
         require(len(args) == len(signature.inputs) + len(signature.sizes), "it has other arguments")
         named = self.device and torch.empty(0, device=self.device).device
         require(named in (None, device) and not signature.host_scalars, "it spans two devices")
-        tensors, sizes = args[: len(signature.inputs)], signature.symbols(args)
-        signature.check(tensors, sizes)
-        pairs = zip(tensors, signature.inputs, strict=True)
-        require(
-            all(lies_as(*pair, sizes) for pair in pairs), "a kernel's operand has other strides"
-        )
-        program = self.programs(target, frozenset(), sizes, overwrites)
-        signature.check_sizes(program.interface, sizes)
-        if not self._tunes_on(device):
-            return program.interface, sizes, program.bind_natively(sizes, device)
-        from fxmlir.backends.triton import autotuning
-
-        if (launch := autotuning.bind_natively(program, signature.name, sizes, device)) is None:
+        program, sizes, restrided = self._choose_program(args, device, overwrites)
+        require(not restrided, "a kernel's operand has other strides")
+        if (launch := self._tuned_launch(program, sizes, device)) is None:
             raise NotYetTuned
         return program.interface, sizes, launch
 
-    def _tunes_on(self, device: torch.device) -> bool:
-        return self.autotune and device.type == "cuda" and not self.signature.written
+    def _tuned_launch(
+        self,
+        program: Program,
+        sizes: Mapping[str, int],
+        device: torch.device,
+        buffers: list[torch.Tensor] | None = None,
+    ) -> Launch | None:
+        """None if its tile is yet to be chosen, and cannot be timed now on `buffers`."""
+        if not self.autotune or device.type != "cuda" or self.signature.written:
+            return program.bind(sizes, device)
+        from fxmlir.backends.triton import autotuning
 
-    def _to_copy(self, checked: _Checked, tensors: Sequence[torch.Tensor]) -> set[int]:
-        """The arguments that the kernel cannot take as they lie."""
-        signature, spans, found = self.signature, checked.spans, set(checked.restrided)
-        starts = [tensor.data_ptr() for tensor in tensors]
-        for at, start in enumerate(starts):
-            signature.check_storage(at, tensors[at], spans[at])
-            if start % checked.alignment and at not in signature.host_scalars:
-                found.add(at)
-        places = [(start, start + span) for start, span in zip(starts, spans, strict=True)]
-        shared = overlap.overlapping(places, signature.written)
-        return found | (shared - signature.written if len(signature.written) == 1 else shared)
+        def trial(launch: Launch) -> Callable[[], object]:
+            single = SingleLaunch(program.interface, launch, sizes, device)
+            return lambda: single.execute(buffers or [])
 
-    def _call(self, checked: _Checked, *args: Any) -> Any:
-        """The general way to make a call that has been checked."""
+        name = self.signature.name
+        return autotuning.bind(program, name, sizes, device, trial if buffers else None)
+
+    def _new_layout(self, args: Sequence[Any]) -> _Layout:
+        count = len(self.signature.inputs)
+        tensors = args[:count]
+        source = self.signature.device_source
+        device = (torch.empty(0, device=self.device) if source is None else tensors[source]).device
+        _, sizes, restrided = self._choose_program(args, device, ())
+        requires_grad = any(tensor.requires_grad for tensor in tensors)
+        needs_autograd = requires_grad and self.through_dispatcher is not None
+        matches = torch_internals.matcher(tensors)
+        return _Layout(matches, tuple(args[count:]), sizes, device, needs_autograd, restrided)
+
+    def _launch(self, layout: _Layout, tensors: Sequence[torch.Tensor]) -> Any:
+        bound = None if layout.restrided else layout.bound.get(_NO_COPIES)
+        if bound is not None and bound.launch is not None:
+            buffers = [*tensors, *map(operator.call, bound.new_outputs)]
+            failure = bound.launch.execute(buffers)
+            status = bound.launch.status_of(failure) if failure else 0
+            if not status or launches.has_run(status):
+                return self._results(tensors, buffers, status)
+        return self._launch_with_copies(layout, tensors)
+
+    def _results(
+        self, tensors: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor], status: int
+    ) -> Any:
         signature = self.signature
-        tensors = args[: len(signature.inputs)]
-        copied = self._to_copy(checked, tensors)
-        # No copy can have an expanded layout, so those get a program of their own.
-        contiguous = frozenset(at for at in copied if not signature.inputs[at].is_dense)
-        if (bound := checked.bound.get(contiguous)) is None:
-            program = self.programs(checked.target, contiguous, checked.sizes)
-            buffers = program.interface.buffers
-            allocators = [memory.allocator(t, checked.sizes, checked.device) for t in buffers]
-            bound = checked.bound[contiguous] = _Bound(program, allocators)
-        held = [*tensors, *(allocate() for allocate in bound.allocators[len(tensors) :])]
-        for at in copied:
-            held[at] = bound.allocators[at]().copy_(tensors[at].detach())
-        addresses = words([tensor.data_ptr() for tensor in held])
-        status = (bound.launch or self._bind(checked, bound, addresses))(addresses)
         for at in signature.written:  # which it may have done before a check failed
-            if at in copied:
-                tensors[at].detach().copy_(held[at])
-            torch.autograd.graph.increment_version(tensors[at])
+            if buffers[at] is not tensors[at]:
+                tensors[at].detach().copy_(buffers[at])
+            increment_version(tensors[at])
         if status:
-            fail(status)
-        is_small = not signature.takes_lists  # the specialised guard compares each pair
-        if checked.run is None and bound.launch is not None and not copied and is_small:
-            checked.run = self.run = self._specialise(checked, bound, args)
-        roles = bound.program.interface.roles
-        return signature.pack([t for t, role in zip(held, roles, strict=True) if role == "out"])
+            launches.raise_error(status)
+        return signature.pack(buffers[len(tensors) : len(tensors) + len(signature.outputs)])
 
-    def _bind(self, checked: _Checked, bound: _Bound, addresses: bytes) -> Launch:
-        """A launch, which `bound` keeps unless a later call may find a better one."""
-        program, sizes, device = bound.program, checked.sizes, checked.device
-        if self._tunes_on(device):
-            from fxmlir.backends.triton import autotuning
+    def _launch_with_copies(self, layout: _Layout, tensors: Sequence[torch.Tensor]) -> Any:
+        """For a layout's first call too, which may need none."""
+        copied = self._to_copy(layout, tensors)
+        # No copy can have an expanded layout, so those get a program of their own.
+        contiguous = frozenset(at for at in copied if not self.signature.inputs[at].is_dense)
+        bound = self._bound(layout, contiguous)
+        buffers = [*tensors, *map(operator.call, bound.new_outputs)]
+        for at in copied:
+            buffers[at] = bound.new_inputs[at]().copy_(tensors[at].detach())
+        single = bound.launch
+        if single is None:
+            tuned = self._tuned_launch(bound.program, layout.sizes, layout.device, buffers)
+            launch = tuned or bound.program.bind(layout.sizes, layout.device)
+            single = SingleLaunch(bound.program.interface, launch, layout.sizes, layout.device)
+            bound.launch = single if tuned else None
+        failure = single.execute(buffers)
+        status = single.status_of(failure) if failure else 0
+        if not launches.has_run(status):
+            raise RuntimeError(f"fxmlir.{self.signature.name} could not be launched")
+        return self._results(tensors, buffers, status)
 
-            launch, final = autotuning.bind(program, self.signature.name, sizes, device, addresses)
-        else:
-            launch, final = program.bind(sizes, device), True
-        bound.launch = launch if final else None
-        return launch
+    def _bound(self, layout: _Layout, contiguous: frozenset[int]) -> _Bound:
+        if contiguous not in layout.bound:
+            program = self.programs(self.target_for(layout.device), contiguous, layout.sizes)
+            buffers = program.interface.buffers
+            new = [memory.allocator(type_, layout.sizes, layout.device) for type_ in buffers]
+            count = len(self.signature.inputs)
+            layout.bound[contiguous] = _Bound(program, new[:count], new[count:])
+        return layout.bound[contiguous]
 
-    def _specialise(
-        self, checked: _Checked, bound: _Bound, args: Sequence[Any]
-    ) -> Callable[..., Any]:
-        count, roles = len(self.signature.inputs), bound.program.interface.roles
-        tracked = any(tensor.requires_grad for tensor in args[:count])
-        watch_grad = tracked and self.through_dispatcher is not None
-        make = _template(self.signature, roles, checked.alignment, watch_grad=watch_grad)
-        repair = functools.partial(self._call, checked)
-        fixed = checked.matches, args[count:], checked.spans, bound.launch, self.miss, repair
-        return make(*fixed, *bound.allocators[count:])
+    def _to_copy(self, layout: _Layout, tensors: Sequence[torch.Tensor]) -> set[int]:
+        """The arguments that the executor would refuse. Raises for one that has no storage."""
+        signature = self.signature
+        alignment = self._bound(layout, _NO_COPIES).program.alignment
+        found = set(layout.restrided)
+        extents = []
+        for at, tensor in enumerate(tensors):
+            length = span(tensor.shape, tensor.stride()) * tensor.element_size()
+            signature.check_storage(at, tensor, length)
+            start = tensor.data_ptr()
+            extents.append((start, start + length))
+            if start % alignment and at not in signature.host_scalars:
+                found.add(at)
+        shared = overlap.overlapping(extents, signature.written)
+        return found | (shared - signature.written if len(signature.written) == 1 else shared)

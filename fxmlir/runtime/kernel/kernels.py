@@ -66,12 +66,12 @@ class Code:
         examples: Mapping[str, int],
         overwrites: Collection[tuple[int, int]] = (),
     ) -> Program:
-        """One that suits these values of its symbols. It is built if none of those so far does.
+        """One that is tuned for these values of its symbols. It is built if need be.
 
         A plan that relies on `overwrites` gets the program that promised them, if this does not.
         """
         built = self._programs.setdefault((target, contiguous), [])
-        found = next((p for p in built if p.interface.suits(examples)), None)
+        found = next((p for p in built if p.interface.is_tuned_for(examples)), None)
         if found is None:
             built.append(found := targets.build(self._text(target), target, contiguous, examples))
         needed = set(overwrites)
@@ -166,9 +166,8 @@ class Kernel:
 
     def _run_at_autograd(self, *args: Any, **options: Any) -> Any:
         site = self._shared_site(self._redispatch, **options)
-        return self._labelled(
-            site.miss if torch_internals.has_tangents() else site.run, self.signature.flat(args)
-        )
+        run = site.check_and_run if torch_internals.has_tangents() else site.run
+        return self._labelled(run, self.signature.flat(args))
 
     def _labelled(self, run: Callable[..., Any], args: Sequence[Any]) -> Any:
         if not torch_internals.is_profiling() or torch_internals.is_intercepted():

@@ -36,9 +36,10 @@ class Signature:
 
     @classmethod
     def read(cls, function: ir.Operation) -> Signature:
-        arguments, body = list(ops.body(function).arguments), ops.children(function)
-        declared = [types.type_of(argument) for argument in arguments]
-        inputs, device = types.tensors_in(tuple(declared)), program.device_of(function)
+        body = ops.children(function)
+        declared = [types.type_of(argument) for argument in ops.body(function).arguments]
+        inputs = types.tensors_in(tuple(declared))
+        device = program.device_of(function)
         bindings = Bindings[int]()
         bindings.learn_inputs(enumerate(declared))
         return cls(
@@ -76,7 +77,8 @@ class Signature:
             for i in range(len(self.inputs))
         ]
         options = ["*", 'str target="auto"', "bool autotune=False", "str? arch=None"]
-        options += ["Device? device=None"] * (self.device_source is None)
+        if self.device_source is None:
+            options.append("Device? device=None")
         lists = ["Tensor[] read", "Tensor(w!)[] written", "SymInt[] sizes"]
         given = lists if self.takes_lists else [*tensors, *(f"SymInt {n}" for n in self.sizes)]
         parameters = [*given, *options]
@@ -91,7 +93,8 @@ class Signature:
 
     def mismatch(self, position: int, value: Any, problem: str) -> ArgumentError:
         error = ArgumentError(f"fxmlir.{self.name}: argument {position} {problem}")
-        error.value, error.problem = value, problem
+        error.value = value
+        error.problem = problem
         return error
 
     def symbols(self, args: Sequence[Any]) -> dict[str, Any]:
@@ -109,7 +112,8 @@ class Signature:
         return torch_types.symbol_values(self.bindings, args)
 
     def _check_device(self, position: int, args: Sequence[Any]) -> None:
-        tensor, source = args[position], self.device_source
+        tensor = args[position]
+        source = self.device_source
         device = tensor.device
         if source is None or position in self.host_scalars:
             if device.type not in ("cpu", "meta"):
@@ -174,7 +178,7 @@ def concrete(shape: types.Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(expr.evaluate(size, sizes) for size in shape)
 
 
-def lies_as(tensor: torch.Tensor, type_: Tensor, sizes: Mapping[str, int]) -> bool:
+def has_strides_of(tensor: torch.Tensor, type_: Tensor, sizes: Mapping[str, int]) -> bool:
     if tensor.numel() == 0:
         # A load that does not vary along an expanded dimension is made outside the loop over it,
         # and so even if that dimension is the empty one.

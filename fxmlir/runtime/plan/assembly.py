@@ -26,6 +26,7 @@ from fxmlir.dialects.core.dtypes import U8, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.types import SymInt, Tensor
 from fxmlir.dialects.fx import calls, native, views
+from fxmlir.runtime.kernel import launches
 
 # Symbols that a binding adds to those of the graph. They are in bytes.
 ARENA_SIZE, SCRATCH_OFFSET = "arena0", "scratch0"
@@ -175,9 +176,7 @@ class _Assembler:
         return place
 
     def description(self, type_: Tensor, *, is_exact: bool = False) -> Cell:
-        facts = (symbols.code("dtype", type_.dtype.name), len(type_.shape), type_.dtype.bytes)
-        words = (*facts, _reach(type_), int(is_exact), *type_.shape, *type_.strides)
-        return self.program.constants(words).address
+        return launches.describe(self.program, type_, _reach(type_), is_exact=is_exact)
 
     def check(self, value: ir.Value, block: Block) -> None:
         described = self.description(block.type, is_exact=value in self.exact)
@@ -265,15 +264,17 @@ class _Assembler:
             self.emit("add", (addresses + at).address, place.block.address, place.offset)
         return addresses
 
-    def keep_apart(self, places: Sequence[Place], written: Container[int], addresses: Cell) -> None:
+    def check_disjoint(
+        self, places: Sequence[Place], written: Container[int], addresses: Cell
+    ) -> None:
         reaches = (_reach(p.type) * (-1 if at in written else 1) for at, p in enumerate(places))
         listed = self.program.constants(tuple(reaches)).address
-        self.emit("apart", addresses.address, listed, len(places), Function("by_start"))
+        self.emit("disjoint", addresses.address, listed, len(places), Function("compare_starts"))
 
-    def apart(self, step: ir.Operation) -> None:
+    def disjoint(self, step: ir.Operation) -> None:
         places = list(map(self.place, step.operands))
         written = range(len(attributes.get(step, "written")))
-        self.keep_apart(places, written, self.addresses_of(places))
+        self.check_disjoint(places, written, self.addresses_of(places))
 
     def launch(self, step: ir.Operation) -> None:
         node, given = self.nodes[native.node_of(step)], iter(map(types.type_of, step.operands))
@@ -285,7 +286,7 @@ class _Assembler:
         addresses, written = self.addresses_of(places), native.written(step)
         self.out.written_by_kernels |= self.operands_behind(written)
         if written:
-            self.keep_apart(places[: len(tensors)], set(map(tensors.index, written)), addresses)
+            self.check_disjoint(places[: len(tensors)], set(map(tensors.index, written)), addresses)
         call = KernelCall(
             plan.callee(step),
             tuple(node.kwargs.items()),
@@ -379,7 +380,7 @@ class _Assembler:
             self.check(result, block)
             if saw_arena:  # in case it gives a view, though neither its schema nor tracing said so
                 pair = self.place(result), Place(self.arena, ARENA)
-                self.keep_apart(pair, {0}, self.addresses_of(pair))
+                self.check_disjoint(pair, {0}, self.addresses_of(pair))
 
     def view(self, step: ir.Operation) -> None:
         base, type_ = self.place(step.operands[0]), types.tensor_of(step.result)
@@ -443,7 +444,7 @@ _ASSEMBLE = {
     "plan.launch": _Assembler.launch,
     "plan.product": _Assembler.product,
     "plan.dispatch": _Assembler.dispatch,
-    "plan.apart": _Assembler.apart,
+    "plan.disjoint": _Assembler.disjoint,
     "plan.view": _Assembler.view,
     "plan.size": _Assembler.size,
     "plan.free": _Assembler.free,

@@ -17,8 +17,8 @@ from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.expr import Expr
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.types import SymInt, Tensor
-from fxmlir.runtime.kernel import kernels, memory
-from fxmlir.runtime.kernel.signature import concrete, lies_as
+from fxmlir.runtime.kernel import kernels, launches, memory
+from fxmlir.runtime.kernel.signature import concrete, has_strides_of
 from fxmlir.runtime.plan import assembly
 from fxmlir.runtime.plan.assembly import Allocator, Assembly, Function, KernelCall, Key, Place
 
@@ -43,7 +43,7 @@ class Binding:
         broken = [condition for condition in run.conditions if self.value(condition) < 0]
         require(not broken, f"it was planned for {broken and broken[0]} >= 0")
         self.most_scratch = 0
-        self.launches = {call: self.bind_kernel(call) for call in run.kernels}
+        self.kernels = {call: self.bind_kernel(call) for call in run.kernels}
         self.lay_out_arena()
         has_one_block = memory.malloc_will_do(run.allocations, self.sizes)
         self.uses_pool = bool(run.dispatched_nodes) or not has_one_block
@@ -68,23 +68,24 @@ class Binding:
         site = kernels.named(call.kernel).direct_site(**dict(call.options))
         arguments = list(map(self.stand_in, call.arguments))
         require(self.is_on_cpu or not call.overwrites, "its memory was planned for a CPU")
-        interface, sizes, launch = site.bind_natively(arguments, self.device, call.overwrites)
+        interface, sizes, launch = site.bind(arguments, self.device, call.overwrites)
         require(len(call.results) == len(site.signature.outputs), "a kernel has other results")
         results = map(self.stand_in, call.results)
         for result, type_ in zip(results, site.signature.outputs, strict=True):
             is_alike = torch_types.dtype_from_torch(result.dtype) is type_.dtype
             is_alike &= result.shape == concrete(type_.shape, sizes)
-            require(is_alike and lies_as(result, type_, sizes), "a kernel gives another type")
+            require(
+                is_alike and has_strides_of(result, type_, sizes), "a kernel gives another type"
+            )
         require(set(call.overwrites) <= set(interface.overwrites), "a kernel cannot work in place")
         offsets = [0]
         for type_, role in zip(interface.buffers, interface.roles, strict=True):
             if role == "scratch":
                 offsets.append(offsets[-1] + _aligned(memory.bytes_of(type_, sizes)))
         self.most_scratch = max(self.most_scratch, offsets.pop())
-        header = launch.function, launch.data, len(offsets), len(launch.words)
-        words = (*header, *offsets, *launch.words)
-        self.owners += (site, launch, array := (ctypes.c_int64 * len(words))(*words))
-        return ctypes.addressof(array)
+        record = launches.record(launch, offsets)
+        self.owners += (site, launch, record)
+        return ctypes.addressof(record)
 
     def lay_out_arena(self) -> None:
         end = 0
@@ -101,12 +102,10 @@ class Binding:
             case Function(name):
                 return executor.address(name.format(device=self.device.type))
             case assembly.AddressGetter(operand):
-                is_only_read = operand is not None and operand not in self.run.written
-                return symbols.address(
-                    f"torch_get_{'const' if is_only_read else 'mutable'}_data_ptr"
-                )
+                is_written = operand is None or operand in self.run.written
+                return launches.address_getter(is_written=is_written)
             case KernelCall():
-                return self.launches[key]
+                return self.kernels[key]
             case Allocator(type_):
                 allocate = memory.special_allocator(type_, self.sizes, self.device)
                 if allocate is None or not self.uses_pool:

@@ -6,7 +6,6 @@ hands the remaining steps to Python, which runs them as the ops that they stand 
 how a native op's error comes to be eager's own.
 """
 
-import ctypes
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,10 +15,8 @@ import torch
 from torch.fx import GraphModule
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.backends.llvm import workspace
-from fxmlir.dialects import fx
 from fxmlir.dialects.core.errors import Unsupported
-from fxmlir.runtime.kernel import calls
+from fxmlir.runtime.kernel import calls, launches
 from fxmlir.runtime.plan import replay
 from fxmlir.runtime.plan.assembly import Assembly
 from fxmlir.runtime.plan.binding import Binding
@@ -182,10 +179,8 @@ class RunSite:
         handles: list[Any],
     ) -> Sequence[Any]:
         step, function = self.assembly.steps[stopped_at], self.assembly.functions[stopped_at]
-        if function == "launch" and status <= len(fx.ERRORS):
-            calls.fail(status)
-        if function == "launch" and ctypes.c_int32(status).value == workspace.OUT_OF_MEMORY:
-            raise MemoryError(workspace.NO_ROOM)  # a second launch would repeat its writes
+        if function == "launch" and launches.has_run(status):
+            launches.raise_error(status)
         _log.debug("a run is in Python from its step %d on: '%s' failed", step, function)
         values = binding.values_before(step, operands, handles)
         rest, held = self.steps.from_step(step, list(values)), list(values.values())
