@@ -10,8 +10,7 @@ import pydantic
 import torch
 
 from fxmlir import machine
-from fxmlir.dialects.core.target import CHOICES
-from fxmlir.dialects.core.target import CPU
+from fxmlir.dialects.core.target import CHOICES, CPU
 from fxmlir.dialects.fx.program import Settings
 from fxmlir.torch_internals import OpOverload, OpOverloadPacket
 

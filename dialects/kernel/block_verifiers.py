@@ -136,7 +136,9 @@ def _verify_stage(op: ir.Operation) -> None:
     """Yields its operand, which a CPU computes once, into an array over `axes`."""
     require(op.result.type == op.operands[0].type, "must keep its operand's type")
     require(attributes.dtype_of(op.result.type) is not BOOL, "cannot hold conditions")
-    require(_is_power_of_two(blocks.Sweep(op).lanes(_grid_around(op))), "needs a power of two of lanes")
+    require(
+        _is_power_of_two(blocks.Sweep(op).lanes(_grid_around(op))), "needs a power of two of lanes"
+    )
     _require_block_axes(op, blocks.Sweep(op).axes)
 
 
@@ -169,7 +171,9 @@ def _verify_tile(dot: Dot, axes: dict[str, blocks.Axis]) -> None:
     require(dot.instruction in known, f"needs an instruction among {tuple(known)}")
     instruction = known[dot.instruction]
     dtypes = tuple(attributes.dtype_of(x.type) for x in (dot.left, dot.total))
-    require(dtypes == (instruction.operand, instruction.accumulator), "lacks its instruction's types")
+    require(
+        dtypes == (instruction.operand, instruction.accumulator), "lacks its instruction's types"
+    )
     require(_is_power_of_two(dot.lanes), "needs a power of two of lanes")
     require(dot.lane_axis in (dot.columns, *dot.depth), "needs lanes along its columns or depth")
     rows, columns = dot.tile

@@ -31,7 +31,15 @@ from typing import NamedTuple
 from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.declared import (
-    Declared, OpView, integer, list_of, one_of, optional, pair, size, string,
+    Declared,
+    OpView,
+    integer,
+    list_of,
+    one_of,
+    optional,
+    pair,
+    size,
+    string,
 )
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ranges import Ranges

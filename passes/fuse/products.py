@@ -64,7 +64,9 @@ def _path_to(
                 continue
             if len(user.results) != 1 or user.result not in upstream:
                 return set()
-            is_pointwise = definitions[user.result].traits.is_elementwise and user.name != "fx.check"
+            is_pointwise = (
+                definitions[user.result].traits.is_elementwise and user.name != "fx.check"
+            )
             if not (is_pointwise or user.name == "fx.reshape"):
                 return set()
             if user.result not in path:

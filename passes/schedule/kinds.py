@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dialects.core.ranges import Ranges

@@ -76,7 +76,9 @@ class Scheduler:
 
     def has_products(self, part: Sequence[Output]) -> bool:
         values = [value for output in part for value in output.values]
-        computed = (x for x in (*values, *self.subgraph.ancestors(values)) if x in self.subgraph.inside)
+        computed = (
+            x for x in (*values, *self.subgraph.ancestors(values)) if x in self.subgraph.inside
+        )
         return any(self.subgraph.definitions[x].traits.is_product for x in computed)
 
     def add_parts(self, parts: Sequence[Sequence[Output]]) -> None:

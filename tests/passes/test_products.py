@@ -12,11 +12,12 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxmlir import machine, targets
-from fxmlir.backends.llvm import control, dots
+from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm.blocks import multiplies as instructions
 from fxmlir.backends.llvm.lanes import Lanes, fma, make
+from fxmlir.dialects.core import multiplies
 from fxmlir.dialects.core.dtypes import F32, I32
 from fxmlir.dialects.core.target import CPU
-from fxmlir.dialects.fx import products
 from fxmlir.runtime.kernel import kernels
 
 HERE = machine.actual(CPU, torch.device("cpu"))

@@ -97,7 +97,9 @@ class GridWriter:
         ]
 
     def in_range(self, names: Sequence[str]) -> list[str]:
-        short = (self.axes[name] for name in names if self.axes[name].extent != self.axes[name].size)
+        short = (
+            self.axes[name] for name in names if self.axes[name].extent != self.axes[name].size
+        )
         return [self.define("inside", f"{axis.name} < {self.index(axis.extent)}") for axis in short]
 
     def access(self, op: ir.Operation, operands: Sequence[str]) -> tuple[str, str]:
@@ -136,7 +138,9 @@ class GridWriter:
             return self.names[value]
         return self.define("block", f"tl.broadcast_to({self.names[value]}, {self.shape(axes)})")
 
-    def fold(self, x: str, kind: str, dtype: DType, over: Sequence[str], kept: Sequence[str]) -> str:
+    def fold(
+        self, x: str, kind: str, dtype: DType, over: Sequence[str], kept: Sequence[str]
+    ) -> str:
         if tests := self.in_range(over):
             identity = spelling.constant(fx.identity(kind, dtype), dtype)
             x = self.define("terms", f"tl.where({' & '.join(tests)}, {x}, {identity})")
@@ -201,7 +205,9 @@ class GridWriter:
                     case blocks.YIELD:
                         self.carry(For(parent))
                     case blocks.CONTINUE_IF:
-                        branches.enter_context(self.indented(f"if {self.names[op.operands[0]]} == 0:"))
+                        branches.enter_context(
+                            self.indented(f"if {self.names[op.operands[0]]} == 0:")
+                        )
                     case "kernel.store":
                         self.store(op)
                     case "kernel.check":

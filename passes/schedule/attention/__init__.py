@@ -98,7 +98,9 @@ class _Attention:
     def skip_if_hidden(self, lowering: BlockLowering) -> None:
         visible = Mask(lowering).visible(self.mixing.left)
         if visible is not None:
-            any_visible = grids.reduce(scalars.cast(visible, BOOL, I32), "max", [ROWS, self.key_axis])
+            any_visible = grids.reduce(
+                scalars.cast(visible, BOOL, I32), "max", [ROWS, self.key_axis]
+            )
             ops.create(blocks.CONTINUE_IF, [], [scalars.apply("le", any_visible, 0)])
 
     def exponential(self, x: ir.Value) -> ir.Value:
@@ -131,7 +133,9 @@ class _Attention:
                     left, right, zero, None, rows=ROWS, columns=keys, depth=[depth], **how
                 )
         scores = grids.stage(lowering.of(self.mixing.left), [ROWS, keys])
-        new_top = grids.stage(scalars.apply("max", top, grids.reduce(scores, "max", [keys])), [ROWS])
+        new_top = grids.stage(
+            scalars.apply("max", top, grids.reduce(scores, "max", [keys])), [ROWS]
+        )
         is_empty = scalars.apply("eq", new_top, -math.inf)
         shift = grids.stage(scalars.select(is_empty, zero, new_top), [ROWS])
         shares = grids.stage(self.exponential(scalars.apply("sub", scores, shift)), [ROWS, keys])
@@ -148,7 +152,9 @@ class _Attention:
     def emit(self) -> ir.Value:
         builder = self.builder
         batch, row, column = builder.index_of(self.point, builder.places)
-        queries = {x: self.hold_queries(operands, batch, row) for x, operands in self.scoring.items()}
+        queries = {
+            x: self.hold_queries(operands, batch, row) for x, operands in self.scoring.items()
+        }
         axis = builder.fresh("k")
         count = builder.count_blocks(self.keys, self.keys_in_block)
         builder.ranges.add_index(axis, count)

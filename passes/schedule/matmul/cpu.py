@@ -159,7 +159,9 @@ class _Product:
     def __init__(self, builder: GridBuilder, point: Point, rows: int, columns: int) -> None:
         self.builder = builder
         self.point = point
-        self.sum = _order_sum(builder, Operands.of(point.definition, builder.epilogue.space.subgraph))
+        self.sum = _order_sum(
+            builder, Operands.of(point.definition, builder.epilogue.space.subgraph)
+        )
         self.tile = self.choose_tile(rows, columns, unpacking=0)
         self.placement = self.choose_placement(-(-rows // self.tile.rows))
         if self.placement is Placement.IN_PLACE:

@@ -82,7 +82,9 @@ class GridEmitter:
                     with op.location:
                         if name == blocks.STAGE:
                             array = self.array_for(op.result, blocks.Sweep(op).axes)
-                            self.fill(place, array, op.operands[0], blocks.Sweep(op).lanes(self.grid))
+                            self.fill(
+                                place, array, op.operands[0], blocks.Sweep(op).lanes(self.grid)
+                            )
                             held[op.result] = array
                         elif name == blocks.REDUCE:
                             held[op.result] = self.reduce(op, place)

@@ -144,7 +144,9 @@ class Place:
 class Array:
     """A block in a thread's own memory. Its rows have room for a whole last vector."""
 
-    def __init__(self, workspace: Workspace, dtype: DType, axes: Sequence[Axis], lanes: int) -> None:
+    def __init__(
+        self, workspace: Workspace, dtype: DType, axes: Sequence[Axis], lanes: int
+    ) -> None:
         self.dtype = dtype
         self.axes = list(axes)
         shape = [axis.size for axis in axes]
