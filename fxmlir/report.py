@@ -170,7 +170,7 @@ class Report:
             yield f"frozen: {made} of new weights take the place of {dropped}"
         if self.packed_bytes:
             packed = byte_count(self.packed_bytes)
-            yield f"frozen: copies that are packed for this machine add {packed}"
+            yield f"frozen: {packed} of those are packed for our products"
 
     def __str__(self) -> str:
         lines = [

@@ -30,7 +30,9 @@ def run(module: ir.Operation) -> None:
                 is_view = (native.is_view(op) and op.name != native.GETITEM) or _is_piece(op)
                 if not constant.weights or not isinstance(type_, Tensor) or is_view:
                     needed.update(op.operands)
-                elif not (settings.frozen and constant.widens_to(type_)):
+                elif op.name == native.PACK_PANELS or not (
+                    settings.frozen and constant.widens_to(type_)
+                ):
                     op.attributes[native.CONSTANT] = ir.UnitAttr.get()
 
 

@@ -1,63 +1,20 @@
-"""`products="fused"`: matrix products and attention as kernels, held against float64."""
+"""`products="fused"`: matrix products as kernels, held against float64."""
 
-import inspect
-from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, build, device_of, duplicate, natively, report_of
+from accuracy import HERE, MACHINES, assert_as_accurate, check, codes, on_machine, randn
+from harness import assert_same, build, natively, report_of
 from torch.export import Dim
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+import fxmlir
 from fxmlir import machine, targets
-from fxmlir.backends.llvm import control
-from fxmlir.backends.llvm.blocks import multiplies as instructions
-from fxmlir.backends.llvm.lanes import Lanes, fma, make
 from fxmlir.dialects.core import multiplies
-from fxmlir.dialects.core.dtypes import F32, I32
-from fxmlir.dialects.core.target import CPU
 from fxmlir.runtime.kernel import kernels
 
-HERE = machine.actual(CPU, torch.device("cpu"))
 FLOATS = [torch.float32, torch.bfloat16]
-
-
-def randn(*shape, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
-
-
-def codes(*shape, dtype=torch.int8, low=None, high=None):
-    info = torch.iinfo(dtype)
-    low, high = info.min if low is None else low, high or info.max
-    return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(1), dtype=dtype)
-
-
-def in_float64(inputs):
-    return tree_map_only(
-        torch.Tensor,
-        lambda x: x.double() if x.element_size() > 1 and x.is_floating_point() else x,
-        inputs,
-    )
-
-
-def assert_as_accurate(fast, function, inputs, target="cpu"):
-    """No further from float64 than twice eager, or than a rounding of the result."""
-    results = fast(*duplicate(inputs, device_of(target))), function(*duplicate(inputs))
-    truths = function(*in_float64(duplicate(inputs)))
-    for got, want, truth in zip(*map(tree_leaves, (*results, truths)), strict=True):
-        assert (got.dtype, got.shape) == (want.dtype, want.shape)
-        ours, eagers = ((x.cpu().double() - truth).norm() for x in (got, want))
-        rounding = torch.finfo(want.dtype).eps * truth.norm() if want.is_floating_point() else 0
-        assert ours <= max(2 * eagers, 2 * rounding), (ours, eagers)
-
-
-def check(function, *inputs, target="cpu", kernels=1, **options):
-    traceable = function if inspect.isfunction(function) else lambda *x: function(*x)
-    fast = build(traceable, inputs, target, kernels=kernels, products="fused", **options)
-    assert_as_accurate(fast, function, inputs, target)
-    return fast
 
 
 def rms_norm(x, weight):
@@ -66,7 +23,7 @@ def rms_norm(x, weight):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float16, torch.float64])
-@pytest.mark.parametrize("shape", [(1, 64, 96), (3, 37, 101), (7, 10, 5), (32, 19, 300)])
+@pytest.mark.parametrize("shape", [(1, 64, 96), (3, 37, 101), (7, 10, 5), (131, 43, 801)])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_linear(dtype, shape, is_transposed):
     rows, columns, depth = shape
@@ -229,16 +186,32 @@ def reasons(function, inputs, target="cpu", **options):
 
 
 def test_what_stays_native_says_why():
-    few, many = (randn(2, 32), randn(40, 32)), (randn(3, 33, 32), randn(3, 32, 40))
+    few = randn(2, 32), randn(40, 32)
     assert reasons(F.linear, few) == ["matrix product: PyTorch has a better kernel"]
-    assert "more than 32 rows" in reasons(torch.bmm, many, products="fused")[0]
     assert "quantised" in reasons(F.linear, few, "simulate", products="fused")[0]
+    many = codes(9, 32), codes(32, 40)
+    assert "8 rows" in reasons(torch._int_mm, many, "simulate", products="fused")[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "is_ours"),
+    [(torch.bfloat16, 40, False), (torch.bfloat16, 4, True), (torch.float32, 40, True)],
+)
+def test_a_machine_with_amx_keeps_its_large_narrow_products(dtype, rows, is_ours):
+    layer = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.Tanh()).to(dtype)
+    x = randn(rows, 32, dtype=dtype)
+    features = *HERE.features, multiplies.MATRIX_UNIT
+    with mock.patch.object(machine, "features", lambda: features), torch.no_grad():
+        fast = build(layer, (x,), native=None, freeze=True)
+        assert_same(fast(x), layer(x), atol=0.02, rtol=0.02)
+    report = report_of(fast)
+    assert ["AMX" in entry.reason for entry in report.native] == ([] if is_ours else [True])
+    assert bool(report.packed_bytes) == is_ours
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("example", [2, 100])
-@pytest.mark.parametrize("name", ["plain", "int4 interleaved"])
-def test_a_dynamic_row_count_chooses_at_run_time(dtype, example, name):
+@pytest.mark.parametrize(("name", "example"), [("plain", 2), ("int4 interleaved", 100)])
+def test_a_dynamic_row_count(dtype, example, name):
     plain = (lambda w, s: w, lambda: randn(40, 128, dtype=dtype))
     unpack, weight = QUANTISED.get(name, plain)
 
@@ -248,77 +221,100 @@ def test_a_dynamic_row_count_chooses_at_run_time(dtype, example, name):
     held = weight(), randn(40, 4, dtype=dtype)
     shapes = ({1: Dim("rows")}, None, None)
     fast = check(layer, randn(1, example, 128, dtype=dtype), *held, dynamic_shapes=shapes)
-    x = randn(1, 70, 128, dtype=dtype)
-    for rows in (1, 2, 3, 9, 32, 33, 70, 1):
+    x = randn(1, 201, 128, dtype=dtype)
+    whole = fast(x, *held)
+    for rows in (1, 2, 3, 9, 97, 201, 1):
         with natively():
             assert_as_accurate(fast, layer, (x[:, :rows].clone(), *held))
-        program = kernel_of(fast).code().program(HERE, frozenset(), {"s0": rows})
-        assert ("aoti_torch" in program.listings()["vector.mlir"]) == (rows > 32)
-    assert torch.equal(fast(x[:, :1].clone(), *held), fast(x[:, :9].clone(), *held)[:, :1])
+        assert torch.equal(fast(x[:, :rows].clone(), *held), whole[:, :rows])
     assert fast(x[:, :0].clone(), *held).shape == (1, 0, 40)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("mask", [None, "bool", "float", "causal"])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 256), (3, 77), (1, 1)])
-def test_attention_is_one_kernel(dtype, mask, queries, keys):
-    def attend(q, k, v, allowed):
-        given = {"bool": allowed > 0, "float": allowed}.get(mask)
-        return F.scaled_dot_product_attention(
-            q, k, v, given, is_causal=mask == "causal", enable_gqa=True
+class Quantised(torch.nn.Module):
+    def __init__(self, columns, depth, limit, dtype):
+        super().__init__()
+        self.register_buffer("codes", codes(columns, depth, low=-limit, high=limit))
+        self.register_buffer("scales", randn(columns, depth // 32, 1, dtype=dtype) / limit)
+
+    def forward(self, x):
+        groups = self.codes.view(*self.scales.shape[:2], 32).to(x.dtype)
+        return F.linear(x, (groups * self.scales).flatten(1))
+
+
+LAYERS = {
+    "float32": lambda: torch.nn.Linear(1000, 83),
+    "bfloat16": lambda: torch.nn.Linear(1000, 83).bfloat16(),
+    "float16": lambda: torch.nn.Linear(1000, 83).half(),
+    "int8": lambda: Quantised(83, 992, 127, torch.bfloat16),
+    "int4": lambda: Quantised(83, 992, 8, torch.float32),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@torch.no_grad()
+def test_one_packed_copy_gives_a_row_the_same_bits_in_any_batch_and_on_any_threads(name):
+    layer = LAYERS[name]()
+    weight, *others = layer.state_dict().values()
+    x = randn(150, weight.shape[1], dtype=others[0].dtype)
+    fast = build(layer, (x,), kernels=1, freeze=True, dynamic_shapes=({0: Dim("rows")},))
+    held = sum(tensor.nbytes for tensor in fast.state_dict().values())
+    assert 0 < report_of(fast).packed_bytes <= held
+    assert held <= 96 / 83 * sum(tensor.nbytes for tensor in (weight, *others))
+    whole = fast(x)
+    truth = LAYERS[name]().double()
+    truth.load_state_dict(layer.state_dict())
+    ours, eagers = ((y.double() - truth(x.double())).norm() for y in (whole, layer(x)))
+    assert ours <= 2 * eagers
+    assert torch.equal(build(layer, (x[:7],), freeze=True)(x[:7].clone()), whole[:7])
+    before = torch.get_num_threads()
+    try:
+        for rows, threads in [(1, 1), (4, 3), (150, 3), (150, 1)]:
+            torch.set_num_threads(threads)
+            assert torch.equal(fast(x[:rows].clone()), whole[:rows])
+    finally:
+        torch.set_num_threads(before)
+
+
+@torch.no_grad()
+def test_a_tied_embedding_is_read_from_the_packed_head(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(200, 64), torch.nn.Linear(64, 200, bias=False))
+    model[1].weight = model[0].weight
+    tokens = torch.tensor([[0, 17, 199]])
+    fxmlir.save(build(model, (tokens,), freeze=True), tmp_path / "tied.pt2")
+    loaded = fxmlir.load(tmp_path / "tied.pt2")
+    assert [tuple(x.shape) for x in loaded.state_dict().values()] == [(13, 64, 16)]
+    assert_same(loaded(tokens), model(tokens), atol=1e-4, rtol=1e-4)
+    with pytest.raises(IndexError):
+        loaded(tokens + 1)
+
+
+@torch.no_grad()
+def test_a_weight_that_something_else_reads_is_not_packed():
+    class Penalised(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x), (self.weight * x).sum()
+
+    model = Penalised(32, 48)
+    x = randn(1, 32)
+    fast = build(model, (x,), freeze=True)
+    assert not report_of(fast).packed_bytes
+    assert_same(fast(x), model(x))
+
+
+@pytest.mark.parametrize("name", list(MACHINES)[1:])
+@pytest.mark.parametrize("rows", [1, 29])
+@torch.no_grad()
+def test_the_schedules_of_other_machines(name, rows):
+    layer = torch.nn.Linear(420, 150).bfloat16()
+    layer_x = randn(rows, 420, dtype=torch.bfloat16)
+    with on_machine(name) as dot:
+        check(
+            F.linear, randn(rows, 161, dtype=torch.bfloat16), randn(53, 161, dtype=torch.bfloat16)
         )
-
-    shapes = (2, 6, queries, 32), (2, 2, keys, 32), (2, 2, keys, 48), (2, 1, queries, keys)
-    inputs = [randn(*shape, dtype=dtype) for shape in shapes]
-    inputs[-1][0, 0, 0] = -1  # a query that may see no key
-    check(attend, *inputs)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="it cannot export a named length here")
-def test_attention_over_a_growing_cache_with_repeated_heads():
-    def attend(q, k, v):
-        k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v))
-        return F.scaled_dot_product_attention(q, k, v, scale=0.3)
-
-    def inputs(batch, keys):
-        return randn(batch, 6, 1, 16), randn(batch, 2, keys, 16), randn(batch, 2, keys, 16) + 1
-
-    batch, keys = Dim("batch"), Dim("keys")
-    shapes = {0: batch}, {0: batch, 2: keys}, {0: batch, 2: keys}
-    fast = check(attend, *inputs(2, 9), dynamic_shapes=shapes)
-    for sizes in [(1, 1), (3, 130), (1, 1027)]:
-        assert_as_accurate(fast, attend, inputs(*sizes))
-
-
-def as_dpbf16ps(name, result, total, a, b):
-    """What Intel's manual says of the instruction, but for subnormal operands."""
-    assert name == "llvm.x86.avx512bf16.dpbf16ps.512"
-    assert list(map(str, (result, a.type, b.type))) == ["vector<16xf32>", *["vector<32xbf16>"] * 2]
-    a, b = (make("vector.bitcast", I32, 16, x) for x in (a, b))
-    total = fma((a & 0xFFFF0000).as_float(), (b & 0xFFFF0000).as_float(), Lanes(total, F32, 16))
-    return fma((a << 16).as_float(), (b << 16).as_float(), total).ir
-
-
-@pytest.mark.parametrize(
-    ("bits", "rows", "prefetches"), [(256, 4, True), (512, 4, False), (512, 8, True)]
-)
-def test_one_pass_over_whole_cache_lines_is_not_prefetched(bits, rows, prefetches, tmp_path):
-    that_machine = replace(HERE, vector_bits=bits, features=())
-    with mock.patch.object(machine, "actual", lambda *_: that_machine):
-        check(F.linear, randn(rows, 256), randn(64, 256), dump_dir=tmp_path)
-    assert ("llvm.prefetch" in next(tmp_path.rglob("*.ll")).read_text()) == prefetches
-
-
-@pytest.mark.parametrize("rows", [1, 5])
-def test_the_bfloat16_dot_instruction_emulated(rows):
-    """It runs on any CPU, since LLVM splits vectors that are too wide."""
-    wide = replace(HERE, vector_bits=512, features=(products.BFLOAT16_DOT,))
-    emulated = mock.Mock(wraps=control, intrinsic=mock.Mock(side_effect=as_dpbf16ps))
-    inputs = randn(rows, 160, dtype=torch.bfloat16), randn(53, 160, dtype=torch.bfloat16)
-    on_that_machine = mock.patch.object(machine, "actual", lambda *_: wide)
-    with on_that_machine, mock.patch.object(dots, "control", emulated):
-        check(F.linear, *inputs)
-    assert emulated.intrinsic.called
+        check(torch._int_mm, codes(rows, 70), codes(70, 75))
+        got = build(layer, (layer_x,), freeze=True)(layer_x)
+    assert_same(got, layer(layer_x), atol=0.02, rtol=0.02)
+    assert dot.called == (name == "bfloat16 dot")
 
 
 @pytest.mark.parametrize("rows", [1, 5, 48])

@@ -202,7 +202,7 @@ def test_a_call_that_outgrows_a_short_example_gets_another_schedule(target, monk
     assert len(built) == 1
     for rows in (16, 70, 3):
         assert_same(fast(*inputs(rows))[:15], few[:rows], exact=True)
-    assert [bool(program.interface.tuned_when) for program in built] == [True, False]
+    assert [bool(program.interface.tuned_for) for program in built] == [True, False]
     compare(fast, f, inputs(70), target)
 
 

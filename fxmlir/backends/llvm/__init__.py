@@ -91,7 +91,9 @@ def _grid(function: ir.Operation, grid: Grid, externals: Externals) -> None:
     stored = {op.operands[0] for op in body if op.name == "kernel.store"}
     loaded = {op.operands[0] for op in body if op.name == "kernel.load"}
     touched = [x for x in source.arguments if x in stored | loaded]
-    addresses = {x: control.load_pointer(control.element(block, I64, x.arg_number)) for x in touched}
+    addresses = {
+        x: control.load_pointer(control.element(block, I64, x.arg_number)) for x in touched
+    }
     instructions = Instructions(body, externals, fast=source.has_fast_numerics)
     values = Values(instructions, addresses, read_only=loaded - stored)
     share = loops.share(outside.index(grid.programs), *(Lanes(n, I64, 0) for n in numbers))

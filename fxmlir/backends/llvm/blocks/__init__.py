@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -22,9 +21,10 @@ from fxmlir.dialects.core import attributes, expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel import blocks
-from fxmlir.dialects.kernel.blocks import Axis, BlockAxes, Dot, For, Grid
+from fxmlir.dialects.kernel.blocks import Axis, BlockAxes, Dot, For, Grid, Sweep
 from fxmlir.dialects.kernel.views import CheckOp
 
+_EMITTED_IN_ORDER = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, "kernel.check")
 _FOLDS = {"sum": Lanes.__add__, "max": lambda a, b: where(b > a, b, a)}
 
 
@@ -56,7 +56,7 @@ class GridEmitter:
                 count = outside.index(extent)
                 names[axis] = elementwise("arith.remui", None, rest, count)
                 rest = elementwise("arith.divui", None, rest, count)
-            self.run(self.grid.op, Place(outside.inside(names)))
+            self.run(ops.children(self.grid.op), Place(outside.inside(names)))
 
     def named(self, names: Sequence[str]) -> list[Axis]:
         return [self.axes[name] for name in names]
@@ -68,44 +68,48 @@ class GridEmitter:
     def fill(self, place: Place, array: Array, value: ir.Value, lanes: int) -> None:
         place.scope().each(array.axes, lanes, lambda at: array.store(at, self.values.at(at, value)))
 
-    def run(self, parent: ir.Operation, place: Place) -> None:
-        """The body of a grid or of a loop."""
+    def run(self, body: Sequence[ir.Operation], place: Place) -> None:
+        """Ops of a grid or of a loop. Scalar ones wait until one of these needs them."""
+        stores: list[ir.Operation] = []
+        for number, op in enumerate(body):
+            if op.name == "kernel.store":
+                stores.append(op)
+            elif op.name in _EMITTED_IN_ORDER:
+                self.store(stores, place)
+                stores = []
+                if op.name == blocks.CONTINUE_IF:
+                    skips = self.values.at(place.scope(), op.operands[0])
+                    with control.only_if(apply("xor", skips, 1)):
+                        self.run(body[number + 1 :], place.scope())
+                    return
+                with op.location:
+                    self.perform(op, place)
+        self.store(stores, place)
+
+    def perform(self, op: ir.Operation, place: Place) -> None:
         held = self.values.held
-        effects = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, "kernel.store", "kernel.check")
-        body = [op for op in ops.children(parent) if op.name in effects]
-        with contextlib.ExitStack() as branches:
-            for name, alike in itertools.groupby(body, key=lambda op: op.name):
-                if name == "kernel.store":
-                    self.store(list(alike), place)
-                    continue
-                for op in alike:
-                    with op.location:
-                        if name == blocks.STAGE:
-                            array = self.array_for(op.result, blocks.Sweep(op).axes)
-                            self.fill(
-                                place, array, op.operands[0], blocks.Sweep(op).lanes(self.grid)
-                            )
-                            held[op.result] = array
-                        elif name == blocks.REDUCE:
-                            held[op.result] = self.reduce(op, place)
-                        elif name == blocks.DOT:
-                            held[op.result] = self.dot(Dot(op), place)
-                        elif name == blocks.FOR:
-                            self.loop(For(op), place)
-                        elif name == blocks.YIELD:
-                            self.carry(For(parent), place)
-                        elif name == "kernel.check":
-                            self.check(op, place)
-                        else:
-                            skips = self.values.at(place.scope(), op.operands[0])
-                            branches.enter_context(control.only_if(apply("xor", skips, 1)))
+        match op.name:
+            case blocks.STAGE:
+                array = self.array_for(op.result, Sweep(op).axes)
+                self.fill(place, array, op.operands[0], Sweep(op).lanes(self.grid))
+                held[op.result] = array
+            case blocks.REDUCE:
+                held[op.result] = self.reduce(op, place)
+            case blocks.DOT:
+                held[op.result] = self.dot(Dot(op), place)
+            case blocks.FOR:
+                self.loop(For(op), place)
+            case blocks.YIELD:
+                self.carry(For(op.parent), place)
+            case _:
+                self.check(op, place)
 
     def store(self, stores: Sequence[ir.Operation], place: Place) -> None:
         """Those over the same axes share their loops."""
         for names, alike in itertools.groupby(stores, key=self.varies.read_by):
             together = list(alike)
             body = functools.partial(self.values.store, stores=together)
-            lanes = min(blocks.Sweep(op).lanes(self.grid) for op in together)
+            lanes = min(Sweep(op).lanes(self.grid) for op in together)
             place.scope().each(self.named(names), lanes, body)
 
     def check(self, op: ir.Operation, place: Place) -> None:
@@ -115,10 +119,10 @@ class GridEmitter:
                 control.store(self.status, point.index(code))
 
     def reduce(self, op: ir.Operation, place: Place) -> Array:
-        kind = blocks.Sweep(op).kind
+        kind = Sweep(op).kind
         result = self.array_for(op.result, self.varies[op.result])
-        *outer, last = self.named(blocks.Sweep(op).axes)
-        lanes = blocks.Sweep(op).lanes(self.grid)
+        *outer, last = self.named(Sweep(op).axes)
+        lanes = Sweep(op).lanes(self.grid)
         identity = fx.identity(kind, result.dtype)
         with place.scope().along(result.axes) as point:
             total = Register(self.workspace, constant(identity, result.dtype, lanes))
@@ -161,13 +165,13 @@ class GridEmitter:
         return carried if is_alike and not may_skip and carried not in blocks.cone(read) else None
 
     def loop(self, loop: For, place: Place) -> None:
-        blocks_ = zip(loop.op.operands, loop.arguments, loop.op.results, loop.carries, strict=True)
-        for start, argument, result, names in blocks_:
+        carried = zip(loop.op.operands, loop.arguments, loop.op.results, loop.carries, strict=True)
+        for start, argument, result, names in carried:
             array = self.array_for(start, names)
             self.fill(place, array, start, self.grid.lanes)
             self.values.held.update({argument: array, result: array})
         with control.loop(place.index(0), place.index(loop.extent)) as step:
-            self.run(loop.op, place.naming(loop.axis, step, loop.extent))
+            self.run(ops.children(loop.op), place.naming(loop.axis, step, loop.extent))
 
     def carry(self, loop: For, place: Place) -> None:
         """Through copies, since a new block may be computed from any of the old ones."""

@@ -1,0 +1,141 @@
+"""Random products and attentions, with prologues and epilogues, between guard pages.
+
+Operands are small integers, so every order of summation gives the same bits as eager's.
+"""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import MACHINES, on_machine
+from guard_pages import SIDES, fenced, fenced_results
+from harness import assert_same, build
+from torch.export import Dim
+
+ROWS = (1, 2, 3, 5, 7, 13, 50, 97, 260)
+COLUMNS = (1, 3, 5, 8, 16, 24, 40, 47, 64, 130, 600)
+DEPTHS = (2, 3, 7, 16, 30, 64, 96, 130, 385, 768, 1001, 2600, 9000)
+
+
+def small(rng, *shape, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    return torch.randint(-2, 3, shape, generator=generator).to(dtype)
+
+
+def laid_out(rng, x):
+    """The same elements, transposed in memory, or as part of a larger tensor."""
+    match rng.choice(("plain", "plain", "transposed", "spaced")):
+        case "transposed":
+            return x.mT.contiguous().mT
+        case "spaced":
+            return F.pad(x, (0, 3))[..., :-3]
+    return x
+
+
+PROLOGUES = (
+    lambda x: x,
+    lambda x: x,
+    lambda x: x.relu(),
+    lambda x: x.flip(-1),
+    lambda x: F.pad(x[..., 1:], (0, 1)),
+    lambda x: x - x.amax(-1, keepdim=True).clamp(max=1),
+)
+EPILOGUES = (
+    lambda y: y,
+    lambda y: (y + 1).relu(),
+    lambda y: y.mT.contiguous(),
+    lambda y: (y, y.abs()),
+    lambda y: y[..., : y.shape[-1] // 2] - y[..., (y.shape[-1] + 1) // 2 :],
+    lambda y: y.unflatten(-1, (-1, math.gcd(y.shape[-1], 8))).transpose(-2, -3).contiguous(),
+    lambda y: y * (torch.arange(y.shape[-1]) % 3),
+    lambda y: y.amax(-1),
+    lambda y: y[..., -1:, :] + 1,
+    lambda y: y.flip(-1),
+)
+
+
+class Product(torch.nn.Module):
+    def __init__(self, rng):
+        super().__init__()
+        self.dtype = rng.choice((torch.float32, torch.float32, torch.bfloat16, torch.float64))
+        self.depth = rng.choice(DEPTHS)
+        self.batch = rng.choice(((), (), (2,), (3,)))
+        columns = rng.choice(COLUMNS)
+        stack = rng.choice(((), self.batch))
+        self.group = math.gcd(self.depth, rng.choice((0, 16, 32)))
+        self.is_quantised = not stack and rng.random() < 0.3
+        dtype = torch.int8 if self.is_quantised else self.dtype
+        weight = small(rng, *stack, columns, self.depth, dtype=dtype)
+        self.register_buffer("weight", laid_out(rng, weight))
+        scales = small(rng, columns, self.depth // self.group, 1, dtype=self.dtype)
+        self.register_buffer("scales", scales)
+        self.prologue = rng.choice(PROLOGUES)
+        self.epilogue = rng.choice(EPILOGUES)
+
+    def inputs(self, rng, rows):
+        return (small(rng, *self.batch, rows, self.depth, dtype=self.dtype),)
+
+    def forward(self, x):
+        weight = self.weight
+        if self.is_quantised:
+            groups = weight.unflatten(1, (-1, self.group)).to(x.dtype)
+            weight = (groups * self.scales).flatten(1)
+        return self.epilogue(self.prologue(x) @ weight.mT)
+
+
+class Attention(torch.nn.Module):
+    def __init__(self, rng):
+        super().__init__()
+        self.heads = rng.choice((1, 3))
+        self.depth = rng.choice((3, 8, 20, 64))
+        keys = rng.choice((1, 5, 64, 129, 300))
+        own = rng.choice((1, self.heads))
+        self.register_buffer("k", laid_out(rng, small(rng, 2, own, keys, self.depth)))
+        self.register_buffer(
+            "v", laid_out(rng, small(rng, 2, own, keys, rng.choice((1, 7, 64, 300))))
+        )
+        self.register_buffer("seen", torch.arange(keys) >= rng.randrange(keys))
+        self.mask = rng.choice((None, "causal", "padding"))
+        self.epilogue = rng.choice(EPILOGUES)
+
+    def inputs(self, rng, rows):
+        return (small(rng, 2, self.heads, rows, self.depth),)
+
+    def forward(self, q):
+        mask = self.seen[None] if self.mask == "padding" else None
+        options = {"is_causal": self.mask == "causal", "enable_gqa": True}
+        return self.epilogue(F.scaled_dot_product_attention(q, self.k, self.v, mask, **options))
+
+
+@torch.no_grad()
+def check(seed):
+    rng = random.Random(seed)
+    model = rng.choice((Product, Product, Product, Attention))(rng)
+    rows = rng.choice(ROWS)
+    is_dynamic = rows > 1 and rng.random() < 0.4
+    (x,) = model.inputs(rng, rows)
+    x = x if is_dynamic else laid_out(rng, x)
+    options = rng.choice(({"freeze": True}, {"products": "fused"}))
+    if is_dynamic:
+        options["dynamic_shapes"] = ({x.dim() - 2: Dim.AUTO},)
+    tolerance = {"atol": 0, "rtol": 0} if isinstance(model, Product) else {"atol": 2e-5, "rtol": 0}
+    for name, held in model.named_buffers():
+        setattr(model, name, fenced(held, rng.choice(SIDES)))
+    with on_machine(rng.choice(list(MACHINES))), fenced_results() as results:
+        fast = build(model, (x,), **options)
+        for results.side in SIDES:
+            assert_same(fast(fenced(x, results.side)), model(x), **tolerance)
+            (x,) = model.inputs(rng, rng.choice(ROWS[1:])) if is_dynamic else (x,)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_sample(seed):
+    check(seed)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(24, 1000))
+def test_many(seed):
+    check(seed)

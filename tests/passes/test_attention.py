@@ -1,0 +1,148 @@
+"""The `attention` kind, held against float64."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import HERE, MACHINES, assert_as_accurate, check, on_machine, randn
+from harness import assert_same, build, report_of
+from torch.export import Dim
+
+import fxmlir
+from fxmlir import targets
+from fxmlir.runtime.kernel import kernels
+
+FLOATS = [torch.float32, torch.bfloat16]
+
+
+def masked(mask):
+    def attend(q, k, v, allowed):
+        given = {"bool": allowed > 0, "float": allowed}.get(mask)
+        is_causal = mask == "causal"
+        return F.scaled_dot_product_attention(q, k, v, given, is_causal=is_causal, enable_gqa=True)
+
+    return attend
+
+
+def operands(queries, keys, dtype=torch.float32):
+    shapes = (2, 6, queries, 32), (2, 2, keys, 32), (2, 2, keys, 40), (2, 1, queries, keys)
+    found = [randn(*shape, dtype=dtype) for shape in shapes]
+    found[-1][0, 0, 0] = -1  # a query that may see no key
+    return found
+
+
+def assert_holds_no_scores(fast):
+    (call,) = report_of(fast).calls
+    assert "scratch" not in targets.interface(kernels.named(call.kernel).text, HERE).roles
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("mask", [None, "bool", "float", "causal"])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 256), (1, 1), (150, 301)])
+def test_attention_is_one_kernel(dtype, mask, queries, keys):
+    assert_holds_no_scores(check(masked(mask), *operands(queries, keys, dtype)))
+
+
+@pytest.mark.parametrize("name", list(MACHINES)[1:4])
+def test_the_schedules_of_other_machines(name):
+    with on_machine(name):
+        check(masked("bool"), *operands(37, 141))
+
+
+@pytest.mark.parametrize("mask", ["bool", "causal"])
+def test_the_triton_back_end_interpreted(mask):
+    check(masked(mask), *operands(3, 45), target="interpret")
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(5, 8), (9, 8), (9, 3)],
+        [(2, 5, 8), (9, 8), (1, 9, 3)],
+        [(1, 3, 5, 8), (2, 1, 9, 8), (2, 3, 9, 1)],
+        [(2, 2, 3, 5, 1), (2, 2, 3, 9, 1), (2, 2, 3, 9, 300)],
+    ],
+)
+def test_any_rank_and_broadcast(shapes):
+    check(F.scaled_dot_product_attention, *(randn(*shape).double() for shape in shapes))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_attention_that_is_written_out_with_a_soft_cap(dtype):
+    def attend(q, k, v, bias):
+        scores = torch.tanh(q @ k.mT / 30) * 30 + bias
+        return (
+            scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype) @ v
+        ).transpose(1, 2)
+
+    shapes = (2, 3, 70, 16), (2, 3, 150, 16), (2, 3, 150, 24), (70, 150)
+    assert_holds_no_scores(check(attend, *(randn(*shape, dtype=dtype) for shape in shapes)))
+
+
+def test_a_softmax_of_nothing_is_nan_as_in_eager_and_its_weights_may_be_returned():
+    def attend(q, k, v, hidden):
+        weights = (q @ k.mT).masked_fill(hidden, -math.inf).softmax(-1)
+        return weights @ v, weights
+
+    given = randn(2, 9, 16), randn(2, 140, 16), randn(2, 140, 8), randn(9, 140) > 0
+    given[-1][3] = True
+    for function in (attend, lambda *x: attend(*x)[0]):
+        assert_same(build(function, given, products="fused")(*given), function(*given))
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("operand", [0, 1, 2, 3])
+def test_what_is_not_finite_spreads_as_in_eager(operand, value):
+    given = operands(20, 140)
+    given[operand][1, 0, 5, 7] = value
+    attend = masked("float")
+    got = build(attend, given, products="fused")(*given)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_same(got, attend(*given), strides=False, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mask", ["bool", "causal", "float"])
+def test_blocks_that_the_mask_hides_are_not_read(mask):
+    q, k, v, allowed = operands(20, 600)
+    allowed[..., 20:] = -math.inf
+    fast = build(masked(mask), (q, k, v, allowed), products="fused")
+    clean = fast(q, k, v, allowed)
+    k[:, :, 256:] = v[:, :, 256:] = math.nan
+    assert torch.equal(fast(q, k, v, allowed), clean)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="it cannot export a named length here")
+def test_a_growing_cache_with_repeated_heads_after_saving(tmp_path):
+    def attend(q, k, v):
+        k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, scale=0.3)
+
+    def inputs(batch, queries, keys):
+        return (
+            randn(batch, 6, queries, 16),
+            randn(batch, 2, keys, 16),
+            randn(batch, 2, keys, 16) + 1,
+        )
+
+    batch = Dim("batch")
+    cache = {0: batch, 2: Dim("keys")}
+    shapes = {0: batch, 2: Dim("queries")}, cache, cache
+    fxmlir.save(check(attend, *inputs(2, 5, 9), dynamic_shapes=shapes), tmp_path / "attend.pt2")
+    fast = fxmlir.load(tmp_path / "attend.pt2")
+    for sizes in [(1, 1, 1), (3, 2, 130), (1, 70, 1027)]:
+        assert_as_accurate(fast, attend, inputs(*sizes))
+    q, k, v = inputs(1, 70, 300)
+    assert torch.equal(fast(q[:, :, :1].clone(), k, v), fast(q, k, v)[:, :, :1])
+
+
+def test_a_log_sum_exp_that_is_used_keeps_the_op_native():
+    def attend(q, k, v):
+        return [
+            x.sin() for x in torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
+        ]
+
+    given = [randn(1, 2, 9, 16)] * 3
+    (entry,) = report_of(build(attend, given, native=None, products="fused")).native
+    assert "log-sum-exp" in entry.reason
+    check(lambda *x: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*x)[0], *given)
