@@ -56,12 +56,13 @@ def freeze(root: GraphModule, marked: Container[str]) -> tuple[GraphModule, Repo
     sources = {path: value for node, path, value in folding.weights(result) if node in needed}
     folding.as_buffers(result, nodes, persistent=True)
     result = graphs.clean(result)
+    folded = [value for _, _, value in folding.weights(result)]
     codes.compact(result)
     result = graphs.clean(result)
     result.recompile()
     after = {id(value): value for _, _, value in folding.weights(result)}
     dropped = {path: value for path, value in before.items() if id(value) not in after}
-    _drop(result, dropped.values())
+    _drop(result, (value for value in (*dropped.values(), *folded) if id(value) not in after))
     watches.add(result, sources | dropped, "freeze=True")
     old = _storages(before.values())
     new = _storages(after.values())
