@@ -1,1 +1,1 @@
-"""Schedules matrix products of few rows."""
+"""The `matmul` kind: contractions, each with a prologue on its operands, and their epilogue."""
