@@ -15,7 +15,7 @@ from fxmlir.driver import Compilation
 from fxmlir.pipeline import transforms as own_transforms
 from fxmlir.report import TransformInfo
 from fxmlir.runtime.module import preconditions, source, updates
-from fxmlir.runtime.module.compiled import lean
+from fxmlir.runtime.module.compiled import with_plan
 from fxmlir.tracing.wrapping import as_module as as_module
 
 
@@ -65,13 +65,13 @@ def compile(
                 raise TypeError(
                     "an ExportedProgram has its sizes already; give dynamic_shapes to its export"
                 )
-            return lean(steps.run(module)[0], strict=strict)
+            return with_plan(*pipelines.run_and_plan(steps, module, strict=strict), strict=strict)
         traced = tracing.trace(module, _checked_inputs(module, args, kwargs), dynamic_shapes)
-        fused = steps.run(traced.program)[0]
+        fused, plan = pipelines.run_and_plan(steps, traced.program, strict=strict)
         default_dtype = preconditions.of(fused).default_dtype
         fused.meta[preconditions.KEY] = replace(traced.preconditions, default_dtype=default_dtype)
         fused.meta[updates.PLACES] = traced.places
-        result = lean(fused, strict=strict, is_training=traced.is_training)
+        result = with_plan(fused, plan, strict=strict, is_training=traced.is_training)
     if traced.roots or traced.held_elsewhere:
         followed = source.Source(result, traced.roots, traced.used, traced.held_elsewhere)
         result.meta[source.KEY] = followed

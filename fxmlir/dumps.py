@@ -59,10 +59,13 @@ def new_folder(parent: Path) -> Path:
 class Dumps:
     """Does nothing if it has no place to write. As a context, it finishes even on a failure."""
 
-    def __init__(self, parent: Path | None) -> None:
+    def __init__(self, parent: Path | None, *, in_memory: bool = False) -> None:
+        """`in_memory` keeps the IR after each pass for another's `take_over`."""
         self.parent = parent
+        self.is_wanted = in_memory or parent is not None
         self._model: str | None = None
-        self._module: ir.Module | None = None
+        self._module: ir.Module | None = None  # that passes are running on
+        self._drawn: ir.Module | None = None  # that the page shows
         self.folder: Path | None = None
         self.report: Report | None = None
         self.failure: BaseException | None = None
@@ -78,10 +81,6 @@ class Dumps:
         with contextlib.suppress(OSError) if error else contextlib.nullcontext():
             self.finish()
 
-    @property
-    def is_wanted(self) -> bool:
-        return self.parent is not None
-
     def name_model(self, root: GraphModule) -> None:
         """After the class of the outermost module that was traced, unless that was a function."""
         stacks = (node.meta.get("nn_module_stack") for node in root.graph.nodes if self.is_wanted)
@@ -89,25 +88,46 @@ class Dumps:
         name = str(getattr(cls, "__name__", cls)).rpartition(".")[2]
         self._model = None if name == "Module" else name
 
-    def start(self, module: ir.Module) -> None:
+    def _open(self, module: ir.Module | None, imported: Mapping[str, picture.Origin]) -> None:
         """A graph that is imported a second time goes on in the same folder."""
-        if self.parent is not None:
-            self.folder, self._module = self.folder or new_folder(self.parent), module
-            self._imported |= picture.origins(module.operation)
+        if self.parent is not None and self.folder is None:
+            self.folder = new_folder(self.parent)
+        self._module = self._drawn = module
+        self._imported |= imported
+
+    def start(self, module: ir.Module) -> None:
+        if self.is_wanted:
+            self._open(module, picture.origins(module.operation))
             self._record("import", None)
+
+    def take_over(self, other: Dumps) -> None:
+        """Writes what another has kept in memory, and goes on with its module."""
+        self._open(other._module, other._imported)
+        for stage in other._stages:
+            self._add(stage.name, stage.seconds, stage.text)
+
+    def start_again(self, module: ir.Module) -> None:
+        """For a graph that was edited after fusion. The page still draws what fusion made."""
+        if self._module is not None:
+            self._module = module
+            self._record("import-fused", None)
 
     def start_clock(self) -> None:
         """The next pass is timed from now, and otherwise from the dump before it."""
         self._started = time.perf_counter()
 
     def after(self, name: str) -> None:
-        if self.folder is not None:
+        if self._module is not None:
             self._record(name, time.perf_counter() - self._started)
 
     def _record(self, name: str, seconds: float | None) -> None:
         assert self._module is not None
-        file, text = f"{len(self._stages):02}-{name}.mlir", sources.listing(self._module.operation)
-        self._write(file, text)
+        self._add(name, seconds, sources.listing(self._module.operation))
+
+    def _add(self, name: str, seconds: float | None, text: str) -> None:
+        file = f"{len(self._stages):02}-{name}.mlir"
+        if self.folder is not None:
+            self._write(file, text)
         self._stages.append(viewer.Stage(name, file, seconds, text))
         self.start_clock()
 
@@ -121,7 +141,8 @@ class Dumps:
 
     def finish(self) -> None:
         """Writes `index.html`, and `report.json` if there is a report."""
-        held, self._module = self._module, None  # it must not outlive its context
+        held = self._drawn
+        self._module = self._drawn = None  # they must not outlive their context
         if self.folder is None or held is None:
             return
         if self.report is not None:

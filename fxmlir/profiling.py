@@ -14,7 +14,6 @@ from fxmlir.diagnosis import timing
 from fxmlir.diagnosis.profile import Profile
 from fxmlir.diagnosis.verify import Check
 from fxmlir.report import REPORT
-from fxmlir.runtime.module.compiled import lean
 
 
 def profile(
@@ -46,12 +45,8 @@ def profile(
             if unusable := [name for name in named if name != "dump_dir"]:
                 raise ValueError(f"this module is fused already, so {unusable[0]} cannot apply")
             fused = module
-        elif isinstance(module, ExportedProgram):
-            if dynamic_shapes is not None:
-                raise ValueError("this program is exported already, so dynamic_shapes cannot apply")
-            steps = pipelines.for_options(options, transforms, pipeline)
-            strict = pipelines.fusion_options(steps, options).strict
-            fused = lean(steps.run(module)[0], strict=strict)
+        elif isinstance(module, ExportedProgram) and dynamic_shapes is not None:
+            raise ValueError("this program is exported already, so dynamic_shapes cannot apply")
         else:
             fused = api.compile(module, args, kwargs, **given, **options)
     return of_fused(fused, args, kwargs or {}, folders, dump_dir)

@@ -1,9 +1,10 @@
 """From a kernel's target-independent IR to a program for one target."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from fxmlir.backends.interface import BackEnd, Interface, Program
 from fxmlir.dialects.core import attributes, ops, types
@@ -81,12 +82,24 @@ def build(
 
     `examples` has the values that the kernel's symbols are expected to have in the first call.
     """
-    back_end, examples = _back_end(target), examples or {}
+    back_end = _back_end(target)
+    examples = examples or {}
     with _scheduled(text, target, contiguous, examples) as scheduled:
         return back_end(scheduled, target, examples)
 
 
-def interface(text: str, target: Target) -> Interface:
-    """Of the program that `build` gives without examples, at a fraction of the cost."""
-    with _scheduled(text, target, (), {}) as scheduled:
-        return Interface.read(scheduled)
+def build_later(
+    text: str, target: Target, examples: Mapping[str, int]
+) -> tuple[Interface, Callable[[], Program]]:
+    """Schedules a kernel now. The function that it gives runs the back end, at its first call."""
+    with _scheduled(text, target, (), examples) as scheduled:
+        interface = Interface.read(scheduled)
+        kernel_form = ops.to_text(scheduled, locations=True)
+
+    @functools.cache
+    def finish() -> Program:
+        with ir_context():
+            parsed = ir.Module.parse(kernel_form)
+            return _back_end(target)(program.kernels(parsed.operation)[0], target, examples)
+
+    return interface, finish

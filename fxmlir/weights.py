@@ -1,4 +1,4 @@
-"""Looks up the weights of a run on each call, in a few Python steps however many there are."""
+"""Looks up a module's weights on each call, in a few Python steps however many there are."""
 
 import contextlib
 import operator
@@ -36,7 +36,9 @@ class _Places:
     """The tables that hold the weights of one module, and the way to them from that module."""
 
     def __init__(self, root: torch.nn.Module, paths: Sequence[str]) -> None:
-        self.root, self.weights, self.way = root, _Entries(), _Entries()
+        self.root = root
+        self.weights = _Entries()
+        self.way = _Entries()
         self.expected: list[Any] = []  # what each entry of `way` was
         self._seen: set[tuple[int, str]] = set()
         for path in paths:
@@ -64,19 +66,19 @@ class _Places:
 
 
 class Weights:
-    def __init__(self, root: torch.nn.Module, paths: Sequence[str]) -> None:
-        self.paths, self._places = paths, _Places(root, paths)
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
+        self._places: _Places | None = None
 
     def of(self, root: torch.nn.Module) -> list[Any]:
         places = self._places
-        way, weights = places.way, places.weights
-        try:
-            if root is places.root and all(
-                map(is_, map(getitem, way.tables, way.keys), places.expected)
-            ):
-                return list(map(getitem, weights.tables, weights.keys))
-        except KeyError:
-            pass
+        if places is not None and root is places.root:
+            way = places.way
+            try:
+                if all(map(is_, map(getitem, way.tables, way.keys), places.expected)):
+                    return list(map(getitem, places.weights.tables, places.weights.keys))
+            except KeyError:
+                pass
         self._places = _Places(root, self.paths)
         return [operator.attrgetter(path)(root) for path in self.paths]
 

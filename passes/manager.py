@@ -49,6 +49,7 @@ PASSES = {
     "fuse": Pass(
         "group primitives and outline each group as a kernel", "fuse", ("numerics", "target")
     ),
+    "insert-checks": Pass("add ops that check what the types assume of a call", "insert_checks"),
     "schedule": Pass("lower each kernel to kernel form for its target", "schedule", ("target",)),
     "plan": Pass("list the steps between kernels, and gather them into native runs", "plan"),
     "plan-memory": Pass("lay out the arena of each native run", "plan.memory"),

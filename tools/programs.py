@@ -10,12 +10,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 import fxmlir
-from fxmlir import dumps, options, pipeline, profiling, torch_internals
+from fxmlir import dumps, options, profiling, torch_internals
 from fxmlir.diagnosis import verify as verification
 from fxmlir.dialects.core import errors
 from fxmlir.dialects.core.errors import CompileError
 from fxmlir.report import REPORT, Report
-from fxmlir.runtime.module.compiled import lean
 from fxmlir.tools import loading
 
 _OPTIONS = ("target", "arch", "numerics", "products", "freeze", "bypass_ops", "dump_dir")
@@ -30,8 +29,8 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
 def _compile(
     exported: ExportedProgram, args: argparse.Namespace, **more: Any
 ) -> tuple[Any, Report]:
-    fused, _ = pipeline.for_options(_options(args) | more, None, args.pipeline).run(exported)
-    return fused, fused.meta.get(REPORT, Report())  # a pipeline need not fuse
+    fused = fxmlir.compile(exported, pipeline=args.pipeline, **_options(args) | more)
+    return fused, fused.meta[REPORT]
 
 
 def _inputs(args: argparse.Namespace, exported: ExportedProgram) -> Inputs:
@@ -84,8 +83,7 @@ def explain(args: argparse.Namespace) -> None:
     if loading.is_fused(data := args.program.read_bytes()):
         report = _load_fused(args).meta[REPORT]
     else:
-        fused, _ = _compile(loading.program(data, str(args.program)), args)
-        report = lean(fused, strict=False).meta[REPORT]  # which has its host steps too
+        _, report = _compile(loading.program(data, str(args.program)), args)
     print(report.to_json() if args.json else report)
 
 
@@ -110,7 +108,7 @@ def profile(args: argparse.Namespace) -> None:
             inputs = loading.inputs(args.inputs) if args.inputs else _made_up_inputs(fused)
         else:
             inputs = _inputs(args, exported := loading.program(data, str(args.program)))
-            fused = lean(_compile(exported, args)[0], strict=False)
+            fused, _ = _compile(exported, args)
     with _running(args):
         found = profiling.of_fused(fused, *inputs, folders, options.parse(_options(args)).dump_dir)
     print(found.to_json() if args.json else found)

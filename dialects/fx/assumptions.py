@@ -52,3 +52,5 @@ def write(function: ir.Operation, cases: list[Case]) -> None:
             {k: v for k, v in asdict(c).items() if v or k != "written"} for c in merged(cases)
         ]
         attributes.put(function, BREAKS_WHEN, entries)
+    elif BREAKS_WHEN in function.attributes:
+        del function.attributes[BREAKS_WHEN]

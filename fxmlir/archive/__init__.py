@@ -37,7 +37,7 @@ from fxmlir.frontend import autocast
 from fxmlir.report import REPORT, Report
 from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.module import guarded, original, preconditions
-from fxmlir.runtime.module.compiled import CompiledModule, lean
+from fxmlir.runtime.module.compiled import CompiledModule, planned
 from fxmlir.runtime.plan import replay, warming
 
 
@@ -161,7 +161,7 @@ def load(
             module.meta[replay.ENABLED] = contents.cuda_graphs
             module.meta[kernels.CODE] = [kernel.code() for kernel in kernels.called_by(module)]
             migrations.complete(module, contents)
-            module = lean(module, strict=False)
+            module = planned(module, strict=False)
     for folded_by, paths in contents.folded.items():
         watches.add(module, weights.find(module, paths), folded_by)
     if contents.original is not None:

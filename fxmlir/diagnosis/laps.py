@@ -26,7 +26,7 @@ from fxmlir.dialects.fx import native, program, sources
 from fxmlir.frontend import copies, effects, importer
 from fxmlir.report import REPORT, KernelCall, NativeOp, Report
 from fxmlir.runtime.kernel import kernels
-from fxmlir.runtime.module.compiled import lean
+from fxmlir.runtime.module.compiled import planned
 from fxmlir.runtime.module.original import Code, Original
 from fxmlir.runtime.plan import replay
 
@@ -134,7 +134,7 @@ def fused_twin(root: GraphModule, steps: Sequence[Step], lap: Lap) -> GraphModul
 
     result = twin(root, "")
     result.meta[replay.ENABLED] = False
-    return lean(result, strict=False)
+    return planned(result, strict=False)
 
 
 def _with_laps(code: Code, owners: Mapping[str, int], lap: Lap, *, is_root: bool) -> Code:

@@ -29,6 +29,7 @@ from fxmlir.report import Report
 from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.module import guarded
 from fxmlir.runtime.module.original import Original
+from fxmlir.runtime.plan.planning import Plan, plan_of
 
 FROM_DYNAMO = "fxmlir_from_dynamo"  # in the `meta` of a graph whose inputs Dynamo guards
 
@@ -58,19 +59,26 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
     """Each method takes an outermost graph with its path, and sees to the graphs nested in it."""
 
     def __init__(self, *, ends_in_plan: bool = False) -> None:
-        """`ends_in_plan` says that the result will get a lean `forward`, which dumps then show."""
+        """With `ends_in_plan`, the fused graph stays open until `plan`. Hold `ir_context` then."""
         self._ends_in_plan = ends_in_plan
+        self._fusion: Fusion | None = None  # that is kept for `plan`
+        self._dumping = contextlib.ExitStack()  # finishes the dumps of that one
         self._open: dict[str, OpenGraph] = {}  # by path
         self._dumps: dict[str, Dumps] = {}  # of graphs that were exported before fusion
         self._autocast: dict[str, autocast.State] = {}
         self._context: contextlib.ExitStack | None = None
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, *error: Any) -> None:
+        try:
+            self._dumping.__exit__(*error)
+        finally:
+            self._fusion = None
+            self.close()
 
     def close(self) -> None:
         """Forgets the open graphs, and lets other threads compile."""
-        context, self._context = self._context, None
+        context = self._context
+        self._context = None
         self._open.clear()
         self._autocast.clear()
         if context is not None:
@@ -109,7 +117,8 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
     def _dumps_for(self, path: str, graph: OpenGraph, folder: Path | None = None) -> Dumps:
         """A graph keeps its folder when it is exported and imported again."""
         asked = (folder, *(rewrite.step.options.dump_dir for rewrite in graph.rewrites))
-        parent, earlier = next(filter(None, asked), None), self._dumps.pop(path, None)
+        parent = next(filter(None, asked), None)
+        earlier = self._dumps.pop(path, None)
         return earlier if earlier and earlier.parent == parent else Dumps(parent)
 
     def rewrite(
@@ -142,7 +151,8 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         return result
 
     def _export(self, root: GraphModule, path: str) -> GraphModule:
-        graph, children = self._open.pop(path, None), self._export_nested(root, path)
+        graph = self._open.pop(path, None)
+        children = self._export_nested(root, path)
         if graph is None or not graph.rewrites:
             own = copies.copy_graph(root.graph)[0] if children else None
             return root if own is None else copies.with_graph(root, own, children)
@@ -171,7 +181,8 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
                 'no node of the graph has meta["val"], so its shapes and dtypes are unknown. '
                 "Make it with torch.export.export or make_fx, or run FakeTensorProp on it."
             )
-        step, failures = self._step(root, path, options), list[str]()
+        step = self._step(root, path, options)
+        failures: list[str] = []
         step = Step(options, dataclasses.replace(step.settings, **overlap.settings_for(root)))
         with self._working():
             fused = self._fuse(root, path, step, failures)
@@ -186,6 +197,18 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
                 stacklevel=3,
             )
         return fused.module, fused.report
+
+    def plan(self, root: GraphModule, *, strict: bool) -> Plan | None:
+        """Of the final graph: from the open module, unless that graph was edited after fusion."""
+        fusion = self._fusion
+        with self._working():
+            return plan_of(
+                root,
+                strict=strict,
+                graph=fusion.ir_of(root.graph) if fusion else None,
+                dumps=fusion.dumps if fusion else None,
+                owns_inputs=FROM_DYNAMO in root.meta,
+            )
 
     def _fuse(
         self,
@@ -211,7 +234,8 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
                 dumping.close()
                 graph.drop_ir()
             dumps.report = report = with_untyped_nodes(fusion.report(), fusion)
-            cases, children = assumptions.read(fusion.function), {}
+            cases = assumptions.read(fusion.function)
+            children = {}
             symbols = Settings.read(fusion.module).symbols
             for node in root.graph.nodes:
                 for inner, body in effects.bodies(node, root).items():
@@ -221,13 +245,15 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
                         within = Step(step.options, dataclasses.replace(step.settings, **changes))  # type: ignore[arg-type]
                         fused = self._fuse(body, f"{path}.{inner}", within, failures, symbols)
                         children[inner] = fused.module
-                        report, cases = report + fused.report, cases + fused.cases
+                        report += fused.report
+                        cases += fused.cases
             # A body's checks go to the outermost graph that can make them, before anything has run.
             left = [c for c in cases if outer is not None and all(s in outer for s in c.sizes)]
             own = assumptions.merged([case for case in cases if case not in left])
             result, checks = fusion.export(own)
-            if self._ends_in_plan and outer is None:
-                fusion.dump_plan()
+            if self._ends_in_plan and not path:
+                self._fusion = fusion
+                self._dumping.enter_context(dumping.pop_all())
         children |= self._export_nested(root, path, without=children) | checks
         is_guarded = outer is None and not step.settings.inputs_are_guarded
         cls = guarded.class_for(root) if is_guarded else None

@@ -16,7 +16,7 @@ from fxmlir.dialects.core import attributes, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dialects.core.target import TARGETS, Target
-from fxmlir.dialects.fx import program, sources
+from fxmlir.dialects.fx import assumptions, program, sources
 from fxmlir.dialects.fx.assumptions import Case
 from fxmlir.driver.open_graph import OpenGraph, Step
 from fxmlir.dumps import Dumps
@@ -25,15 +25,20 @@ from fxmlir.passes import manager
 from fxmlir.report import Report
 from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.kernel.signature import call_options
+from fxmlir.runtime.plan.origins import GraphIR
 
 _AFTER_REWRITES = manager.GRAPH_PIPELINE[manager.GRAPH_PIPELINE.index("decompose") :]
+_DEVICE_OF = torch.ops.prim.device.default  # export gives it to a kernel of a graph on `meta`
 
 
 class Fusion:
     """Runs the passes and compiles the kernels. With `failed_nodes`, it is of no further use."""
 
     def __init__(self, graph: OpenGraph, step: Step, dumps: Dumps) -> None:
-        self.graph, self.options, self.dumps = graph, step.options, dumps
+        self.graph = graph
+        self.step = step
+        self.options = step.options
+        self.dumps = dumps
         dumps.name_model(graph.source)
         self.module = graph.module_for(step, dumps)
         self.function = program.graphs(self.module)[0]
@@ -44,6 +49,7 @@ class Fusion:
         self.references = instrumenting.References(graph.as_imported(step), rewritten)
         self.launches: dict[str, int] = {}  # of each kernel that has been compiled
         self.failures: list[str] = []
+        self._exported: exporter.Exported | None = None  # if each of its nodes is an op of the IR
         self.failed_nodes: list[str] = []
         dumps.start_clock()
         graph.run(_AFTER_REWRITES, step, dumps)
@@ -55,22 +61,27 @@ class Fusion:
 
     def export(self, cases: Sequence[Case]) -> tuple[Graph, dict[str, Any]]:
         """The new graph, which stops calls that meet `cases`, and the modules that it adds."""
-        source, dumps = self.graph.source, self.dumps
-        exported = exporter.export_graph(
-            self.function, source.graph, resolve=self.resolve, cases=cases
-        )
+        source = self.graph.source
+        dumps = self.dumps
+        if cases:
+            assumptions.write(self.function, list(cases))
+            dumps.start_clock()
+            self.graph.run(["insert-checks"], self.step, dumps)
+        exported = exporter.export_graph(self.function, source.graph, resolve=self.resolve)
         replay = verify.Replay(self.replay_flags(), dumps.folder)
         checks = instrumenting.instrument(exported, self.references, dir(source), replay)
         if dumps.folder is not None:
             dumps.start_clock()
             manager.run(self.module, ["schedule"], after=dumps.after)
+        reads_a_device = exported.graph.find_nodes(op="call_function", target=_DEVICE_OF)
+        self._exported = None if checks or reads_a_device else exported
         return exported.graph, checks
 
-    def dump_plan(self) -> None:
-        """The lean `forward` runs the same passes on the exported graph, checks included."""
-        if self.dumps.folder is not None:
-            self.dumps.start_clock()
-            manager.run(self.module, manager.PLAN_PIPELINE, after=self.dumps.after)
+    def ir_of(self, graph: Graph) -> GraphIR | None:
+        """The open module, if this is the very graph that was exported from it."""
+        if self._exported is None or self._exported.graph is not graph:
+            return None
+        return GraphIR.exported(self.graph.module, self._exported)
 
     def replay_flags(self) -> list[str]:
         """With the GPU's name, so that the simulator can run the very same code."""
@@ -95,7 +106,8 @@ class Fusion:
 
     def target_for(self, device: str) -> Target | None:
         """What to compile for now. None leaves it to the first call."""
-        target, arch = self.settings.target_of(device), self.options.arch
+        target = self.settings.target_of(device)
+        arch = self.options.arch
         target = TARGETS[target.kind]  # a graph on the meta device is compiled as for a GPU
         is_present = device.startswith(target.device) and torch.cuda.is_available()
         if target.is_on_gpu and arch is None and not is_present:

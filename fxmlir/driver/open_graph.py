@@ -39,36 +39,47 @@ def _nodes(function: ir.Operation) -> set[str]:
 class OpenGraph:
     """It knows the rewrites that have fired, so its IR can be dropped and made again.
 
-    That serves a dump, a pass that failed half way, and a second try at fusion.
+    That serves a pass that failed half way, and a second try at fusion.
     """
 
     def __init__(self, source: GraphModule, rewrites: Sequence[Rewrite] = ()) -> None:
-        self.source, self.rewrites = source, list(rewrites)
+        self.source = source
+        self.rewrites = list(rewrites)
         self._module: ir.Module | None = None
+        self._history = Dumps(None)  # of the IR so far, which has no folder until it is used
+
+    @property
+    def module(self) -> ir.Module:
+        assert self._module is not None
+        return self._module
 
     def drop_ir(self) -> None:
         self._module = None
 
-    def module_for(self, step: Step, dumps: Dumps | None = None) -> ir.Operation:
+    def module_for(self, step: Step, dumps: Dumps) -> ir.Operation:
         """The module after `effects` and the rewrites so far, set up for a step's passes."""
-        dumps = dumps or Dumps(None)
-        if self._module is None or dumps.is_wanted:
-            first = self.rewrites[0].step if self.rewrites else step
-            self._module = importer.import_graph(self.source, first.settings)
-            dumps.start(self._module)
-            self._run(["effects"], first, dumps, after=[])
-            for at, rewrite in enumerate(self.rewrites):
-                self._configure(rewrite.step, dumps)
-                self._run([rewrite.name], rewrite.step, dumps, after=self.passes_so_far[: at + 1])
+        if self._module is None or (dumps.is_wanted and not self._history.is_wanted):
+            self._import(step, dumps)
+        elif dumps.is_wanted:
+            dumps.take_over(self._history)
+        self._history = Dumps(None)
         return self._configure(step, dumps)
+
+    def _import(self, step: Step, dumps: Dumps) -> None:
+        first = self.rewrites[0].step if self.rewrites else step
+        self._module = importer.import_graph(self.source, first.settings)
+        dumps.start(self._module)
+        self._run(["effects"], first, dumps, after=[])
+        for at, rewrite in enumerate(self.rewrites):
+            self._configure(rewrite.step, dumps)
+            self._run([rewrite.name], rewrite.step, dumps, after=self.passes_so_far[: at + 1])
 
     @property
     def passes_so_far(self) -> list[str]:
         return ["effects", *(rewrite.name for rewrite in self.rewrites)]
 
     def _configure(self, step: Step, dumps: Dumps) -> ir.Operation:
-        assert self._module is not None
-        module = self._module.operation
+        module = self.module.operation
         old = Settings.read(module)
         new = dataclasses.replace(step.settings, device=old.device, symbols=old.symbols)
         if new != old:
@@ -77,8 +88,8 @@ class OpenGraph:
         return module
 
     def _run(self, names: Sequence[str], step: Step, dumps: Dumps, after: Sequence[str]) -> None:
-        module, self._module = self._module, None  # a failure may leave it in any state
-        assert module is not None
+        module = self.module
+        self._module = None  # a failure may leave it in any state
         with reproducers.of_passes(
             [*after, *names],
             lambda: importer.import_graph(self.source, step.settings),
@@ -96,16 +107,22 @@ class OpenGraph:
 
         One of ours that marks nothing has changed nothing.
         """
-        function = program.graphs(self.module_for(step))[0]
+        if self._module is None:
+            self._history = Dumps(None, in_memory=step.options.dump_dir is not None)
+            self._import(step, self._history)
+        function = program.graphs(self._configure(step, self._history))[0]
         is_users = manager.PASSES[name].function is not None
         before = _nodes(function) if is_users else set()
+        self._history.start_clock()
         self.run([name], step, Dumps(None))
         marked = [
             op
             for op in ops.children(function)
             if name in attributes.get(op, native.REWRITES, ()) or native.CONSTANT in op.attributes
         ]
-        self.rewrites += [Rewrite(name, step)] * (is_users or bool(marked))
+        if is_users or marked:
+            self.rewrites.append(Rewrite(name, step))
+            self._history.after(name)
         removed = sorted(before - _nodes(function)) if is_users and not marked else []
         return [*map(native.node_of, marked), *removed]
 

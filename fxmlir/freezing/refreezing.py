@@ -19,6 +19,7 @@ from fxmlir.freezing.watches import Watch
 from fxmlir.frontend import graphs
 
 Boxed = Callable[[list[Any]], Any]
+Edit = Callable[[GraphModule], GraphModule]
 
 _PREFIX = "frozen_input_"
 _MOST_CHANGES = 2
@@ -45,10 +46,10 @@ def _with_weights(graph: GraphModule, weights: dict[int, torch.Tensor]) -> Graph
     return result
 
 
-def _give_back_inputs(fused: GraphModule) -> set[int]:
-    """Undoes `_with_weights` for those that are left. Returns the positions that it depends on."""
+def _with_inputs_again(module: GraphModule) -> GraphModule:
+    """Undoes `_with_weights` for the weights that were not folded."""
+    fused: GraphModule = graphs.duplicate(module)
     inputs = fused.graph.find_nodes(op="placeholder")
-    folded = [name for watch in watches.of(fused) for name in watch.names]
     for node in fused.graph.find_nodes(op="get_attr"):
         if (name := str(node.target)).startswith(_PREFIX):
             node.replace_all_uses_with(inputs[int(name.removeprefix(_PREFIX))])
@@ -56,9 +57,13 @@ def _give_back_inputs(fused: GraphModule) -> set[int]:
     for name, _ in list(fused.named_buffers(recurse=False, remove_duplicate=False)):
         if name.startswith(_PREFIX):
             delattr(fused, name)
-    fused.meta.pop(watches.KEY, None)
     fused.recompile()
-    return {int(name.removeprefix(_PREFIX)) for name in folded if name.startswith(_PREFIX)}
+    return fused
+
+
+def _folded_inputs(fused: GraphModule) -> list[int]:
+    names = {name for watch in watches.of(fused) for name in watch.names}
+    return sorted(int(name.removeprefix(_PREFIX)) for name in names if name.startswith(_PREFIX))
 
 
 class FrozenGraph:
@@ -66,10 +71,11 @@ class FrozenGraph:
         self,
         graph: GraphModule,
         weights: Sequence[int],
-        transform: Callable[[GraphModule], GraphModule],
-        plan: Callable[[GraphModule], Boxed],
+        build: Callable[[GraphModule, Edit], tuple[GraphModule, Boxed]],
     ) -> None:
-        self.graph, self.transform, self.plan = graph, transform, plan
+        """`build` fuses a graph and edits the result. It gives that, and its function."""
+        self.graph = graph
+        self.build = build
         values = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         self.weights = [
             at
@@ -93,10 +99,8 @@ class FrozenGraph:
         self.changes.update(int(name) for name in set[str]().union(*stale))
         kept = [variant for variant, names in zip(self.variants, stale, strict=True) if not names]
         weights = {at: args[at] for at in self.weights if self.changes[at] < _MOST_CHANGES}
-        fused = self.transform(_with_weights(self.graph, weights))
-        positions = sorted(_give_back_inputs(fused))
-        variant = _Variant(
-            positions, Watch({str(at): args[at] for at in positions}), self.plan(fused)
-        )
+        fused, run = self.build(_with_weights(self.graph, weights), _with_inputs_again)
+        positions = _folded_inputs(fused)
+        variant = _Variant(positions, Watch({str(at): args[at] for at in positions}), run)
         self.variants = [*kept, variant]
         return variant

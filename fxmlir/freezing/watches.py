@@ -43,7 +43,7 @@ class Watch:
     def _replaced(self, module: torch.nn.Module) -> list[str]:
         if not self.kept:
             return []
-        self._lookup = self._lookup or Weights(module, list(find(module, self.kept)))
+        self._lookup = self._lookup or Weights(list(find(module, self.kept)))
         held = zip(self._lookup.paths, self._lookup.of(module), strict=True)
         return [path for path, x in held if not self._witnesses[path].is_of(x)]
 

@@ -1,4 +1,4 @@
-"""Nodes that stop a call for which a graph's types do not hold, and the ops that they call.
+"""The ops that stop a call for which a graph's types do not hold. `insert-checks` adds them.
 
 A check of the inputs comes before any effect, so `runtime/module/guarded.py` can answer it by
 running the original ops. One of a size that depends on data comes too late, and is an error.
@@ -13,13 +13,12 @@ import torch
 from torch.fx import Node
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects.core import expr, ops
+from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import native
 from fxmlir.dialects.fx.assumptions import MORE, Case
 from fxmlir.dialects.fx.solving import Bindings
 from fxmlir.frontend import overlap
-from fxmlir.frontend.sizes import SizeNodes
 
 
 class BrokenAssumption(RuntimeError):
@@ -77,9 +76,9 @@ def _define(schema: str, function: Callable[..., None]) -> Any:
 
 
 _SIZES = _define("sizes(SymInt[] sizes, str cases, bool of_inputs) -> ()", check_sizes)
-_STRIDES = _define("strides(Tensor x, SymInt[] strides, str message) -> ()", check_strides)
+_define("strides(Tensor x, SymInt[] strides, str message) -> ()", check_strides)
 _ORDER = _define("order(Tensor x, int[] order, str message) -> ()", check_order)
-_APART = _define("apart(Tensor[] written, Tensor[] read, str message) -> ()", check_apart)
+_define("apart(Tensor[] written, Tensor[] read, str message) -> ()", check_apart)
 
 
 def describe(case: Case, bindings: Bindings[ir.Value]) -> str:
@@ -96,77 +95,6 @@ def describe(case: Case, bindings: Bindings[ir.Value]) -> str:
         return "a tensor that the graph writes overlaps another of its inputs"
     parts = [f"{name(s)} is {'more than 1' if n == MORE else n}" for s, n in case.sizes.items()]
     return " and ".join(parts) or "an input has other strides than its example"
-
-
-class _Inserter:
-    def __init__(self, sizes: SizeNodes) -> None:
-        self.graph, self.sizes = sizes.graph, sizes
-
-    def add(self, check: Any, *args: Any) -> None:
-        self.graph.create_node("call_function", check, args, name="check").meta["val"] = None
-
-    def message(self, case: Case) -> str:
-        when = describe(case, self.sizes.bindings)
-        return f"'{case.node}' was traced for other inputs than these, in which {when}"
-
-    def check_sizes(self, cases: Sequence[Case]) -> None:
-        names = sorted({name for case in cases for name in case.sizes})
-        listed = [(list(map(case.sizes.get, names)), self.message(case)) for case in cases]
-        of_inputs = all(ops.producer(self.sizes.bindings[name].holder) is None for name in names)
-        self.add(_SIZES, [self.sizes.symbols[n] for n in names], json.dumps(listed), of_inputs)
-
-    def check_strides(self, x: Node, case: Case) -> None:
-        symbols = {  # one that only a stride gives is held to its example
-            name: torch_internals.example_size(node.meta["val"])
-            if self.sizes.bindings[name].is_stride
-            else node
-            for name, node in self.sizes.symbols.items()
-        }
-        strides = (torch_types.size_from_torch(s, is_stride=True) for s in x.meta["val"].stride())
-        wanted = [torch_types.size_to_torch(s, symbols, self.sizes.compute) for s in strides]
-        self.add(_STRIDES, x, wanted, self.message(case))
-
-    def check_apart(self, case: Case) -> None:
-        inputs, held = (self.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
-        paths = {node.target for node in held if node.name in case.written}
-        tensors: tuple[list[Node], list[Node]] = [], []
-        for node in (*inputs, *{node.target: node for node in held}.values()):
-            is_input = node.op == "placeholder"
-            if isinstance(node.meta.get("val"), torch.Tensor):
-                is_written = node.name in case.written if is_input else node.target in paths
-                tensors[not is_written].append(node if is_input else self.graph.node_copy(node))
-        self.add(_APART, *tensors, self.message(case))
-
-    def run(self, cases: Sequence[Case]) -> None:
-        positions = {node: at for at, node in enumerate(self.graph.nodes)}
-        inputs = self.graph.find_nodes(op="placeholder")
-        guards = self.graph.find_nodes(op="call_module", target=torch_internals.GUARDS)
-        of_inputs = [
-            self.sizes.symbols[name]
-            for name, binding in self.sizes.bindings.items()
-            if ops.producer(binding.holder) is None
-        ]
-        start = [*inputs[-1:], *of_inputs, *guards] or list(self.graph.nodes)[:1]
-        places: dict[Node, list[Case]] = {}
-        for case in cases:
-            ready = [*start, *(self.sizes.symbols[name] for name in case.sizes)]
-            places.setdefault(max(ready, key=positions.__getitem__), []).append(case)
-        for place, found in places.items():
-            with self.graph.inserting_before(place.next):
-                if on_sizes := [case for case in found if case.sizes]:
-                    self.check_sizes(on_sizes)
-                for case in (case for case in found if case.written):
-                    self.check_apart(case)
-                for case in (case for case in found if case.other_strides):
-                    for x in inputs:
-                        if torch_types.is_ordinary(x.meta.get("val")) and x.meta["val"].dim():
-                            self.check_strides(x, case)
-
-
-def insert(sizes: SizeNodes, cases: Sequence[Case]) -> None:
-    """Checks each case, in the graph of these nodes, as soon as its sizes are known."""
-    if cases:
-        _Inserter(sizes).run(cases)
 
 
 def insert_on_inputs(inputs: Sequence[Node], *, strides: bool) -> None:

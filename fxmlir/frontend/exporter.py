@@ -23,8 +23,7 @@ from fxmlir.dialects.core.errors import CompileError, Unsupported
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.fx import calls, native, program
-from fxmlir.dialects.fx.assumptions import Case
-from fxmlir.frontend import callables, checks
+from fxmlir.frontend import callables
 from fxmlir.frontend.sizes import SizeNodes
 
 # Gives the op to call for a call of a kernel, and its keyword arguments.
@@ -99,6 +98,8 @@ class _Exporter:
         """That of the node of this name or, for a tensor that is new, of its type."""
         if self.original is None or name in self.nodes:
             return dict(self.nodes[name].meta) if name in self.nodes else {}
+        if types.type_of(value) is None:
+            return {"val": None}
         type_ = types.tensor_of(value)
         symbols = {symbol: node.meta["val"] for symbol, node in self.sizes.symbols.items()}
         with self.fake_mode:
@@ -224,7 +225,7 @@ class _Exporter:
         self.sizes.learn_inputs(inputs)
         return inputs
 
-    def run(self, cases: Sequence[Case]) -> Exported:
+    def run(self) -> Exported:
         inputs = self.inputs()
         for op in ops.children(self.function):
             try:
@@ -232,7 +233,6 @@ class _Exporter:
             except Unsupported as reason:
                 problem = f"'{op.name}' op {reason}, so it has no FX form"
                 raise CompileError(problem, where=ops.source_line(op.location)) from None
-        checks.insert(self.sizes, cases)
         self.sizes.erase_unused()
         return Exported(self.graph, self.values, inputs, self.steps)
 
@@ -243,10 +243,9 @@ def export_graph(
     *,
     resolve: Resolve | None = None,
     place: Place = torch.device,
-    cases: Sequence[Case] = (),
 ) -> Exported:
     """Without an original, the graph takes `inputs_of(function)` and returns a tuple.
 
-    `resolve` is needed if the function calls kernels. The graph stops calls that meet `cases`.
+    `resolve` is needed if the function calls kernels.
     """
-    return _Exporter(function, original, resolve, place).run(cases)
+    return _Exporter(function, original, resolve, place).run()

@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 from torch.nn import Module
 
 from fxmlir import options as option_parsing
+from fxmlir.dialects.core.context import ir_context
 from fxmlir.driver import Compilation
 from fxmlir.frontend import graphs
 from fxmlir.options import Options
@@ -28,6 +29,7 @@ from fxmlir.pipeline.config import STAGES, PipelineFile, TransformConfig
 from fxmlir.pipeline.registry import TRANSFORMS, Transform
 from fxmlir.report import Report, TransformInfo
 from fxmlir.runtime.module import preconditions
+from fxmlir.runtime.plan.planning import Plan
 
 _log = logging.getLogger("fxmlir")
 
@@ -87,7 +89,8 @@ class _Step:
         return cls(name, transform, configuration.validate(transform.config, keys, name), keys)
 
     def apply(self, state: _State) -> tuple[Module, list[TransformInfo]]:
-        module, infos = state.module, list[TransformInfo]()
+        module = state.module
+        infos: list[TransformInfo] = []
 
         def call(*args: Any) -> Module:
             match self.transform.function(*args, self.config):
@@ -137,8 +140,6 @@ def _by_stage(steps: Iterable[_Step]) -> list[_Step]:
 class Pipeline:
     """Transforms in the order of their stages, and within a stage in the order given."""
 
-    _ends_in_plan = False
-
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
         """`config` is `{"transforms": {name: keys}}`. Without it, this is the default pipeline."""
         given = {"transforms": _defaults()} if config is None else config
@@ -157,17 +158,22 @@ class Pipeline:
         """Leaves its argument unchanged, and shares its parameters with the result."""
         if not isinstance(graph_module, Module | ExportedProgram):
             raise TypeError(f"a pipeline runs on a module, not a {type(graph_module).__name__}")
-        with Compilation(ends_in_plan=self._ends_in_plan) as compilation:
-            if isinstance(graph_module, Module):
-                return self._run(_State(graph_module, compilation))
-            module = preconditions.module_of(graph_module)
-            return self._run(_State(module, compilation, has_valid_shapes=True))
+        with Compilation() as compilation:
+            return self._run(graph_module, compilation)
 
-    def _run(self, state: _State) -> tuple[Any, dict[str, TransformInfo]]:
+    def _run(
+        self, given: Module | ExportedProgram, compilation: Compilation
+    ) -> tuple[Any, dict[str, TransformInfo]]:
+        if isinstance(given, Module):
+            state = _State(given, compilation)
+        else:
+            state = _State(preconditions.module_of(given), compilation, has_valid_shapes=True)
         infos = {}
         for step in self._steps:
-            started, info = time.perf_counter(), TransformInfo(skipped=True)
-            level, outcome = logging.INFO, "disabled"
+            started = time.perf_counter()
+            info = TransformInfo(skipped=True)
+            level = logging.INFO
+            outcome = "disabled"
             if step.config.enabled:
                 undo = state.compilation.checkpoint()
                 try:
@@ -178,7 +184,8 @@ class Pipeline:
                         error.add_note(f"in the transform {step.name!r} ({step.config.stage})")
                         raise
                     undo()
-                    level, outcome = logging.WARNING, f"failed, so skipped: {error!r}"
+                    level = logging.WARNING
+                    outcome = f"failed, so skipped: {error!r}"
             flags = {"is_clean": state.is_clean, "has_valid_shapes": state.has_valid_shapes}
             infos[step.name] = dataclasses.replace(info, **flags)  # type: ignore[arg-type]
             facts = step.config.stage, step.name, outcome, time.perf_counter() - started
@@ -222,8 +229,20 @@ def for_options(
 
     result = Pipeline({"transforms": {}})
     result._steps = _by_stage(map(step_for, listed | given.transforms))
-    result._ends_in_plan = True
     return result
+
+
+def run_and_plan(
+    pipeline: Pipeline,
+    given: GraphModule | ExportedProgram,
+    *,
+    strict: bool,
+    edit: Callable[[GraphModule], GraphModule] = lambda module: module,
+) -> tuple[GraphModule, Plan | None]:
+    """Runs a pipeline and then `edit`, which must not change its argument, and plans the result."""
+    with ir_context(), Compilation(ends_in_plan=True) as compilation:
+        module = edit(pipeline._run(given, compilation)[0])
+        return module, compilation.plan(module, strict=strict)
 
 
 def fusion_options(pipeline: Pipeline, options: Mapping[str, Any]) -> Options:

@@ -49,11 +49,11 @@ def outside_any_trace() -> Iterator[None]:
         yield
 
 
-def watched_source(constant: Callable[[Any], str]) -> str:
-    """Source for whether a tracer, the profiler or forward-mode autograd needs to see every op."""
-    is_traced = f"{constant(torch.compiler.is_compiling)}() and {constant(is_tracing)}()"
-    tests = [is_traced, f"{constant(is_profiling)}()"]
-    return " or ".join([*tests, f"{constant(torch.autograd.forward_ad)}._current_level >= 0"])
+def is_watched() -> bool:
+    """Whether a tracer, the profiler or forward-mode autograd needs to see every op."""
+    if torch.compiler.is_compiling() and is_tracing():
+        return True
+    return is_profiling() or torch.autograd.forward_ad._current_level >= 0
 
 
 def schema(op: OpOverload) -> Any:

@@ -56,14 +56,15 @@ class CallingConvention:
         """The class of the outermost container that it returns, if any."""
         return None if self._out is None else self._out.type
 
-    def result_source(self, flat: Sequence[str], constant: Callable[[Any], str]) -> str:
-        """Source that gives the original result, from source for each of the flat ones."""
-        if self._out is not None and self._out.is_leaf():
-            return flat[0]
-        items = f"({''.join(f'{item}, ' for item in flat)})"
-        if self._out is None or self._out == tree_flatten((0,) * self._out.num_leaves)[1]:
-            return items
-        return f"{constant(_pytree.tree_unflatten)}({items}, {constant(self._out)})"
+    def result_builder(self) -> Callable[[Any], Any]:
+        """A function from the argument of the graph's output to the original call's result."""
+        if self._out is None:
+            return lambda result: result
+        if self._out.is_leaf():
+            return operator.itemgetter(0)
+        if self._out == tree_flatten((0,) * self._out.num_leaves)[1]:
+            return tuple
+        return lambda flat: _pytree.tree_unflatten(flat, self._out)
 
 
 def load_exported(stream: Any) -> torch.export.ExportedProgram:

@@ -8,7 +8,7 @@ was imported from an FX graph that is fused already.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +25,7 @@ from fxmlir.dialects.fx.solving import Bindings
 from fxmlir.passes.plan import forms
 from fxmlir.passes.plan.forms import Form
 
-KERNEL_OP = "custom.fxmlir."
+_KERNEL_OP = "custom.fxmlir."
 _APART = "custom.fxmlir_checks.apart.default"
 _NEEDS_PYTHON = {
     native.GETITEM: "it picks an item out of a Python object",
@@ -41,6 +41,26 @@ def run(module: ir.Operation) -> None:
     for graph in program.graphs(module):
         if program.name_of(graph) not in planned:
             _Planner(settings, kernels).function(graph)
+
+
+def known_overwrites(
+    call: ir.Operation, kernels: Mapping[str, ir.Operation]
+) -> tuple[tuple[int, int], ...]:
+    """What a call says of its kernel, or else what its kernel form says, if that is here."""
+    if plan.OVERWRITES in call.attributes:
+        return tuple(attributes.get(call, plan.OVERWRITES))
+    scheduled = kernels.get(f"{attributes.get(call, 'callee')}_cpu")
+    return () if scheduled is None else attributes.get(scheduled, kernel.OVERWRITES, ())
+
+
+def _without_versions(graph: ir.Operation) -> ir.Operation:
+    """A detached copy with no `fx.after`. Steps run in order, so a tensor needs no versions."""
+    copy: ir.Operation = graph.clone(ip=False).operation
+    for op in ops.children(copy):
+        if op.name == "fx.after":
+            op.result.replace_all_uses_with(op.operands[0])
+            op.erase()
+    return copy
 
 
 def _is_size(value: ir.Value) -> bool:
@@ -61,20 +81,23 @@ class _OpenRun:
 
 class _Planner:
     def __init__(self, settings: program.Settings, kernels: dict[str, ir.Operation]) -> None:
-        self.settings, self.kernels = settings, kernels
+        self.settings = settings
+        self.kernels = kernels
         self.written = {name: program.written_by(function) for name, function in kernels.items()}
         self.values: dict[ir.Value, ir.Value] = {}  # the plan's, for each of the graph's
         self.unplanned_uses: dict[ir.Value, int] = {}
         self.read_only: set[ir.Value] = set()
         self.bindings = Bindings[ir.Value]()
-        self.symbols: dict[str, ir.Value] = {}
+        self.sizes: dict[Size, ir.Value] = {}  # each `fx.size` so far
         self.forms: dict[tuple[Any, ...], Form] = {}  # since a model's layers are alike
         self.open: _OpenRun | None = None
 
     def function(self, graph: ir.Operation) -> None:
-        name, arguments = program.name_of(graph), list(ops.body(graph).arguments)
-        places = [argument.location for argument in arguments]
+        name = program.name_of(graph)
         with ir.InsertionPoint.after(graph), graph.location:
+            graph = _without_versions(graph)
+            arguments = list(ops.body(graph).arguments)
+            places = [argument.location for argument in arguments]
             function = ops.create_function(f"{name}_plan", [a.type for a in arguments], places)
         attributes.put(function, program.PLAN, ir.FlatSymbolRefAttr.get(name))
         self.values.update(zip(arguments, ops.body(function).arguments, strict=True))
@@ -110,20 +133,24 @@ class _Planner:
 
     def convert(self, op: ir.Operation) -> None:
         name = op.name
-        if name in plan.LOOKUPS:
+        if name == "fx.size":
+            type_ = types.type_of(op.result)
+            assert isinstance(type_, SymInt)
+            self.define(op.result, self.size(type_.value))
+        elif name in plan.LOOKUPS:
             attrs = dict(op.attributes.items())
             self.define(op.result, ops.create(name, [op.result.type], (), attrs).result)
         elif name == native.INNER_TENSOR and (path := self.path_of(op.operands[0])):
             (field,) = native.arguments(op).values()
             attrs = {native.NODE: native.node_of(op), "py.target": f"{path}.{field}"}
             self.define(op.result, ops.create(native.ATTRIBUTE, [op.result.type], (), attrs).result)
-        elif name == "fx.after":
-            self.define(op.result, self.values[op.operands[0]])
         elif program.is_call(op):
             self.launch_function(op)
         elif not native.is_native(name):
-            where, note = ops.source_line(op.location), "plan comes after fuse"
-            raise CompileError(f"'{name}' is in no kernel", where=where, note=note)
+            where = ops.source_line(op.location)
+            raise CompileError(
+                f"'{name}' is in no kernel", where=where, note="plan comes after fuse"
+            )
         elif op.result not in self.values:  # as the items of a step's results are
             self.native_op(op)
 
@@ -138,7 +165,7 @@ class _Planner:
         try:
             is_new = self.bindings.learn(op.result, types.type_of(op.result))
             require(not is_new, "a size is first known from its result")
-            if op.name.startswith(KERNEL_OP):
+            if op.name.startswith(_KERNEL_OP):
                 self.launch_registered(op, attrs)
             else:
                 self.define_results(op, self.add_to_run(op, self.form_of(op), attrs))
@@ -154,7 +181,8 @@ class _Planner:
             self.define(op.result, step.result)
 
     def form_of(self, op: ir.Operation) -> Form:
-        name, operands = op.name, tuple(map(types.type_of, self.operands(op)))
+        name = op.name
+        operands = tuple(map(types.type_of, self.operands(op)))
         if name == _APART:
             return Form("plan.disjoint", ())
         is_size_op = name in forms.SIZE_OPS and native.is_pure(op) and _is_size(op.result)
@@ -225,8 +253,7 @@ class _Planner:
         if name not in self.kernels:
             problem = f"'{call.name}' op calls '{name}', which is not a kernel"
             raise CompileError(problem, where=ops.source_line(call.location))
-        scheduled = self.kernels.get(f"{name}_cpu")
-        overwrites = scheduled and attributes.get(scheduled, kernel.OVERWRITES)
+        overwrites = known_overwrites(call, self.kernels)
         attrs = {plan.CALLEE: name, native.WRITES: self.written[name], plan.OVERWRITES: overwrites}
         tensors = [result for result in call.results if types.type_of(result) is not None]
         given = {key: value for key, value in attrs.items() if value}
@@ -238,23 +265,26 @@ class _Planner:
         are_known = not any(isinstance(x, OperandRef) for x in native.arguments(op).values())
         require(are_known, "its options are not known until it is called")
         attrs = {key: value for key, value in attrs.items() if key != native.EFFECT}
-        attrs[plan.CALLEE] = op.name.removeprefix(KERNEL_OP).partition(".")[0]
+        attrs[plan.CALLEE] = op.name.removeprefix(_KERNEL_OP).partition(".")[0]
         whole = types.type_of(op.result)
         results: Sequence[types.Type] = [whole]
         if isinstance(whole, tuple) and forms.used_items(op.result) is not None:
-            results, attrs[plan.ITEMS] = whole, True
+            results = whole
+            attrs[plan.ITEMS] = True
         elif whole is None and not ops.is_used(op.result):
             results = []
         self.define_results(op, self.launch(op, results, attrs))
 
     def close_run(self) -> None:
-        closing, self.open = self.open, None
+        closing = self.open
+        self.open = None
         if closing is None:
             return
         needed = [meaning for meaning in closing.meanings if self.unplanned_uses.get(meaning)]
         yielded = sorted(dict.fromkeys(map(self.values.__getitem__, needed)), key=_is_size)
         with closing.stand_in.location:
-            operands = [*closing.operands, *map(self.symbol, sorted(closing.symbols))]
+            symbols = [self.size(expr.symbol(name)) for name in sorted(closing.symbols)]
+            operands = list(dict.fromkeys([*closing.operands, *symbols]))
             attrs = {"requires": list(closing.conditions)} if closing.conditions else None
             whole = ops.create("plan.run", [v.type for v in yielded], operands, attrs, regions=1)
             ops.body(closing.stand_in).append_to(whole.regions[0])
@@ -264,11 +294,10 @@ class _Planner:
         results = dict(zip(yielded, whole.results, strict=True))
         self.values.update({meaning: results[self.values[meaning]] for meaning in needed})
 
-    def symbol(self, name: str) -> ir.Value:
-        if name not in self.symbols:
-            size = types.to_ir(SymInt(expr.symbol(name)))
-            self.symbols[name] = ops.create("fx.size", [size]).result
-        return self.symbols[name]
+    def size(self, size: Size) -> ir.Value:
+        if size not in self.sizes:
+            self.sizes[size] = ops.create("fx.size", [types.to_ir(SymInt(size))]).result
+        return self.sizes[size]
 
 
 def _free_after_last_use(body: Sequence[ir.Operation], spared: set[ir.Value]) -> None:

@@ -212,20 +212,17 @@ def read_only_views(
     """
     found: set[ir.Value] = set()
 
-    def may_be_view(op: ir.Operation) -> bool:
-        return plan.may_be_view(op.name) or op.name == "fx.after"
-
     def only_reads(user: ir.Operation, value: ir.Value) -> bool:
         name = user.name
         if program.is_call(user):
             positions = written.get(attributes.get(user, "callee"), ())
             return all(user.operands[at] != value for at in positions)
-        if may_be_view(user) and native.is_pure(user):
+        if plan.may_be_view(name) and native.is_pure(user):
             return user.result in found
         is_op = native.is_native(name) and not name.startswith("py.")
         return is_op and value not in (*native.written(user), *native.aliased(user))
 
-    for op in filter(may_be_view, reversed(body)):
+    for op in (op for op in reversed(body) if plan.may_be_view(op.name)):
         if all(only_reads(user, op.result) for user in ops.users(op.result)):
             found.add(op.result)
     return found

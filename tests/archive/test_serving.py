@@ -12,8 +12,8 @@ from harness import CUDA, assert_same, build, natively
 from torch.export import Dim
 
 import fxmlir
-from fxmlir import targets
 from fxmlir.archive import manifest, mending, moving
+from fxmlir.backends.llvm import CpuProgram
 from fxmlir.runtime.kernel import kernels
 
 randn = torch.randn
@@ -158,7 +158,7 @@ def test_warm_leaves_nothing_to_compile_and_runs_nothing(freeze, rows, monkeypat
     loaded = fxmlir.load(io.BytesIO(data), warm=True)
     assert loaded.calls == 0 and torch.equal(torch.get_rng_state(), generator)
     with (
-        mock.patch.object(targets, "build", side_effect=AssertionError("a late compile")),
+        mock.patch.object(CpuProgram, "__init__", side_effect=AssertionError("a late compile")),
         natively(),
     ):
         for x in (torch.rand(rows, 256), -torch.rand(200, 256)):

@@ -52,9 +52,9 @@ CLOCK = Clock()
 
 @pytest.fixture
 def made_up_time(monkeypatch):
-    def call(site, integers, tensors, *rest, call=RunSite.call):
+    def call(site, module, integers, tensors, call=RunSite.call):
         CLOCK.now += 1e-6 * sum(x.numel() for x in tensors)
-        return call(site, integers, tensors, *rest)
+        return call(site, module, integers, tensors)
 
     monkeypatch.setattr(RunSite, "call", call)
     monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=CLOCK.read))

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 import fxmlir
 from fxmlir.api import as_module
-from fxmlir.runtime.module.compiled import lean
+from fxmlir.runtime.module.compiled import planned
 
 ENTRIES = [*database.unary_ufuncs, *database.binary_ufuncs, *database.reduction_ops]
 ENTRIES = [op for op in ENTRIES if op in database.op_db and "jiterator" not in op.name]
@@ -67,7 +67,7 @@ def run_entry(op, dtype, target, most):
                 fused = False  # torch cannot export it, so there is no graph to fuse
                 continue
             fast, info = fxmlir.fuse(exported, target=target, strict=True)
-            fast = lean(fast)
+            fast = planned(fast)
             for _ in range(4):
                 torch.manual_seed(42)
                 actual = fast(*duplicate(inputs, device_of(target)))
@@ -248,12 +248,12 @@ def test_native_ops_keep_their_bits_in_a_plan(ops):
             exported = exported_or_none(function, inputs)
             if not exported or fails(plain := exported.module(), inputs):
                 continue
-            planned, found = lean(exported.module()), []
+            fast, found = planned(exported.module()), []
             with detours() as left:
-                for module in (planned, plain):
+                for module in (fast, plain):
                     torch.manual_seed(0)
                     found.append((module(*(given := duplicate(inputs))), given))
-            tried, native = tried + 1, native + (not left and not host_steps(planned))
+            tried, native = tried + 1, native + (not left and not host_steps(fast))
             try:
                 assert_same(*tree_map_only(torch.Tensor, torch.Tensor.to_dense, found), exact=True)
             except Exception as error:

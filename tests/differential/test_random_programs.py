@@ -34,7 +34,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import fxmlir
 from fxmlir.api import as_module
 from fxmlir.dialects.core.context import ir_context
-from fxmlir.runtime.module.compiled import lean
+from fxmlir.runtime.module.compiled import planned
 
 SHRINKS = "FXMLIR_TEST_SHRINK" in os.environ  # which can take five minutes for each failure
 
@@ -128,7 +128,7 @@ def check_static(program, target):
     graph = Recorder().trace(program.function, inputs)
     fast, _ = fxmlir.fuse(graph, target=target, strict=True, **program.options)
     with detours() as left:
-        agree(assert_fused(lean(fast) if program.seed % 4 else fast), program, target)
+        agree(assert_fused(planned(fast) if program.seed % 4 else fast), program, target)
     # A GPU's launch leaves a misaligned view to Python, which copies it.
     assert set(left) <= (set() if target == "cpu" else {"launch"}), left
 

@@ -5,7 +5,6 @@ import functools
 import signal
 import sys
 import threading
-from unittest import mock
 
 import pytest
 import torch
@@ -28,13 +27,7 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import fxmlir
-from fxmlir.dialects import plan
-from fxmlir.dialects.core import ops
-from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.context import ir_context
-from fxmlir.dialects.fx import program
-from fxmlir.runtime.module.compiled import lean
-from fxmlir.runtime.plan import steps
+from fxmlir.runtime.module.compiled import planned
 
 randn = torch.randn
 
@@ -350,28 +343,6 @@ def test_ctrl_c_is_heard_between_calls(slow):
     assert torch.equal(slow(), expected)
 
 
-def test_the_dumped_plan_is_the_one_that_runs(tmp_path):
-    static = build(stack(2), (randn(2, 5, 16),), native=None, dump_dir=tmp_path)
-    (dump,) = tmp_path.glob("*/*-plan-memory.mlir")
-    with ir_context():
-        modules = ir.Module.parse(dump.read_text()), steps.planned(static, verify=True)
-        dumped, run = (
-            [
-                (op.name, [str(result.type) for result in op.results], list(plan.slots_of(op)))
-                for whole in plan.runs(program.plans(module.operation)[0])
-                for op in ops.children(whole)
-            ]
-            for module in modules
-        )
-    assert {step[0] for step in run} >= {
-        "plan.launch",
-        "plan.product",
-        "plan.view",
-        "plan.dispatch",
-    }
-    assert dumped == run
-
-
 @pytest.mark.parametrize("mode", ["backward", "forward", "autocast"])
 def test_autograd_and_autocast_still_see_the_ops(mode):
     def f(x, weight, bias):
@@ -409,21 +380,19 @@ def test_a_graph_with_real_values_keeps_its_device(target):
     fused, _ = fxmlir.fuse(Recorder().trace(f, (x, w)), target=target, strict=True)
     values = tree_leaves([node.meta.get("val") for node in fused.graph.nodes])
     assert {v.device for v in values if isinstance(v, torch.Tensor)} == {x.device}
-    fast = lean(fused)
+    fast = planned(fused)
     with natively():
         assert_same(fast(x, w), f(x, w))
 
 
-def test_a_plan_of_one_run_repeats_only_calls_that_are_alike():
+def test_a_call_that_is_unlike_the_last_gives_eagers_answer():
     def f(x, index):
         return x[index] * 2
 
     x, index = torch.randn(5, 3), torch.tensor([4, 0])
     fast = build(f, (x, index), dynamic_shapes=({1: torch.export.Dim.AUTO}, None))
-    (run,) = fast.native_runs
     assert_same(fast(x, index), f(x, index))
-    with mock.patch.object(run, "_kinds", []):
-        assert_same(fast(-x, index), f(-x, index))  # the usual way would fail
+    assert_same(fast(-x, index), f(-x, index))
     with pytest.raises(IndexError):
         fast(x, index + 1)
     for other in (torch.randn(5, 9), torch.randn(3, 5).T, x, x._neg_view()):

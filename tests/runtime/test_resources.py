@@ -247,7 +247,9 @@ def test_a_kernels_code_is_freed_with_its_last_module(way, tmp_path):
     modules.append(copy.deepcopy(modules[0]))
     (kernel,) = kernels.called_by(modules[0])
     modules[0](x)
-    engine = weakref.ref(kernel.code().first_program(machine.actual(CPU, x.device))._code)
+    engine = weakref.ref(
+        kernel.code().program(machine.actual(CPU, x.device), frozenset(), {})._code
+    )
     while modules:
         assert_same(modules.pop()(x), f(x))
         assert engine() is not None or not modules

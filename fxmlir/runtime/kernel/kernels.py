@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxmlir import targets, torch_internals, torch_types
-from fxmlir.backends.interface import Program
+from fxmlir.backends.interface import Interface, Program
 from fxmlir.dialects import kernel as kernel_form
 from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ir
@@ -51,12 +52,20 @@ class _NoBackward(torch.autograd.Function):
         )
 
 
+@dataclass(frozen=True)
+class _Variant:
+    """A kernel as it was scheduled for some sizes."""
+
+    interface: Interface
+    program: Callable[[], Program]  # compiles it, the first time
+
+
 class Code:
     """A kernel's compiled programs. The modules that call it hold this, and the kernel does not."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self._programs: dict[tuple[Target, frozenset[int]], list[Program]] = {}
+        self._variants: dict[tuple[Target, frozenset[int]], list[_Variant]] = {}
         self.shared_site = functools.cache(self.site)
 
     def program(
@@ -70,15 +79,22 @@ class Code:
 
         A plan that relies on `overwrites` gets the program that promised them, if this does not.
         """
-        built = self._programs.setdefault((target, contiguous), [])
-        found = next((p for p in built if p.interface.is_tuned_for(examples)), None)
-        if found is None:
-            built.append(found := targets.build(self._text(target), target, contiguous, examples))
-        needed = set(overwrites)
-        found = next((p for p in (found, *built) if needed <= set(p.interface.overwrites)), None)
-        if found is None:
-            built.append(found := targets.build(self._text(target), target, contiguous))
-        return found
+        variants = self._variants.setdefault((target, contiguous), [])
+        tuned = next((v for v in variants if v.interface.is_tuned_for(examples)), None)
+        if tuned is None:
+            built = targets.build(self._text(target), target, contiguous, examples)
+            tuned = _Variant(built.interface, lambda: built)
+            variants.append(tuned)
+        able = (v for v in (tuned, *variants) if set(overwrites) <= set(v.interface.overwrites))
+        return next(able, tuned).program()
+
+    def overwrites(self, target: Target, call: Node) -> tuple[tuple[int, int], ...]:
+        """The results that may lie over inputs, each with its input. It compiles nothing."""
+        variants = self._variants.setdefault((target, frozenset()), [])
+        if not variants:
+            examples = self.kernel.example_sizes(call)
+            variants.append(_Variant(*targets.build_later(self._text(target), target, examples)))
+        return variants[0].interface.overwrites
 
     def _text(self, target: Target) -> str:
         """A GPU's profilers show the function's name, so there it starts with its main ops."""
@@ -88,9 +104,6 @@ class Code:
         if target.processor == "gpu":
             return kernel.text.replace(f"@{name}(", f"@{main_ops}_{name}(")
         return kernel.text
-
-    def first_program(self, target: Target) -> Program | None:
-        return next(iter(self._programs.get((target, frozenset()), ())), None)
 
     def site(self, detour: Callable[..., Any] | None, **options: Any) -> CallSite:
         bound = detour and functools.partial(detour, **options)
@@ -111,7 +124,6 @@ class Kernel:
         ops.require(are_last, "calls a kernel of many tensors that does not write its last ones")
         self.text = ops.to_text(function, locations=True)
         self._code: Callable[[], Code | None] = lambda: None
-        self._overwrites: dict[Target, tuple[tuple[int, int], ...]] = {}
 
     def code(self) -> Code:
         """It is freed with its last holder."""
@@ -143,13 +155,15 @@ class Kernel:
         torch_internals.register_fake(_library, name, self._fake)
         self.op = getattr(torch.ops.fxmlir, name).default
 
-    def overwrites(self, target: Target) -> tuple[tuple[int, int], ...]:
-        """As `kernel.OVERWRITES`. It compiles nothing."""
-        if target not in self._overwrites:
-            built = self.code().first_program(target)
-            interface = built.interface if built else targets.interface(self.text, target)
-            self._overwrites[target] = interface.overwrites
-        return self._overwrites[target]
+    def example_sizes(self, call: Node) -> dict[str, int]:
+        """The values that its symbols had when a call of it was traced, where those are known."""
+        values: Any = torch.fx.map_arg(call.args, lambda node: node.meta.get("val"))
+        try:
+            symbols = torch_types.symbol_values(self.signature.bindings, calls.flat(values))
+        except (AttributeError, IndexError, TypeError):  # an edit has left no type, or another
+            return {}
+        sizes = {name: torch_internals.example_size(size) for name, size in symbols.items()}
+        return {name: size for name, size in sizes.items() if size is not None}
 
     def call(self, *args: Any, **options: Any) -> Any:
         """Its op, on its function's arguments."""
@@ -184,7 +198,8 @@ class Kernel:
             return self.call(*args, **options)
 
     def _fake(self, *args: Any, device: torch.device | None = None, **_: Any) -> Any:
-        given, source = calls.flat(args), self.signature.device_source
+        given = calls.flat(args)
+        source = self.signature.device_source
         sizes = self.signature.symbols(given)
         device = device if source is None else given[source].device
         return self.signature.pack(

@@ -109,16 +109,15 @@ class Boundary:
                     f'torch.compile(backend="fxmlir"). The trace is for {branch}'
                 )
 
-    def check_and_remember(self, guards: Callable[..., None] | None, *values: Any) -> Matcher:
+    def check_and_remember(self, guards: Callable[..., None] | None, values: Sequence[Any]) -> None:
         self.check(values)
         try:
             if guards is not None:
                 guards(*values)
         except AssertionError as error:
             raise FailedGuard from error
-        passed = self.passed if self.assumed.tied else inputs.matcher(values)
-        self.passed = passed
-        return passed
+        if not self.assumed.tied:
+            self.passed = inputs.matcher(values)
 
     def is_fine_with_autocast(self) -> bool:
         """As far as that is known without a call's arguments."""

@@ -27,9 +27,11 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.types import SymInt, Tensor
 from fxmlir.dialects.fx import calls, native, views
 from fxmlir.runtime.kernel import launches
+from fxmlir.runtime.plan.origins import Origin
 
 # Symbols that a binding adds to those of the graph. They are in bytes.
-ARENA_SIZE, SCRATCH_OFFSET = "arena0", "scratch0"
+ARENA_SIZE = "arena0"
+SCRATCH_OFFSET = "scratch0"
 ARENA = Tensor((expr.symbol(ARENA_SIZE),), U8)
 
 
@@ -99,7 +101,7 @@ class Place:
 class Value:
     """A value of the plan, which Python needs if it takes over after step `born`, up to `freed`."""
 
-    name: str
+    register: int
     place: Place | SymInt
     born: int
     freed: int | None = None
@@ -142,14 +144,20 @@ def _exactly_strided(steps: Sequence[ir.Operation]) -> Iterator[ir.Value]:
 
 class _Assembler:
     def __init__(
-        self, run: ir.Operation, nodes: Mapping[str, Node], names: Mapping[ir.Value, str]
+        self,
+        run: ir.Operation,
+        origins: Mapping[ir.Operation, Origin],
+        registers: Mapping[ir.Value, int],
     ) -> None:
-        self.nodes, self.names, self.steps = nodes, names, ops.children(run)
+        self.origins = origins
+        self.registers = registers
+        self.steps = ops.children(run)
         self.out = Assembly(conditions=plan.conditions(run), slots=plan.slot_sizes(run))
-        self.program, self.step = self.out.program, 0
+        self.program = self.out.program
+        self.step = 0
         self.values: dict[ir.Value, Value] = {}
         self.views = Counter[Block]()  # how many values that are not yet freed lie in each
-        self.origins: dict[ir.Value, frozenset[Block]] = {}  # the blocks whose memory it may share
+        self.aliases: dict[ir.Value, frozenset[Block]] = {}  # the blocks whose memory it may share
         self.exact = set(_exactly_strided(self.steps))
         results = [v for v in self.steps[-1].operands if not isinstance(types.type_of(v), SymInt)]
         self.results = {value: self.program.handles() for value in results}
@@ -165,10 +173,10 @@ class _Assembler:
         self.out.functions.append(function)
 
     def define(self, value: ir.Value, place: Place | SymInt, born: int) -> None:
-        self.values[value] = Value(self.names[value], place, born)
+        self.values[value] = Value(self.registers[value], place, born)
         if isinstance(place, Place):
             self.views[place.block] += 1
-            self.origins[value] = frozenset({place.block})
+            self.aliases[value] = frozenset({place.block})
 
     def place(self, value: ir.Value) -> Place:
         place = self.values[value].place
@@ -203,7 +211,8 @@ class _Assembler:
 
     def make_view(self, place: Place, target: Cell) -> None:
         """Likewise, to a new tensor."""
-        block, type_ = place.block, place.type
+        block = place.block
+        type_ = place.type
         sizes, strides = (self.program.constants(x).address for x in (type_.shape, type_.strides))
         layout = len(type_.shape), sizes, strides
         if block is self.arena:
@@ -215,7 +224,7 @@ class _Assembler:
                 "aoti_torch__reinterpret_tensor", block.handle, *layout, offset, target.address
             )
 
-    def enter(self, operands: Sequence[ir.Value], given_up: Container[ir.Value]) -> None:
+    def enter(self, operands: Sequence[ir.Value], consumed: Container[ir.Value]) -> None:
         """Checks the operands, and takes handles of its own where a borrowed one will not do.
 
         Torch takes the GIL whenever a tensor's count of handles goes between 1 and 2.
@@ -232,11 +241,13 @@ class _Assembler:
             self.define(value, Place(block, block.type), born=-1)
             self.emit("borrow", block.handle.address, OPERANDS, position)
             self.check(value, block)
-            taken += [(value, block)] * (value in dispatched or value in given_up)
+            if value in dispatched or value in consumed:
+                taken.append((value, block))
         for value, block in taken:
             self.make_handle(self.place(value), handle := self.program.handles())
-            block.handle, block.is_owned = handle, True
-            if value in given_up:
+            block.handle = handle
+            block.is_owned = True
+            if value in consumed:
                 self.emit("drop", OPERANDS, block.operand)
             else:
                 self.views[block] += 1  # it is released at the end, with the GIL
@@ -251,11 +262,11 @@ class _Assembler:
             else:
                 place = Place(self.arena, type_, expr.symbol(slot_offset(slot)))
             self.define(result, place, self.step)
-            self.origins[result] -= {self.arena}
+            self.aliases[result] -= {self.arena}
         return list(map(self.place, step.results))
 
     def operands_behind(self, values: Sequence[ir.Value]) -> set[int]:
-        blocks = (block for value in values for block in self.origins[value])
+        blocks = (block for value in values for block in self.aliases[value])
         return {block.operand for block in blocks if block.operand is not None}
 
     def addresses_of(self, places: Sequence[Place]) -> Cell:
@@ -277,13 +288,17 @@ class _Assembler:
         self.check_disjoint(places, written, self.addresses_of(places))
 
     def launch(self, step: ir.Operation) -> None:
-        node, given = self.nodes[native.node_of(step)], iter(map(types.type_of, step.operands))
-        args = calls.flat(node.args)
-        declared: Any = [next(given) if isinstance(x, Node) else SymInt(x) for x in args]
+        node = self.origins[step].node
+        operands = self.origins[step].operands(step)
+        declared: Any = [
+            types.type_of(operands[x]) if isinstance(x, Node) else SymInt(x)
+            for x in calls.flat(node.args)
+        ]
         tensors = [v for v in step.operands if isinstance(types.type_of(v), Tensor)]
         results = self.give_memory(step)
         places = [*map(self.place, tensors), *results]
-        addresses, written = self.addresses_of(places), native.written(step)
+        addresses = self.addresses_of(places)
+        written = native.written(step)
         self.out.written_by_kernels |= self.operands_behind(written)
         if written:
             self.check_disjoint(places[: len(tensors)], set(map(tensors.index, written)), addresses)
@@ -299,7 +314,8 @@ class _Assembler:
         self.emit("launch", call, addresses.address, len(places), self.item)
 
     def product(self, step: ir.Operation) -> None:
-        name, (out,) = plan.callee(step), self.give_memory(step)
+        name = plan.callee(step)
+        (out,) = self.give_memory(step)
         places = [out, *map(self.place, step.operands)]
         if name in (plan.LINEAR, plan.MATMUL):
             _, x, weight, *bias = places
@@ -307,7 +323,8 @@ class _Assembler:
                 weight = replace(weight, type=plan.transposed(weight.type))
             places = [_as_rows(out), *bias, _as_rows(x), weight]
             name = plan.ADDMM if bias else plan.MM
-        handles, made = [], []
+        handles = []
+        made = []
         for place, temporary in zip(places, self.temporaries, strict=False):
             if place.is_whole and place.block.is_owned:
                 handles.append(place.block.handle)
@@ -350,7 +367,7 @@ class _Assembler:
 
     def dispatch(self, step: ir.Operation) -> None:
         operands = list(step.operands)
-        node = self.nodes[native.node_of(step)]
+        node = self.origins[step].node
         self.out.dispatched_nodes.append(node)
         if attributes.get(step, native.EFFECT) == native.RANDOM:
             self.out.random_nodes.append(node)
@@ -363,7 +380,7 @@ class _Assembler:
         if call.returns is None:
             first = self.program.handles(len(step.results))
             self.emit("unpack", stack, len(step.results), first.address)
-        shared = frozenset[Block]().union(*map(self.origins.__getitem__, plan.shared_with(step)))
+        shared = frozenset[Block]().union(*map(self.aliases.__getitem__, plan.shared_with(step)))
         checked = []
         for at, result in enumerate(step.results):
             type_ = types.type_of(result)
@@ -371,8 +388,9 @@ class _Assembler:
             source = first + -at if call.returns is None else stack + at
             self.emit("move", block.handle.address, source.address)
             self.define(result, Place(block, block.type), self.step)
-            self.origins[result] |= shared
-            checked += [(result, block)] * isinstance(type_, Tensor)
+            self.aliases[result] |= shared
+            if isinstance(type_, Tensor):
+                checked.append((result, block))
         places = (self.values[value].place for value in operands)
         saw_arena = any(isinstance(place, Place) and place.block is self.arena for place in places)
         self.step += 1  # the op has run
@@ -383,10 +401,11 @@ class _Assembler:
                 self.check_disjoint(pair, {0}, self.addresses_of(pair))
 
     def view(self, step: ir.Operation) -> None:
-        base, type_ = self.place(step.operands[0]), types.tensor_of(step.result)
+        base = self.place(step.operands[0])
+        type_ = types.tensor_of(step.result)
         offset = base.offset + plan.offset(step) * type_.dtype.bytes
         self.define(step.result, Place(base.block, type_, offset), self.step)
-        self.origins[step.result] = self.origins[step.operands[0]]
+        self.aliases[step.result] = self.aliases[step.operands[0]]
 
     def size(self, step: ir.Operation) -> None:
         type_ = types.type_of(step.result)
@@ -395,8 +414,8 @@ class _Assembler:
 
     def free(self, step: ir.Operation) -> None:
         for value in step.operands:
-            self.values[value].freed, block = self.step, self.place(value).block
-            self.views[block] -= 1
+            self.values[value].freed = self.step
+            self.views[self.place(value).block] -= 1
         self.step += 1  # Python would have nothing to let go of
         for block in dict.fromkeys(self.place(value).block for value in step.operands):
             if block.is_owned and not self.views[block] and block is not self.arena:
@@ -424,8 +443,8 @@ class _Assembler:
 
         return next((at for at in reversed(range(len(self.steps))) if needs(self.steps[at])), -1)
 
-    def assemble(self, operands: Sequence[ir.Value], given_up: Container[ir.Value]) -> Assembly:
-        self.enter(operands, given_up)
+    def assemble(self, operands: Sequence[ir.Value], consumed: Container[ir.Value]) -> Assembly:
+        self.enter(operands, consumed)
         if (last := self.last_to_need_arena()) >= 0:
             self.allocate(self.arena)
         for at, step in enumerate(self.steps):
@@ -460,10 +479,10 @@ def _as_rows(place: Place) -> Place:
 
 def assemble(
     run: ir.Operation,
-    nodes: Mapping[str, Node],
-    names: Mapping[ir.Value, str],
+    origins: Mapping[ir.Operation, Origin],
+    registers: Mapping[ir.Value, int],
     operands: Sequence[ir.Value],
-    given_up: Container[ir.Value],
+    consumed: Container[ir.Value],
 ) -> Assembly:
-    """`operands` are the run's, tensors first. Nothing else holds those that are `given_up`."""
-    return _Assembler(run, nodes, names).assemble(operands, given_up)
+    """`operands` are the run's, tensors first. Nothing else holds those that are `consumed`."""
+    return _Assembler(run, origins, registers).assemble(operands, consumed)

@@ -33,7 +33,9 @@ class Binding:
     """Raises `Unsupported`, or a kernel's own error, if the run cannot be native at these sizes."""
 
     def __init__(self, run: Assembly, integers: Sequence[Any], device: torch.device) -> None:
-        self.run, self.device, self.is_on_cpu = run, device, device.type == "cpu"
+        self.run = run
+        self.device = device
+        self.is_on_cpu = device.type == "cpu"
         self.owners: list[object] = []  # of the memory at the frame's addresses
         require(all(type(n) is int for n in integers), "a size is not an integer")
         given = list(zip(run.integers, integers, strict=True))
@@ -59,7 +61,8 @@ class Binding:
     def stand_in(self, type_: Tensor | SymInt) -> Any:
         if isinstance(type_, SymInt):
             return self.value(type_.value)
-        shape, strides = concrete(type_.shape, self.sizes), concrete(type_.strides, self.sizes)
+        shape = concrete(type_.shape, self.sizes)
+        strides = concrete(type_.strides, self.sizes)
         dtype = torch_types.dtype_to_torch(type_.dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
 
@@ -115,15 +118,16 @@ class Binding:
         assert key is Key.DEVICE
         return symbols.device_code(self.device)
 
-    def values_before(
+    def registers_before(
         self, step: int, operands: Sequence[Any], handles: Sequence[Any]
-    ) -> dict[str, Any]:
-        """What a program that stopped leaves for the Python code from this step on."""
+    ) -> list[Any]:
+        """What a program that stopped leaves for the Python steps from this one on."""
 
         def recovered(place: Place | SymInt) -> Any:
             if isinstance(place, SymInt):
                 return self.value(place.value)
-            block, type_ = place.block, place.type
+            block = place.block
+            type_ = place.type
             whole = None if block.operand is None else operands[block.operand]
             whole = handles[-1 - block.handle.index] if whole is None else whole
             if place.is_whole:
@@ -133,7 +137,8 @@ class Binding:
             start = self.value(place.offset) // dtype.itemsize
             return torch_internals.reinterpret(whole.view(dtype), *layout, start)
 
-        alive = (
-            v for v in self.run.values if v.born < step and (v.freed is None or step <= v.freed)
-        )
-        return {value.name: recovered(value.place) for value in alive}
+        registers = [None] * (1 + max(value.register for value in self.run.values))
+        for value in self.run.values:
+            if value.born < step and (value.freed is None or step <= value.freed):
+                registers[value.register] = recovered(value.place)
+        return registers

@@ -31,18 +31,16 @@ def _examples(root: GraphModule) -> dict[str, int]:
 
 
 def _programs(node: Node, kernel: kernels.Kernel) -> Iterator[Program]:
-    """For the example's sizes, for sizes of 1 and for large ones. Often one program suits all."""
+    """For the example's sizes, for sizes of 1 and for large ones. Often one program serves all."""
     values: Any = torch.fx.map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
-    args, kwargs = calls.flat(values[0]), values[1]
+    args, kwargs = values
     source = kernel.signature.device_source
-    named = kwargs["device"] if source is None else args[source].device
+    named = kwargs["device"] if source is None else calls.flat(args)[source].device
     device = torch.empty(0, device=named).device  # with its index
     if device.type != "meta":
         site = kernel.direct_site(**kwargs)
-        symbols = torch_types.symbol_values(kernel.signature.bindings, args)
-        sizes = {name: torch_internals.example_size(size) for name, size in symbols.items()}
-        yield site.compile_for(device, {name: n for name, n in sizes.items() if n is not None})
-        yield site.compile_for(device, dict.fromkeys(sizes, 1))
+        yield site.compile_for(device, kernel.example_sizes(node))
+        yield site.compile_for(device, dict.fromkeys(kernel.signature.bindings, 1))
         yield site.compile_for(device, {})
 
 
