@@ -1,13 +1,16 @@
 """The machine that this process runs on, as a `Target`."""
 
 import functools
+import os
 from dataclasses import replace
 
 import torch
 
+from fxmlir.dialects.core import multiplies
 from fxmlir.dialects.core.errors import CompileError
-from fxmlir.dialects.core.target import Target
-from fxmlir.dialects.fx import products
+from fxmlir.dialects.core.target import CPU, FLOAT16_CONVERSION, Target
+
+_LIKELY_THREADS = 8  # that a process may turn to later, though it compiles with fewer
 
 
 @functools.cache
@@ -19,25 +22,25 @@ def vector_bits() -> int:
 
 @functools.cache
 def features() -> tuple[str, ...]:
-    """MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not."""
-    has, is_wide = torch.cpu.get_capabilities(), vector_bits() == 512
-    is_amd = has.get("sse4a", False)
+    has = torch.cpu.get_capabilities()
+    is_wide = vector_bits() == 512
     found = {
-        products.BFLOAT16_DOT: is_wide and has.get("avx512_bf16", False),
-        products.FAST_ONEDNN: is_wide and is_amd and torch.backends.mkldnn.is_available(),
+        FLOAT16_CONVERSION: has.get("f16c", True),
+        multiplies.BFLOAT16_DOT: is_wide and has.get("avx512_bf16", False),
+        multiplies.MATRIX_UNIT: is_wide and has.get("amx_bf16", False),
     }
     return tuple(name for name, is_present in found.items() if is_present)
 
 
 @functools.cache
-def converts_float16() -> bool:
-    """Whether the CPU has instructions for that. Only an x86 without F16C has none."""
-    return bool(torch.cpu.get_capabilities().get("f16c", True))
+def cache_bytes() -> int:
+    return int(torch.cpu.get_capabilities().get("l2_cache_size") or CPU.cache_bytes)
 
 
-def may_use_onednn() -> bool:
-    """The user can change this at any time."""
-    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+@functools.cache
+def threads() -> int:
+    """How many to cut a product's blocks for. Its answer is the same with any number."""
+    return max(torch.get_num_threads(), min(os.cpu_count() or 1, _LIKELY_THREADS))
 
 
 @functools.cache
@@ -54,7 +57,13 @@ def actual(target: Target, device: torch.device, arch: str | None = None) -> Tar
     `arch` stands in for a GPU's own. A target that has no instruction set to choose ignores it.
     """
     if target.processor == "cpu":
-        return replace(target, vector_bits=vector_bits(), features=features())
+        return replace(
+            target,
+            vector_bits=vector_bits(),
+            features=features(),
+            cache_bytes=cache_bytes(),
+            threads=threads(),
+        )
     if target.arch is None:
         return target
     return target.with_arch(arch or (gpu_arch(device) if target.is_on_gpu else target.arch))

@@ -62,6 +62,8 @@ def _scheduled(
             target=target.kind,
             vector_bits=target.vector_bits,
             features=target.features,
+            cache_bytes=target.cache_bytes,
+            threads=target.threads,
             symbols=symbols,
         )
         settings.write(module)

@@ -26,13 +26,25 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.declared import (
+    Declared,
+    OpView,
+    integer,
+    list_of,
+    one_of,
+    optional,
+    pair,
+    size,
+    string,
+)
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.fx import program
+from fxmlir.dialects.kernel.views import AddressedOp, StepOp
 
 GRID = "kernel.grid"
 FOR = "kernel.for"
@@ -58,39 +70,29 @@ class Placement(enum.StrEnum):
     TRANSPOSED = enum.auto()  # likewise, from loads that run along the depth
 
 
-class Grid:
-    """A view of a `kernel.grid`."""
+class Grid(StepOp):
+    """A `kernel.grid`."""
 
-    def __init__(self, op: ir.Operation) -> None:
-        self.op = op
-
-    @property
-    def phase(self) -> int:
-        return int(attributes.get(self.op, "phase"))
+    axis_names = Declared(list_of(string), name="axes")
+    axis_extents = Declared(list_of(size), name="extents")
+    block_names = Declared(list_of(string), name="block_axes")
+    block_extents = Declared(list_of(size))
+    block_sizes = Declared(list_of(integer))
+    lanes = Declared(integer, default=1)  # how many elements a CPU takes at a time, outside a dot
+    warps = Declared(integer, default=1)
 
     @property
     def extents(self) -> dict[str, Size]:
-        extents = map(expr.parse, attributes.get(self.op, "extents"))
-        return dict(zip(attributes.get(self.op, "axes"), extents, strict=True))
+        return dict(zip(self.axis_names, self.axis_extents, strict=True))
 
     @property
     def block_axes(self) -> dict[str, Axis]:
-        keys = "block_axes", "block_extents", "block_sizes"
-        rows = zip(*(attributes.get(self.op, key) for key in keys), strict=True)
-        return {name: Axis(name, expr.parse(extent), size) for name, extent, size in rows}
-
-    @property
-    def lanes(self) -> int:
-        """How many elements a CPU takes at a time outside a dot, unless an op says otherwise."""
-        return int(attributes.get(self.op, "lanes", 1))
-
-    @property
-    def warps(self) -> int:
-        return int(attributes.get(self.op, "warps", 1))
+        axes = map(Axis, self.block_names, self.block_extents, self.block_sizes)
+        return {axis.name: axis for axis in axes}
 
     @property
     def programs(self) -> Size:
-        return expr.product(self.extents.values())
+        return expr.product(self.axis_extents)
 
     @property
     def body(self) -> list[ir.Operation]:
@@ -100,31 +102,18 @@ class Grid:
     @property
     def ranges(self) -> Ranges:
         """What is known of the sizes, and of each kind of axis."""
-        symbols = attributes.get(self.op.parent, program.KERNEL)["symbols"]
         loops = (For(op) for op in self.body if op.name == FOR)
         extents = self.extents | {loop.axis: loop.extent for loop in loops}
-        extents |= {axis.name: axis.size for axis in self.block_axes.values()}
-        return program.ranges_of(symbols).with_indices(extents)
+        extents |= dict(zip(self.block_names, self.block_sizes, strict=True))
+        return program.ranges_of(self.function.symbols).with_indices(extents)
 
 
-class For:
-    """A view of a `kernel.for`."""
+class For(OpView):
+    """A `kernel.for`."""
 
-    def __init__(self, op: ir.Operation) -> None:
-        self.op = op
-
-    @property
-    def axis(self) -> str:
-        return str(attributes.get(self.op, "axis"))
-
-    @property
-    def extent(self) -> Size:
-        return expr.parse(attributes.get(self.op, "extent"))
-
-    @property
-    def carries(self) -> Sequence[Sequence[str]]:
-        """The block axes of each value that it carries."""
-        return tuple(attributes.get(self.op, "carries"))
+    axis = Declared(string)
+    extent = Declared(size)
+    carries = Declared(list_of(list_of(string)))  # the block axes of each value that it carries
 
     @property
     def arguments(self) -> list[ir.Value]:
@@ -135,76 +124,41 @@ class For:
         return list(ops.children(self.op)[-1].operands)
 
 
-class Dot:
-    """A view of a `kernel.dot`. All from `instruction` on is for a CPU alone."""
+class Sweep(OpView):
+    """An op for which a CPU loops over a block: a stage, a reduction or a store."""
+
+    axes = Declared(list_of(string))  # a stage's, outermost first, or those that a reduction folds
+    kind = Declared(string)  # of a reduction
+    own_lanes = Declared(optional(integer), name="lanes", default=None)
+
+    def lanes(self, grid: Grid) -> int:
+        return self.own_lanes or grid.lanes
+
+
+class Dot(OpView):
+    """A `kernel.dot`. The attributes from `instruction` on are for a CPU."""
+
+    rows = Declared(string)
+    columns = Declared(string)
+    groups = Declared(list_of(string), default=())
+    depth = Declared(list_of(string))
+    instruction = Declared(string, default="")  # its name in `multiplies.TABLE`
+    lane_axis = Declared(string)  # the columns, or an axis of the depth
+    lanes = Declared(integer)  # of one accumulator
+    tile = Declared(pair)  # the rows and the columns whose sums are in registers together
+    unrolled = Declared(list_of(string), default=())
+    placement = Declared(one_of(Placement, "a placement"), default=Placement.IN_PLACE)
 
     def __init__(self, op: ir.Operation) -> None:
-        self.op = op
+        super().__init__(op)
         self.left, self.right, self.total, *scale = op.operands
         self.scale: ir.Value | None = scale[0] if scale else None
-
-    def _get(self, name: str, default: Any = None) -> Any:
-        return attributes.get(self.op, name, default)
-
-    @property
-    def rows(self) -> str:
-        return str(self._get("rows"))
-
-    @property
-    def columns(self) -> str:
-        return str(self._get("columns"))
-
-    @property
-    def groups(self) -> tuple[str, ...]:
-        return tuple(self._get("groups", ()))
-
-    @property
-    def depth(self) -> tuple[str, ...]:
-        return tuple(self._get("depth"))
-
-    @property
-    def instruction(self) -> str:
-        """Its name in the target's table."""
-        return str(self._get("instruction"))
-
-    @property
-    def lane_axis(self) -> str:
-        """The columns, or an axis of the depth."""
-        return str(self._get("lane_axis"))
-
-    @property
-    def lanes(self) -> int:
-        """Of one accumulator."""
-        return int(self._get("lanes"))
-
-    @property
-    def tile(self) -> tuple[int, int]:
-        """The rows and the columns whose sums are in registers together."""
-        rows, columns = self._get("tile")
-        return rows, columns
-
-    @property
-    def unrolled(self) -> tuple[str, ...]:
-        return tuple(self._get("unrolled", ()))
-
-    @property
-    def placement(self) -> Placement:
-        return Placement(self._get("right", Placement.IN_PLACE))
-
-
-def axes_of(op: ir.Operation) -> tuple[str, ...]:
-    """Those of a stage, outermost first, or those that a reduction folds."""
-    return tuple(attributes.get(op, "axes"))
-
-
-def lanes_of(op: ir.Operation, grid: Grid) -> int:
-    return int(attributes.get(op, "lanes", grid.lanes))
 
 
 def expressions(op: ir.Operation) -> list[Size]:
     """The offset and the conditions of a load, a store, an index or a condition."""
-    offset = [attributes.get(op, "at")] if "at" in op.attributes else []
-    return [expr.parse(text) for text in (*offset, *attributes.get(op, "when", ()))]
+    view = AddressedOp(op)
+    return [view.at, *view.when] if "at" in op.attributes else list(view.when)
 
 
 def scalar_operands(op: ir.Operation) -> list[ir.Value]:
@@ -228,11 +182,11 @@ class BlockAxes:
 
     def _of_result(self, op: ir.Operation) -> frozenset[str]:
         if op.name == STAGE:
-            return frozenset(axes_of(op))
+            return frozenset(Sweep(op).axes)
         if op.name == DOT:
             return frozenset((Dot(op).rows, Dot(op).columns))
         found = frozenset(self.read_by(op))
-        return found.difference(axes_of(op)) if op.name == REDUCE else found
+        return found.difference(Sweep(op).axes) if op.name == REDUCE else found
 
     def read_by(self, op: ir.Operation) -> tuple[str, ...]:
         """Those of its operands and its expressions."""

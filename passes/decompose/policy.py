@@ -9,7 +9,7 @@ from fxmlir.dialects.core.errors import CompileError, Unsupported
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.target import TARGETS
 from fxmlir.dialects.fx import native, program
-from fxmlir.passes.decompose import products
+from fxmlir.passes.decompose import convolutions, products
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 from fxmlir.passes.decompose.rules import RULES
 
@@ -65,8 +65,10 @@ def is_bypassed(name: str, settings: program.Settings) -> bool:
     return name in settings.bypass_ops or name.rpartition(".")[0] in settings.bypass_ops
 
 
-def has_rule(op: ir.Operation) -> bool:
+def has_rule(op: ir.Operation, settings: program.Settings) -> bool:
     """Of an op in one of those families, in place or not."""
+    if family(op.name) == "convolution" and not convolutions.has_rule(op.name, settings):
+        return False
     _, packet, overload = [*op.name.split("."), "", ""][:3]
     names = (f"aten.{packet.removesuffix('_')}{end}" for end in ("", f".{overload}"))
     return op.name.startswith("aten.") and packet != "pad" and any(name in RULES for name in names)
@@ -76,6 +78,12 @@ def is_in_place(op: ir.Operation) -> bool:
     """Whether it writes the elements of its first operand, and returns that."""
     is_first = attributes.get(op, native.WRITES) == attributes.get(op, native.ALIASES) == (0,)
     return is_first and bool(op.result.type == op.operands[0].type)
+
+
+def _keeps_statistics(op: ir.Operation) -> bool:
+    """Whether it is an attention whose second result is used."""
+    items = (user for user in ops.users(op.result) if user.name == native.GETITEM)
+    return any(attributes.get(item, "arg1") == 1 and ops.is_used(item.result) for item in items)
 
 
 def admit(op: ir.Operation, settings: program.Settings) -> None:
@@ -89,13 +97,13 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
     if native.torch_name(name) in DECOMPOSITIONS or name in (
         *native.QUANTISERS,
         native.UNPACK_INT4,
+        native.UNPACK_PANELS,
     ):
         return
     if settings.products == "fused" and name in products.RULES:
+        require(not _keeps_statistics(op), "attention: a backward pass needs its log-sum-exp")
         return
-    require(name != native.LIBRARY_LINEAR, "matrix product: with many rows, a library is best")
-    require(name != native.LIBRARY_CONV2D, "convolution: it runs in oneDNN, with channels last")
-    if (kind := _family_of(op)) and not has_rule(op):
+    if (kind := _family_of(op)) and not has_rule(op, settings):
         why = "PyTorch has a better kernel" if name.startswith("aten.") else "keeps its place"
         raise Unsupported(f"{kind}: {'it computes nothing' if kind == 'allocation' else why}")
     require(not name.startswith("py."), "is not a tensor operator")

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxmlir.dialects import kernel, plan
+from fxmlir.dialects import plan
 from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.attributes import OperandRef
 from fxmlir.dialects.core.bindings import ir
@@ -22,6 +22,7 @@ from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.types import SymInt
 from fxmlir.dialects.fx import native, program, views
 from fxmlir.dialects.fx.solving import Bindings
+from fxmlir.dialects.kernel.views import FunctionOp
 from fxmlir.passes.plan import forms
 from fxmlir.passes.plan.forms import Form
 
@@ -50,7 +51,7 @@ def known_overwrites(
     if plan.OVERWRITES in call.attributes:
         return tuple(attributes.get(call, plan.OVERWRITES))
     scheduled = kernels.get(f"{attributes.get(call, 'callee')}_cpu")
-    return () if scheduled is None else attributes.get(scheduled, kernel.OVERWRITES, ())
+    return () if scheduled is None else FunctionOp(scheduled).overwrites
 
 
 def _without_versions(graph: ir.Operation) -> ir.Operation:

@@ -21,7 +21,8 @@ from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.core.types import span
 from fxmlir.dialects.fx import program
-from fxmlir.dialects.kernel import analysis
+from fxmlir.dialects.kernel import analysis, blocks
+from fxmlir.dialects.kernel.views import Style
 
 # Lanes past the end of a tile compute offsets too, so 32-bit indices keep some room.
 _NARROW_LIMIT = 2**31 - 2**24
@@ -43,13 +44,15 @@ class _TritonProgram:
         self.interface = Interface.read(function)
         self._text = ops.to_text(function, locations=True)
         nests = analysis.nests(function)
-        self.is_tunable = all(nest.style == "flat" for nest in nests)
+        grids = blocks.grids(function)
+        self.is_tunable = not grids and all(nest.style is Style.FLAT for nest in nests)
         self._volumes = [
             volume
             for nest in nests
             for task in (*nest.named("kernel.store"), *nest.reductions)
             for volume in nest.for_each_row(nest.reach(task))
         ]
+        self._volumes += (grid.programs * max(grid.block_sizes) for grid in grids)
         # Vector accesses need to know that a contiguous run's length is a multiple of the vector's.
         lengths = (t.shape[t.strides.index(1)] for t in self.interface.buffers if 1 in t.strides)
         self._lengths = expr.symbols_of(n for n in lengths if expr.exact_quotient(n, 16) is None)
