@@ -6,6 +6,7 @@ the middle of it, the remaining steps run in Python as the FX nodes that they st
 native op fails, Python calls it again, and the user sees the exception that eager raises.
 """
 
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -71,8 +72,8 @@ class RunSite:
 
         def run(registers: steps.Registers) -> None:
             operands = read_tensors(registers)
-            for register in consumed:
-                registers[register] = None
+            if consumed:  # with no loop in Python: under `torch.compile` it has every weight
+                list(map(registers.__setitem__, consumed, itertools.repeat(None)))
             sizes = tuple(read_integers(registers)) if integers else ()
             registers[places] = self.call(registers[steps.MODULE], sizes, operands)
 
