@@ -86,6 +86,7 @@ PASSES = {
     "fuse": Pass(
         "group primitives and outline each group as a kernel", "fuse", ("numerics", "target")
     ),
+    "insert-checks": Pass("add ops that check what the types assume of a call", "insert_checks"),
     "schedule": Pass(
         "take each kernel to kernel form: the passes from lower-to-loops to reuse-inputs",
         "schedule",
