@@ -44,6 +44,9 @@ _SCHEDULE = {
     "split-reductions": Pass(
         "split long reductions into chunks and phases", "schedule.loop.split_reductions"
     ),
+    "online-softmax": Pass(
+        "take a long softmax's maximum and sum in one loop", "schedule.loop.online_softmax"
+    ),
     "unroll-and-jam": Pass(
         "unroll a CPU's transposes and narrow sums", "schedule.loop.cpu.unroll_and_jam"
     ),

@@ -38,7 +38,7 @@ from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.core.target import PROCESSORS
 from fxmlir.dialects.fx import traits
-from fxmlir.dialects.kernel import block_verifiers, blocks
+from fxmlir.dialects.kernel import block_verifiers, blocks, sum_exp
 from fxmlir.dialects.kernel.tables import ROW_SIZE
 from fxmlir.dialects.kernel.views import (
     ROLE_NAMES,
@@ -48,6 +48,7 @@ from fxmlir.dialects.kernel.views import (
     NestOp,
     ReduceOp,
     ScanOp,
+    Style,
 )
 from fxmlir.dialects.kernel.views import SCHEDULED as SCHEDULED
 
@@ -180,17 +181,24 @@ def _verify_addressed(op: ir.Operation) -> None:
 
 
 def _verify_reduce(op: ir.Operation) -> None:
-    """Folds its operand over `axes`, by `kind`."""
+    """Folds its operand over `axes`, by `kind`.
+
+    The kind `sum_exp` gives the sum of `exp(x - max(x))`, where that maximum is finite.
+    """
     reduction = ReduceOp(op)
-    require(reduction.kind in fx.REDUCTIONS, f"needs a kind among {tuple(fx.REDUCTIONS)}")
+    kinds = (*fx.REDUCTIONS, sum_exp.KIND)
+    require(reduction.kind in kinds, f"needs a kind among {kinds}")
     require(reduction.axes, "needs an axis")
     require(op.result.type == op.operands[0].type, "must keep its operand's type")
     if (terms := reduction.cascade_every) is not None:
-        is_float32_sum = reduction.kind == "sum" and dtype_moved(op) is F32
+        is_float32_sum = reduction.combiner == "sum" and dtype_moved(op) is F32
         require(is_float32_sum, "can cascade only a sum of float32")
         is_power_of_two = terms > 0 and terms.bit_count() == 1
         require(is_power_of_two, "needs to cascade after a power of two of terms")
     _require_inner(op, (*reduction.axes, *reduction.within))
+    if reduction.kind == sum_exp.KIND:
+        is_for_rows = dtype_moved(op) is F32 and NestOp(op.parent).style is Style.ROWS
+        require(is_for_rows, "can take that kind only along rows of float32")
 
 
 def _require_inner(op: ir.Operation, axes: Iterable[str]) -> None:

@@ -22,6 +22,7 @@ from fxmlir.dialects.core.declared import (
 )
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import program
+from fxmlir.dialects.kernel import sum_exp
 from fxmlir.dialects.kernel.tables import ROW_SIZE, Table
 from fxmlir.dialects.kernel.tiles import Tile
 from fxmlir.dialects.kernel.vectors import Vectors
@@ -185,6 +186,11 @@ class FoldOp(ScalarOp):
     """A reduction or a scan."""
 
     kind = Declared(string)
+
+    @property
+    def combiner(self) -> str:
+        """The kind by which its accumulator takes in a term."""
+        return "sum" if self.kind == sum_exp.KIND else self.kind
 
 
 class ReduceOp(FoldOp):

@@ -31,6 +31,10 @@ class Accumulator:
             control.store(control.element(base, value.dtype, at), value)
         return base
 
+    def scale(self, factor: Lanes) -> None:
+        """Multiplies each lane of a sum that is one vector."""
+        control.store(self.address, control.load(self.address, self.dtype, self.width) * factor)
+
     def step(self) -> None:
         """Follows each term."""
 
@@ -63,6 +67,11 @@ class CascadingSum(Accumulator):
             wide = control.element(self.wide_total, F64, at)
             run = control.load(narrow, F32, self.width).convert("extf", F64)
             yield narrow, wide, control.load(wide, F64, self.width) + run
+
+    def scale(self, factor: Lanes) -> None:
+        super().scale(factor)
+        total = control.load(self.wide_total, F64, self.width)
+        control.store(self.wide_total, total * factor.convert("extf", F64))
 
     def step(self) -> None:
         steps = control.load(self.steps, I64) + 1

@@ -10,11 +10,13 @@ from collections.abc import Callable
 from fxmlir.backends.llvm import control, narrow
 from fxmlir.backends.llvm.accumulators import Accumulator, CascadingSum
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, shuffle, where
+from fxmlir.backends.llvm.online_softmax import References
 from fxmlir.backends.llvm.position import STRIP, Access, Position
 from fxmlir.backends.llvm.workspace import Workspace
 from fxmlir.dialects import fx, kernel
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import F32
+from fxmlir.dialects.kernel import sum_exp
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.vectors import Vectors
 from fxmlir.dialects.kernel.views import FoldOp, ReduceOp
@@ -29,6 +31,7 @@ class Reductions:
     def __init__(self, nest: NestAnalysis, vectors: Vectors, workspace: Workspace) -> None:
         self.nest, self.vectors, self.workspace = nest, vectors, workspace
         self.accumulators: dict[ir.Operation, Accumulator] = {}
+        self.references: dict[ir.Operation, References] = {}  # of each `sum_exp`
 
     def start(self, op: ir.Operation, here: Position, width: int) -> None:
         """`width` is that of the loop in which it takes in its terms."""
@@ -38,14 +41,18 @@ class Reductions:
             used = apply("min", here.index(nest.extents[nest.across]), room)
         dtype = kernel.dtype_moved(op)
         run = ReduceOp(op).cascade_every if op.name == "kernel.reduce" else None
-        identity = constant(fx.identity(FoldOp(op).kind, dtype), dtype, width)
+        identity = constant(fx.identity(FoldOp(op).combiner, dtype), dtype, width)
         self.accumulators[op] = (
             Accumulator(self.workspace, identity, room, used)
             if run is None
             else CascadingSum(self.workspace, identity, room, used, run)
         )
+        if FoldOp(op).kind == sum_exp.KIND:
+            self.references[op] = References(self.accumulators[op])
 
     def accumulate(self, op: ir.Operation, here: Position, x: Lanes) -> None:
+        if op in self.references:
+            x = self.references[op].term(x, here.mask)
         access = self.locate(op, here)
         so_far = control.load(access.address, self.accumulators[op].dtype, access.width)
         so_far = so_far if self.nest.across is None else control.for_update(so_far)
@@ -57,6 +64,8 @@ class Reductions:
     def result(self, op: ir.Operation, here: Position) -> Lanes:
         access = self.locate(op, here)
         total = control.load(access.address, self.accumulators[op].dtype, access.width)
+        if op in self.references:
+            total *= self.references[op].correction()
         if total.width and self.vectors.paired:  # so that pairing changes no order of additions
             order = narrow.paired_order(total.width)
             total = shuffle(total, total, sorted(range(total.width), key=order.__getitem__))
@@ -70,7 +79,7 @@ class Reductions:
         return Access(control.element(running.address, running.dtype, in_strip), here.width)
 
     def _combiner(self, op: ir.Operation) -> Callable[[Lanes, Lanes], Lanes]:
-        kind = FoldOp(op).kind
+        kind = FoldOp(op).combiner
         (source,) = self.nest.sources(op)
         if (kind, source.name) == ("max", "math.absf") and kernel.dtype_moved(op) is F32:
             return _larger_magnitude

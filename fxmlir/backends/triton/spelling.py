@@ -157,6 +157,11 @@ def _narrow(x: str, dtype: DType, *, converts_float8: bool) -> str:
     return f"device.{function}({x}, {_FLOAT8[dtype]}, {overflow})"
 
 
+def exp(x: str, flags: Flags) -> str:
+    """Of a float32."""
+    return _FAST["exp"].format(x) if flags.fast else f"device.libdevice.exp({x})"
+
+
 def spell(op: ir.Operation, operands: Sequence[str], flags: Flags) -> str:
     short, dtype = op.name.partition(".")[2], attributes.dtype_of(op.result.type)
     if short == "constant":

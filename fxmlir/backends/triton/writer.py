@@ -19,7 +19,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, F32, I32, I64
 from fxmlir.dialects.core.expr import Atom, Size
 from fxmlir.dialects.fx import sources
-from fxmlir.dialects.kernel import stages
+from fxmlir.dialects.kernel import stages, sum_exp
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.stages import Loop, Stage
 from fxmlir.dialects.kernel.tiles import WARP, Dim, Tile
@@ -44,6 +44,7 @@ class NestWriter:
         self.counts: Counter[str] = Counter()
         self.accumulators: dict[ir.Operation, str] = {}
         self.cascades: dict[ir.Operation, tuple[str, str]] = {}  # finished runs' total, and a count
+        self.references: dict[ir.Operation, tuple[str, str]] = {}  # of a `sum_exp`, and its maxima
         self.scanned: dict[ir.Operation, str] = {}  # what a scan has folded in earlier blocks
         self.last_source: str | None = None
         # A grid dimension that takes one point at a time is a scalar, not part of the blocks.
@@ -248,7 +249,7 @@ class NestWriter:
 
     def identity(self, op: ir.Operation, shape: str = "[]") -> str:
         dtype = attributes.dtype_of(op.result.type)
-        return spelling.constant(fx.identity(FoldOp(op).kind, dtype), dtype, shape)
+        return spelling.constant(fx.identity(FoldOp(op).combiner, dtype), dtype, shape)
 
     def perform(self, task: ir.Operation) -> None:
         x, *indices = map(self.value, self.nest.sources(task))
@@ -268,7 +269,10 @@ class NestWriter:
         else:
             self.annotate(task)
             dims = self.reduced(task)
-            if valid := self.conjunction([test for dim in dims for test in self.in_range(dim)]):
+            valid = self.conjunction([test for dim in dims for test in self.in_range(dim)])
+            if task in self.references:
+                x = self.exponential_term(task, x, valid)
+            elif valid:
                 x = self.define("term", f"tl.where({valid}, {x}, {self.identity(task)})")
             if task in self.accumulators:
                 self.accumulate(task, x)
@@ -279,6 +283,9 @@ class NestWriter:
         """The shape of the block that a reduction takes in."""
         return self.shape([*self.reduced(op), *self.dims_of(self.nest.axes[op])])
 
+    def needs_accumulator(self, op: ir.Operation) -> bool:
+        return ReduceOp(op).kind == sum_exp.KIND or any(dim.looped for dim in self.reduced(op))
+
     def start(self, op: ir.Operation) -> None:
         self.accumulators[op] = running = self.fresh("running")
         self.line(f"{running} = {self.identity(op, self.terms(op))}")
@@ -286,10 +293,42 @@ class NestWriter:
             self.cascades[op] = total, steps = self.fresh("total"), self.fresh("steps")
             self.line(f"{total} = {self.identity(op, self.terms(op))}")
             self.line(f"{steps} = {spelling.constant(0, I32)}")
+        if ReduceOp(op).kind == sum_exp.KIND:
+            self.references[op] = self.fresh("reference"), self.fresh("maximum")
+            for name in self.references[op]:
+                self.line(
+                    f"{name} = {spelling.constant(sum_exp.FIRST_REFERENCE, F32, self.terms(op))}"
+                )
+
+    def exponential_term(self, op: ir.Operation, x: str, valid: str | None) -> str:
+        """What a `sum_exp` adds to its total, which this rescales first."""
+        reference, maximum = self.references[op]
+        if valid:
+            x = self.define("term", f"tl.where({valid}, {x}, {spelling.constant(-math.inf, F32)})")
+        self.line(f"{maximum} = " + spelling.FOLDS["max"].format(maximum, x))
+        gap = self.define("gap", f"{x} - {reference}")
+        exceeds = self.define("exceeds", f"{gap} > {sum_exp.SLACK}")
+        exponent = f"tl.where({exceeds}, {gap} * -1.0, {gap})"
+        exponential = self.define("exponential", spelling.exp(exponent, self.flags))
+        scale = self.define("scale", f"tl.where({exceeds}, {exponential}, 1.0)")
+        self.line(f"{self.accumulators[op]} *= {scale}")
+        if op in self.cascades:
+            self.line(f"{self.cascades[op][0]} *= {scale}")
+        self.line(f"{reference} = tl.where({exceeds}, {x}, {reference})")
+        return self.define("term", f"tl.where({exceeds}, 1.0, {exponential})")
+
+    def correction(self, op: ir.Operation) -> str:
+        """The factor that makes each total of a `sum_exp` relative to its row's maximum."""
+        reference, maximum = self.references.pop(op)
+        dims = self.reduced(op)
+        for dim in reversed(dims):
+            axis = self.frame(dims).index(dim)
+            maximum = self.define("max", f"device.reduce({maximum}, 'max', {axis})")
+        return spelling.exp(f"{reference} - {maximum}", self.flags)
 
     def accumulate(self, op: ir.Operation, x: str) -> None:
         running = self.accumulators[op]
-        self.line(f"{running} = " + spelling.FOLDS[FoldOp(op).kind].format(running, x))
+        self.line(f"{running} = " + spelling.FOLDS[FoldOp(op).combiner].format(running, x))
         if op in self.cascades:
             total, steps = self.cascades[op]
             self.line(f"{steps} += 1")
@@ -301,10 +340,16 @@ class NestWriter:
         running = self.accumulators.pop(op)
         if op in self.cascades:
             self.line(f"{running} += {self.cascades.pop(op)[0]}")
+        if op in self.references:
+            # A plain product could contract with the first addition, and differently in each lane.
+            zero = self.identity(op, self.terms(op))
+            self.line(f"{running} = device.fma({running}, {self.correction(op)}, {zero})")
         return running
 
     def finish(self, op: ir.Operation, x: str) -> None:
-        kind, dims, tile = FoldOp(op).kind, self.reduced(op), self.tile
+        kind = FoldOp(op).combiner
+        dims = self.reduced(op)
+        tile = self.tile
         frame = self.frame(dims)
         axes = [frame.index(dim) for dim in dims]
         rounds = kind in ("sum", "prod") and attributes.dtype_of(op.result.type).is_float
@@ -325,7 +370,7 @@ class NestWriter:
 
     def run(self, level: Sequence[Stage]) -> None:
         for stage in level:
-            looped = [op for op in stage.reductions if any(d.looped for d in self.reduced(op))]
+            looped = list(filter(self.needs_accumulator, stage.reductions))
             for op in looped:
                 self.start(op)
             for loop in stage.loops:

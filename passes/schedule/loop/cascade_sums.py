@@ -43,7 +43,9 @@ def _long_sums(nest: NestAnalysis) -> list[ir.Operation]:
     sums = [
         op
         for op in (nest.reductions if nest.inner else ())
-        if ReduceOp(op).kind == "sum" and kernel.dtype_moved(op) is F32 and _exceeds(nest, op, 1)
+        if ReduceOp(op).combiner == "sum"
+        and kernel.dtype_moved(op) is F32
+        and _exceeds(nest, op, 1)
     ]
     if sums and nest.has_vectors:
         return _long_in_vectors(nest, sums)

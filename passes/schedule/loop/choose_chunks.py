@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fxmlir.dialects import kernel
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.fx.program import typical
+from fxmlir.dialects.kernel import sum_exp
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.views import ReduceOp, Style
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
@@ -38,7 +39,9 @@ def _can_split(nest: NestAnalysis) -> bool:
     """Not with a scan, since a chunk would need the end of the one before."""
     if not nest.inner or CHUNK in nest.axis_names or PARTIAL in nest.axis_names:
         return False
-    return {ReduceOp(op).axes for op in nest.reductions} == {nest.inner} and not nest.scans
+    if nest.scans or any(ReduceOp(op).kind == sum_exp.KIND for op in nest.reductions):
+        return False
+    return {ReduceOp(op).axes for op in nest.reductions} == {nest.inner}
 
 
 def channel_of_groups(nest: NestAnalysis) -> str | None:

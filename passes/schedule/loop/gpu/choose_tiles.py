@@ -74,13 +74,18 @@ def _volume(nest: NestAnalysis, inner: Sequence[Dim]) -> int:
     return max(math.prod(d.block for d in inner if d.name in axes) for axes in _domains(nest))
 
 
-def _rows(nest: NestAnalysis, vector: int) -> Tile:
+def row_dims(nest: NestAnalysis) -> tuple[Dim, ...]:
+    """The inner dimensions of the tile of a nest in rows."""
     static = all(
         isinstance(nest.extents[a], int) or nest.is_chunked(nest.extents[a]) for a in nest.inner
     )
     held = (kernel.dtype_moved(op).bytes for op in (*nest.reductions, *nest.scans))
     whole = _IN_REGISTERS // max([F32.bytes, *held]) if static else _LOOPED_BLOCK
-    inner = _inner_dims(nest, whole, _LOOPED_BLOCK * (4 if static else 1))
+    return _inner_dims(nest, whole, _LOOPED_BLOCK * (4 if static else 1))
+
+
+def _rows(nest: NestAnalysis, vector: int) -> Tile:
+    inner = row_dims(nest)
     row = _volume(nest, inner)
     rows = _flattened(nest, "x", nest.parallel, max(1024 // row, 1))
     return Tile((rows,), inner, _clamp(row // 512, 4, 16), vector)
