@@ -1,74 +1,62 @@
-"""The ops of `torch.ops.fxmlir_library`, which `products="fused"` and `freeze` put in a graph.
+"""The ops of `torch.ops.fxmlir_library`, with which `freeze` packs weights and reads them again.
 
-Each is defined by ATen ops, so it runs on any machine, and under any mode. A plan calls the fastest
-library that its machine has instead. `frozen` lets it keep a packed copy of the weight.
+Each is defined by ATen ops, so it runs on any machine, and under any mode.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from fxmlir.dialects.fx.products import INT4_BLOCK
-
-# By their names in ATen, each with its name as a post-op of oneDNN's. Its ReLU turns NaN into 0.
-ACTIVATIONS = {"relu": None, "silu": "swish", "hardswish": "hardswish", "sigmoid": "sigmoid"}
-
-_library = torch.library.Library("fxmlir_library", "DEF")
+from fxmlir.dialects.fx.products import INT4_BLOCK, PANEL
 
 
-def _define(schema: str) -> Callable[[Callable[..., Tensor]], None]:
-    def register(function: Callable[..., Tensor]) -> None:
-        _library.define(function.__name__ + schema + " -> Tensor")
-        _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+def pack_panels(weight: Tensor, order: Sequence[int], is_paired: bool) -> Tensor:
+    """As `[columns / 16, depth, 16]`, where `order` lists the columns' dimension and then the rest.
 
-    return register
-
-
-@_define("(Tensor x, Tensor weight, Tensor? bias=None, *, bool frozen=False)")
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, frozen: bool = False
-) -> Tensor:
-    return functional.linear(x, weight, bias).contiguous()
+    With `is_paired`, each element is a 32-bit word that holds two steps of the depth in bfloat16.
+    """
+    columns = weight.permute(*order).flatten(1)
+    columns = columns.contiguous().view(torch.int32) if is_paired else columns
+    if missing := -len(columns) % PANEL:
+        columns = torch.cat([columns, columns.new_zeros(missing, columns.shape[1])])
+    return columns.reshape(-1, PANEL, columns.shape[1]).mT.contiguous()
 
 
-@_define(
-    "(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, int[] padding, "
-    "int[] dilation, int groups, str? activation, *, bool frozen=False)"
-)
-def conv2d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
+def unpack_panels(
+    packed: Tensor,
+    size: Sequence[int],
     stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-    activation: str | None,
-    *,
-    frozen: bool = False,
+    order: Sequence[int],
+    is_paired: bool,
 ) -> Tensor:
-    """`activation(conv2d(x) + residual)`, with channels last."""
-    y: Tensor = torch.ops.aten.conv2d(x, weight, bias, stride, padding, dilation, groups)
-    y = y if residual is None else y + residual
-    if activation is not None:
-        if activation not in ACTIVATIONS:
-            raise ValueError(f"the activation must be one of {', '.join(ACTIVATIONS)}")
-        y = getattr(torch.ops.aten, activation)(y)
-    return y.contiguous(memory_format=torch.channels_last)
-
-
-@_define("(Tensor packed)")
-def unpack_int4(packed: Tensor) -> Tensor:
-    """The inverse of `pack_int4`."""
-    blocks = packed.unflatten(1, (-1, INT4_BLOCK // 2))
-    return torch.cat([(blocks << 4) >> 4, blocks >> 4], -1).flatten(1)
+    """The weight that `pack_panels` was given, with its own strides."""
+    columns = packed.mT.flatten(0, 1)[: size[order[0]]]
+    columns = columns.contiguous().view(torch.bfloat16) if is_paired else columns
+    weight = columns.new_empty_strided(size, stride)
+    weight.permute(*order).copy_(columns.reshape([size[dim] for dim in order]))
+    return weight
 
 
 def pack_int4(codes: Tensor) -> Tensor:
-    """Of each block of a row, a byte holds an element of the first half and one of the second."""
+    """Of each block of dimension 1, a byte holds an element of the first half and one of the second."""
     low, high = codes.unflatten(1, (-1, 2, INT4_BLOCK // 2)).unbind(2)
     packed: Tensor = (low & 15) | (high << 4)
-    return packed.flatten(1).contiguous()
+    return packed.flatten(1, 2).contiguous()
+
+
+def unpack_int4(packed: Tensor) -> Tensor:
+    """The inverse of `pack_int4`."""
+    blocks = packed.unflatten(1, (-1, INT4_BLOCK // 2))
+    return torch.cat([(blocks << 4) >> 4, blocks >> 4], 2).flatten(1, 2)
+
+
+_ARGUMENTS = {
+    pack_panels: "Tensor weight, int[] order, bool is_paired",
+    unpack_panels: "Tensor packed, int[] size, int[] stride, int[] order, bool is_paired",
+    unpack_int4: "Tensor packed",
+}
+_library = torch.library.Library("fxmlir_library", "DEF")
+for _function, _arguments in _ARGUMENTS.items():
+    _library.define(f"{_function.__name__}({_arguments}) -> Tensor")
+    _library.impl(_function.__name__, _function, "CompositeImplicitAutograd")

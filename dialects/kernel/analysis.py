@@ -20,6 +20,7 @@ from fxmlir.dialects.kernel import (
     reduced_axes,
     scalar_operands,
 )
+from fxmlir.dialects.kernel.blocks import Grid, grids
 from fxmlir.dialects.kernel.tables import ROW_SIZE
 from fxmlir.dialects.kernel.views import NestOp, ReduceOp, ScanOp
 
@@ -215,7 +216,7 @@ def nests(function: ir.Operation) -> list[NestAnalysis]:
     return [NestAnalysis(op) for op in ops.children(function) if op.name == "kernel.nest"]
 
 
-def phases(function: ir.Operation) -> list[list[NestAnalysis]]:
-    found = nests(function)
+def phases(function: ir.Operation) -> list[list[NestAnalysis | Grid]]:
+    found: list[NestAnalysis | Grid] = [*nests(function), *grids(function)]
     numbers = sorted({nest.phase for nest in found})
     return [[nest for nest in found if nest.phase == number] for number in numbers]

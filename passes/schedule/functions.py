@@ -23,7 +23,15 @@ def actual(target: Target, settings: program.Settings) -> Target:
         raise CompileError(f"'fx.vector_bits' must be one of {_VECTOR_BITS}")
     if target.processor != "cpu":
         return target
-    return replace(target, vector_bits=settings.vector_bits, features=settings.features)
+    if min(settings.cache_bytes, settings.threads) < 1:
+        raise CompileError("'fx.cache_bytes' and 'fx.threads' must be positive")
+    return replace(
+        target,
+        vector_bits=settings.vector_bits,
+        features=settings.features,
+        cache_bytes=settings.cache_bytes,
+        threads=settings.threads,
+    )
 
 
 def target_of(function: FunctionOp) -> Target:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dialects.core.ranges import Ranges
@@ -27,7 +27,7 @@ _FEWEST_LANES = 4
 
 
 def lower(space: Space, context: LoweringContext, lengths: ExampleSizes) -> ir.Operation:
-    """Every check that the space needs must have been made."""
+    """The checks in its prologues must have been made."""
     name, *others = dict.fromkeys(point.definition.name for point in space.products)
     if others:
         where = ops.source_line(space.products[0].definition.op.location)
@@ -53,11 +53,11 @@ def _narrow_vectors(grid: Grid) -> None:
     varies = BlockAxes(grid)
     ranges = grid.ranges
     for op in (op for op in grid.body if op.name in (blocks.STAGE, "kernel.store")):
-        axes = blocks.axes_of(op) if op.name == blocks.STAGE else varies.read_by(op)
+        axes = blocks.Sweep(op).axes if op.name == blocks.STAGE else varies.read_by(op)
         sources = map(ops.producer, blocks.cone(blocks.scalar_operands(op)))
         accesses = [x for x in (op, *sources) if x and x.name in ("kernel.load", "kernel.store")]
         lanes = grid.lanes
         while axes and lanes >= _FEWEST_LANES and not _are_runs(accesses, axes[-1], lanes, ranges):
             lanes //= 2
         if _FEWEST_LANES <= lanes < grid.lanes:
-            attributes.put(op, "lanes", lanes)
+            blocks.Sweep(op).own_lanes = lanes

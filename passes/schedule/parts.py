@@ -9,9 +9,9 @@ from fxmlir.dialects.core import ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.core.types import Tensor
-from fxmlir.dialects.kernel.views import FunctionOp
+from fxmlir.dialects.kernel.views import FunctionOp, StepOp
 from fxmlir.passes import space
-from fxmlir.passes.schedule import points
+from fxmlir.passes.schedule import kinds, points
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.loop import lower_space
 from fxmlir.passes.space import Illegal, Output, Space, Subgraph, checks
@@ -44,6 +44,7 @@ class Scheduler:
         self.context = points.LoweringContext(buffers, self.target, fast)
         # Under fast numerics a nest's style decides what contracts, so examples must not choose it.
         self.sizes = ExampleSizes(function, {} if fast else examples)
+        self.rows = ExampleSizes(function, examples)  # they change no bit of a product
         self.phase = 0  # the first that is free
 
     def layout(self, value: ir.Value) -> Tensor:
@@ -66,17 +67,27 @@ class Scheduler:
         """Gives these parts the next phase."""
         spaces = [found for outputs in parts for found in self.spaces(outputs)]
         for found in spaces:
-            lower_space.lower(found, self.context, self.sizes, self.phase)
+            if found.products:
+                StepOp(kinds.lower(found, self.context, self.rows)).phase = self.phase
+            else:
+                lower_space.lower(found, self.context, self.sizes, self.phase)
         if spaces:
             self.phase += 1
 
+    def has_products(self, part: Sequence[Output]) -> bool:
+        values = [value for output in part for value in output.values]
+        computed = (
+            x for x in (*values, *self.subgraph.ancestors(values)) if x in self.subgraph.inside
+        )
+        return any(self.subgraph.definitions[x].traits.is_product for x in computed)
+
     def add_parts(self, parts: Sequence[Sequence[Output]]) -> None:
         """Independent ones."""
-        self.check_before_writing(parts)
+        self.check_first(parts)
         self.store(parts)
 
-    def check_before_writing(self, parts: Sequence[Sequence[Output]]) -> None:
-        """Makes the checks of the parts that write to arguments, in a phase of their own.
+    def check_first(self, parts: Sequence[Sequence[Output]]) -> None:
+        """Makes the checks of the parts that write to arguments or multiply, in a phase of their own.
 
         A kernel stops after a phase that fails. So for `total.add_(table[rows])`:
 
@@ -85,10 +96,10 @@ class Scheduler:
 
         `fuse` leaves none there that needs a reduction, unless the caller cannot see the write.
         """
-        writing = (part for part in parts if writes_visibly(part, self.target))
+        chosen = (p for p in parts if writes_visibly(p, self.target) or self.has_products(p))
         due = [
             checks.only_checking(check, part, self.subgraph)
-            for part in writing
+            for part in chosen
             for check in checks.of(part, self.subgraph)
             if not self.subgraph.needs_a_fold(check)
         ]

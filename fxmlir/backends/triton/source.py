@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fxmlir.backends.interface import Interface
 from fxmlir.backends.triton import spelling
+from fxmlir.backends.triton.blocks import GridWriter
 from fxmlir.backends.triton.tuning import Tuning
 from fxmlir.backends.triton.writer import NestWriter
 from fxmlir.dialects.core import attributes, expr, ops
@@ -18,8 +19,8 @@ from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.fx import program
 from fxmlir.dialects.kernel import analysis
 from fxmlir.dialects.kernel.analysis import NestAnalysis
+from fxmlir.dialects.kernel.blocks import Grid
 from fxmlir.dialects.kernel.tables import ROW_SIZE
-from fxmlir.dialects.kernel.tiles import Tile
 from fxmlir.dialects.kernel.views import FunctionOp
 
 # Left out of the text that is run, where `device` may be its emulation instead.
@@ -91,24 +92,38 @@ def _starts(counts: Sequence[Size]) -> list[Size]:
 
 
 class _Part:
-    """A nest that shares its launch with others, or has a table, as a function of its own."""
+    """A nest or a grid of a phase. One that shares its launch, or has a table, is a function."""
 
-    def __init__(self, name: str, nest: NestAnalysis, tile: Tile, signature: Sequence[str]) -> None:
-        self.name, self.nest, self.signature = name, nest, signature
-        self.counts = nest.for_each_row(tile.programs)
-        touched = dict.fromkeys(op.operands[0].arg_number for op in nest.accesses)
-        self.buffers = [signature[at] for at in (nest.table.buffers[0] if nest.table else touched)]
-        self.symbols = list(nest.function.symbols)
+    def __init__(
+        self, name: str, step: NestAnalysis | Grid, tuning: Tuning | None, signature: Sequence[str]
+    ) -> None:
+        self.name = name
+        self.step = step
+        self.signature = signature
+        self.symbols = list(step.function.symbols)
+        if isinstance(step, Grid):
+            self.table = None
+            self.ranges = step.ranges
+            self.counts = [step.programs]
+            self.claim = True, step.warps
+        else:
+            self.tile = tuning.applied_to(step.tile) if tuning else step.tile
+            self.table = step.table
+            self.ranges = step.sizes
+            self.counts = step.for_each_row(self.tile.programs)
+            self.claim = bool(self.tile.inner), self.tile.warps  # one that reduces has its way
+        accesses = (op for op in step.body if op.name in ("kernel.load", "kernel.store"))
+        touched = dict.fromkeys(op.operands[0].arg_number for op in accesses)
+        self.buffers = [signature[at] for at in (self.table.buffers[0] if self.table else touched)]
 
     @property
     def parameters(self) -> str:
-        return ", ".join(
-            ["program", *self.buffers, *self.symbols, *[ROW_SIZE] * bool(self.nest.table)]
-        )
+        row_size = [ROW_SIZE] if self.table else []
+        return ", ".join(["program", *self.buffers, *self.symbols, *row_size])
 
     def call(self, start: Size, *, wide: bool) -> list[str]:
-        ranges = self.nest.sizes
-        if (table := self.nest.table) is None:
+        ranges = self.ranges
+        if (table := self.table) is None:
             own = f"program - {_inline(start, ranges)}"
             return [f"{self.name}({', '.join([own, *self.buffers, *self.symbols])})"]
         names = [f"{self.name}_{role}" for role in ("start", "size", *range(len(self.buffers)))]
@@ -145,29 +160,28 @@ def write(
     def define(name: str, parameters: str, body: list[str]) -> None:
         lines.extend(["", "", "@device.jit", f"def {name}({parameters}):", *body])
 
-    def body(nest: NestAnalysis, tile: Tile) -> list[str]:
-        return NestWriter(nest, tile, buffers, by_value, flags).write()
+    def body(part: _Part) -> list[str]:
+        if isinstance(part.step, Grid):
+            return GridWriter(part.step, buffers, by_value, flags).write()
+        return NestWriter(part.step, part.tile, buffers, by_value, flags).write()
 
-    for number, nests in enumerate(analysis.phases(function)):
-        name = program.name_of(function).removesuffix("_gpu") + (
-            f"_phase{number}" if number else ""
-        )
-        tiles = [tuning.applied_to(nest.tile) if tuning else nest.tile for nest in nests]
+    for number, steps in enumerate(analysis.phases(function)):
+        name = program.name_of(function).removesuffix("_gpu")
+        name += f"_phase{number}" if number else ""
         start = ["    program = tl.program_id(0)" + ".to(tl.int64)" * wide]
         if overlaps:
             start.append("    device.follow_previous_kernel()")
-        pairs = enumerate(zip(nests, tiles, strict=True))
-        parts = [_Part(f"{name}_part{i}", *pair, list(signature)) for i, pair in pairs]
+        parts = [_Part(f"{name}_part{i}", x, tuning, list(signature)) for i, x in enumerate(steps)]
         starts = _starts([sum(part.counts) for part in parts])
-        if len(nests) == 1 and nests[0].table is None:
-            define(name, arguments, start + body(nests[0], tiles[0]))
+        if len(parts) == 1 and parts[0].table is None:
+            define(name, arguments, start + body(parts[0]))
         else:
-            for part, tile in zip(parts, tiles, strict=True):
-                define(part.name, part.parameters, body(part.nest, tile))
+            for part in parts:
+                define(part.name, part.parameters, body(part))
             calls = [part.call(at, wide=wide) for part, at in zip(parts, starts, strict=False)]
-            firsts = [_inline(at, nests[0].sizes) for at in starts]
+            firsts = [_inline(at, parts[0].ranges) for at in starts]
             define(name, arguments, start + _by_halves(firsts, calls))
-        warps = max(tiles, key=lambda tile: (bool(tile.inner), tile.warps)).warps
+        _, warps = max(part.claim for part in parts)
         phases.append(Phase(name, starts[-1], warps))
-    has_checks = any(nest.named("kernel.check") for nest in analysis.nests(function))
+    has_checks = any(op.name == "kernel.check" for op in ops.walk(function))
     return TritonCode("\n".join(lines) + "\n", signature, phases, has_checks, overlaps)

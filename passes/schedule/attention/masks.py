@@ -52,4 +52,8 @@ class Mask:
     def visible(self, score: Point) -> ir.Value | None:
         """False where a key is hidden. None if none is known to be."""
         conditions = self._conditions(score)
-        return functools.reduce(functools.partial(scalars.apply, "and"), conditions) if conditions else None
+        return (
+            functools.reduce(functools.partial(scalars.apply, "and"), conditions)
+            if conditions
+            else None
+        )

@@ -159,7 +159,9 @@ class _Product:
     def __init__(self, builder: GridBuilder, point: Point, rows: int, columns: int) -> None:
         self.builder = builder
         self.point = point
-        self.sum = _order_sum(builder, Operands.of(point.definition, builder.epilogue.space.subgraph))
+        self.sum = _order_sum(
+            builder, Operands.of(point.definition, builder.epilogue.space.subgraph)
+        )
         self.tile = self.choose_tile(rows, columns, unpacking=0)
         self.placement = self.choose_placement(-(-rows // self.tile.rows))
         if self.placement is Placement.IN_PLACE:
@@ -240,7 +242,7 @@ class _Product:
             lanes=order.lanes,
             tile=[self.tile.rows, self.tile.columns],
             unrolled=[axis for axis in order.unrolled if axis not in self.loops],
-            right=None if self.placement is Placement.IN_PLACE else str(self.placement),
+            placement=None if self.placement is Placement.IN_PLACE else str(self.placement),
         )
 
     def add_loops(self, loops: Sequence[str], total: ir.Value) -> list[ir.Value]:

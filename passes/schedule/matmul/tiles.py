@@ -104,7 +104,7 @@ def block(
         items = batch * row_blocks * column_blocks
         each = (size[0] + _COLUMN_COST) * (size[1] + _ROW_COST)
         filled = (rows * columns / (row_blocks * size[0] * column_blocks * size[1]) + 1) / 2
-        return -(-items // target.workers) * each * (filled if items > target.workers else 1)
+        return -(-items // target.threads) * each * (filled if items > target.threads else 1)
 
     candidates = itertools.product(
         sizes(rows, tile.rows, _MOST_BLOCK_ROWS), sizes(columns, tile.columns, _MOST_BLOCK_COLUMNS)

@@ -147,7 +147,9 @@ class Values:
                 branch.enter_context(control.only_if(mask))
                 mask = None
             if mask is None and (addresses := _far_apart(place, base, stored, offset, indices)):
-                control.store_lanes(addresses, narrow.to_bits(x.spread(place.position.width), dtype))
+                control.store_lanes(
+                    addresses, narrow.to_bits(x.spread(place.position.width), dtype)
+                )
                 return
             access = place.position.locate(base, stored, offset, indices, mask)
             x = x.first() if x.width > access.width else x.spread(access.width)
