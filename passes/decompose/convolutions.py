@@ -104,6 +104,10 @@ def _stored(x: Value) -> Value:
     return values.emit("fx.read", x.type, Value(copy))
 
 
+def _stored_with_channels_last(x: Value) -> Value:
+    return _with_channels_second(_stored(_with_channels_last(x)))
+
+
 # Sums over windows. Each takes `x` as [n, c, ...] and `weight` as [o, c / groups, ...], and gives
 # [n, o, ...], not yet rounded.
 
@@ -135,7 +139,7 @@ def _dense(site: Site, x: Value, weight: Value, spans: Sequence[Span], groups: i
     if groups == 1 and has_rows and site.ranges.nonnegative(_FEW_CHANNELS - x.shape[1]):
         x, weight, spans = _as_one_channel(x, weight, spans)
     elif not (x.shape[1] == 1 or _has_few_pixels(site, x, spans) or _innermost(site, x) == 1):
-        x = _with_channels_second(_stored(_with_channels_last(x)))
+        x = _stored_with_channels_last(x)
     batch = x.shape[0]
     outputs, channels, *_ = weight.shape
     pixels = [span.result for span in spans]
@@ -159,6 +163,15 @@ def _filters_across_lanes(site: Site, weight: Value) -> Value:
     return _stored(weight.permute((*range(1, weight.rank), 0))).permute((last, *range(last)))
 
 
+def _padded_for_taps(site: Site, x: Value, spans: Sequence[Span]) -> Value:
+    """A small window's borders get loops of their own. A large one has too many, so it is a copy."""
+    padded = _padded(x, spans)
+    is_small = site.ranges.nonnegative(_UNROLLED_TAPS - expr.product(s.length for s in spans))
+    if is_small or padded is x:
+        return padded
+    return _stored_with_channels_last(padded) if _innermost(site, x) == 1 else _stored(padded)
+
+
 def _depthwise(site: Site, x: Value, weight: Value, spans: Sequence[Span], total: Value) -> Value:
     """Adds to `total`. The last dimensions of a window are written out, and the rest reduced."""
     batch, channels, *_ = x.shape
@@ -167,7 +180,7 @@ def _depthwise(site: Site, x: Value, weight: Value, spans: Sequence[Span], total
     if _is_ours(site) and _innermost(site, x) == 1 and not _has_few_pixels(site, x, spans):
         weight = _filters_across_lanes(site, weight)
     filters = weight.widen()
-    x = _padded(x, spans).widen()
+    x = _padded_for_taps(site, x, spans).widen()
     if outputs != channels:
         repeats = expr.floordiv(outputs, channels)
         x = x.reshape(x.resized(1, channels, 1)).expand(x.resized(1, channels, repeats))

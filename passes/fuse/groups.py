@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.passes import space
-from fxmlir.passes.fuse import cost, limits, products, structure
+from fxmlir.passes.fuse import cost, limits, products, stencils, structure
 from fxmlir.passes.fuse.trees import Forest, Tree
 from fxmlir.passes.space import Illegal, Output, checks
 
@@ -146,6 +146,8 @@ class Group:
             raise Illegal(limits.TOO_LARGE)
         if is_merged and self.products:
             products.check(spaces)
+        if is_merged and forest.has_convolutions(self.device):
+            stencils.check(spaces)
         for check in checks.missed_by(spaces, outputs):
             spaces += space.plan(subgraph, [checks.only_checking(check, outputs, subgraph)])
         forest.costs[key] = cost.kernel(spaces, subgraph.target)

@@ -379,10 +379,14 @@ class Forest:
             self.definitions, inside, self.layout, settings.ranges, settings.typical, target
         )
 
+    def has_convolutions(self, device: str | None) -> bool:
+        """Whether those on this device are kernels of ours."""
+        is_cpu = self.settings.target_of(device).processor == "cpu"
+        return is_cpu and self.settings.products == "fused"
+
     def channels_last(self, value: ir.Value) -> types.Shape | None:
         """The strides of a root that lies between the convolutions of a CPU's network."""
-        target = self.settings.target_of(self.roots[value].device)
-        is_ours = self.settings.products == "fused" and target.processor == "cpu"
+        is_ours = self.has_convolutions(self.roots[value].device)
         return self._layouts.channels_last(value) if is_ours else None
 
     def layout(self, value: ir.Value) -> Tensor:
