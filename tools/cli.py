@@ -108,9 +108,9 @@ def _parser() -> argparse.ArgumentParser:
     check.set_defaults(run=_check)
     check.add_argument("--device", choices=("cpu", "cuda", "simulate"), default="cpu")
     check.add_argument("--arch", help="the GPU to simulate")
-    bench = commands.add_parser("bench", help="race eager and Inductor")
+    bench = commands.add_parser("bench", help="race eager, Inductor and other runtimes")
     bench.set_defaults(run=_bench)
-    suites = "kernels", "models", "serving", "training", "compile", "cliffs"
+    suites = "kernels", "models", "products", "serving", "training", "compile", "cliffs"
     bench.add_argument("suite", nargs="?", choices=suites, default="kernels")
     bench.add_argument("--count", action="store_true", help="estimate GPU costs, and time nothing")
     bench.add_argument("--seed", type=int, default=0, help="of the cases of cliffs")
@@ -118,6 +118,13 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--only", nargs="+", default=[], metavar="NAME", help="patterns or models to run"
     )
+    bench.add_argument(
+        "--against", nargs="*", metavar="NAME", help="the contenders of a frozen pretrained model"
+    )
+    bench.add_argument(
+        "--rounds", type=_positive, default=15, metavar="N", help="turns of a model or a product"
+    )
+    bench.add_argument("--onnx", type=Path, metavar="DIR", help="keep exported models here")
     bench.add_argument(
         "--rows", nargs="+", type=_positive, metavar="N", help="sizes of the patterns"
     )

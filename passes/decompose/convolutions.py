@@ -164,7 +164,7 @@ def _filters_across_lanes(site: Site, weight: Value) -> Value:
 
 
 def _padded_for_taps(site: Site, x: Value, spans: Sequence[Span]) -> Value:
-    """A small window's borders get loops of their own. A large one has too many, so it is a copy."""
+    """A small window's borders get loops of their own. A large one has too many, so is copied."""
     padded = _padded(x, spans)
     is_small = site.ranges.nonnegative(_UNROLLED_TAPS - expr.product(s.length for s in spans))
     if is_small or padded is x:

@@ -243,7 +243,7 @@ class Forest:
                 if definition.traits.is_product:
                     forced.update(products.stored_operands(definition, self.definitions))
                 if self._has_overlapping_windows(definition):
-                    demand = replace(demand, path=None)
+                    demand = replace(demand, path=None, is_weight=False)
                 for i, operand in enumerate(_value_operands(definition)):
                     ask(operand, demand.through(definition, i))
 

@@ -10,10 +10,11 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from harness import CUDA
 
 from fxmlir.tools import check, cli, steps
-from fxmlir.tools.bench import results, running
+from fxmlir.tools.bench import products, results, running
 from fxmlir.tools.steps import Step
 
 LIMIT = 200
@@ -103,6 +104,28 @@ def test_bench_skips_a_model_that_it_cannot_download(tmp_path, monkeypatch, caps
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     cli.main(["bench", "models", "--only", "smollm2"])
     assert capsys.readouterr().out.count("its model cannot be had") == 2
+
+
+def test_bench_products_races_each_contender():
+    case = products.FAMILIES["depthwise"][-1]
+    result = products.measure("depthwise", case, torch.float32, rounds=1)
+    assert result.seconds.keys() == {results.FROZEN, "eager", "onednn"}
+    assert (result.operations, result.natives) == (2 * 75 * 19 * 23 * 9, 0)
+
+
+def test_bench_holds_a_frozen_model_against_the_faster_runtime():
+    seconds = {results.FROZEN: 0.002, "openvino": 0.003, "onnxruntime": 0.005, "dynamic": 0.004}
+    served = [
+        results.Served("both", "serving", seconds, natives=7, error=1.25),
+        results.Served("one", "serving", {results.FROZEN: 0.001, "openvino": 0.006}, 0, None),
+    ]
+    page = results.page([steps.Outcome(row.name, "ok", row, 0) for row in served], "title")
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines()[-3:]]
+    assert rows == [
+        ["both", "2.00", "1.50", "1.50", "2.50", "0.50", "1.25", "7"],
+        ["one", "1.00", "", "6.00", "", "", "", "0"],
+        ["geometric mean", "", "1.50", "3.00", "2.50", "0.50", "1.25", ""],
+    ]
 
 
 def test_asking_for_gpu_tests_leaves_out_the_sweeps():

@@ -16,7 +16,20 @@ from fxmlir.tools.steps import Outcome
 
 T = TypeVar("T")
 _INDUCTORS = ("inductor", "torch_compile", "inductor_pdl")
-_RIVALS = {"read": "reading", "onnxruntime": "ONNX Runtime", "inductor_frozen": "frozen Inductor"}
+FROZEN = "fxmlir_frozen"
+# What a frozen pretrained model is held against, each with its name in a heading.
+CONTENDERS = {
+    "openvino": "OpenVINO",
+    "onnxruntime": "ONNX Runtime",
+    "read": "reading",
+    "inductor_frozen": "frozen Inductor",
+    "eager": "eager",
+    "fxmlir": "default",
+    "fxmlir_fused": "fused",
+    "float32": "our float32",
+    "dynamic": "dynamic",
+    "float64": "float64",  # for the error only
+}
 _OURS = {
     "fxmlir": "",
     "fxmlir_fast": "fast ",
@@ -37,10 +50,8 @@ class Result:
     @property
     def rival(self) -> tuple[str, float]:
         """The name and the time of what its ratios are against, unless they say otherwise."""
-        if found := [self.seconds[label] for label in _INDUCTORS if label in self.seconds]:
-            return "Inductor", min(found)  # the fastest of the ways to run it
-        label = next(label for label in _RIVALS if label in self.seconds)
-        return _RIVALS[label], self.seconds[label]
+        found = [self.seconds[label] for label in _INDUCTORS if label in self.seconds]
+        return "Inductor", min(found)  # the fastest of the ways to run it
 
     def __str__(self) -> str:
         ratios = (f"{ratio:.2f} {heading}" for heading, ratio in self.ratios().items())
@@ -61,6 +72,62 @@ class Result:
         for label in ("eager", "copy"):
             if label in seconds:
                 found[f"vs {label}"] = seconds[label] / seconds["fxmlir"]
+        return found
+
+
+def _figures(row: "Served | Product") -> str:
+    return ", ".join(f"{heading} {figure:.2f}" for heading, figure in row.figures().items())
+
+
+@dataclass(frozen=True)
+class Served:
+    """A frozen pretrained model."""
+
+    name: str
+    group: str
+    seconds: dict[str, float]
+    natives: int  # products, convolutions and attention that are left to PyTorch
+    error: float | None  # against float64, as a multiple of eager's
+
+    __str__ = _figures
+
+    def figures(self) -> dict[str, float]:
+        """By the headings of their columns."""
+        seconds = self.seconds
+        ours = seconds[FROZEN]
+        found = {"ms": ours * 1e3}
+        if "openvino" in seconds and "onnxruntime" in seconds:
+            found["vs the faster runtime"] = min(seconds["openvino"], seconds["onnxruntime"]) / ours
+        for label, heading in CONTENDERS.items():
+            if label in seconds and label != "dynamic":
+                found[f"vs {heading}"] = seconds[label] / ours
+        if "dynamic" in seconds:
+            found["dynamic vs static"] = ours / seconds["dynamic"]
+        if self.error is not None:
+            found["error over eager's"] = self.error
+        return found
+
+
+@dataclass(frozen=True)
+class Product:
+    """One frozen layer."""
+
+    name: str
+    group: str
+    seconds: dict[str, float]
+    natives: int
+    operations: int
+    peak: float  # operations a second, in float32
+
+    __str__ = _figures
+
+    def figures(self) -> dict[str, float]:
+        ours = self.seconds[FROZEN]
+        found = {"µs": ours * 1e6, "GFLOP/s": self.operations / ours / 1e9}
+        found["of float32's peak"] = self.operations / ours / self.peak
+        found["vs eager"] = self.seconds["eager"] / ours
+        if "onednn" in self.seconds:
+            found["vs oneDNN"] = self.seconds["onednn"] / ours
         return found
 
 
@@ -121,6 +188,36 @@ def _groups(results: Sequence[Result]) -> dict[str, list[Result]]:
     return {group: [r for r in results if r.group == group] for group in (r.group for r in results)}
 
 
+def _aligned(rows: Sequence[Sequence[str]], labels: int) -> str:
+    """A Markdown table. Its first `labels` columns are text, and the others numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * (width - 1) + ("-" if i < labels else ":") for i, width in enumerate(widths)]
+    lines = []
+    for row in (rows[0], rule, *rows[1:]):
+        sized = enumerate(zip(row, widths, strict=True))
+        cells = (
+            cell.ljust(width) if i < labels else cell.rjust(width) for i, (cell, width) in sized
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def _frozen(found: Sequence[Served | Product]) -> str:
+    """A table for each group. A mean is over the rows that have that figure."""
+    blocks = []
+    for group in dict.fromkeys(row.group for row in found):
+        members = [(row, row.figures()) for row in found if row.group == group]
+        headings = list({heading: None for _, figures in members for heading in figures})
+        rows = [[f"{group}, frozen", *headings, "native"]]
+        for row, figures in members:
+            cells = (f"{figures[h]:,.2f}" if h in figures else "" for h in headings)
+            rows.append([row.name, *cells, str(row.natives)])
+        columns = ([figures[h] for _, figures in members if h in figures] for h in headings[1:])
+        means = (f"{statistics.geometric_mean(column):,.2f}" for column in columns)
+        blocks.append(_aligned([*rows, ["geometric mean", "", *means, ""]], labels=1))
+    return "\n\n".join(blocks)
+
+
 def table(results: Sequence[Result]) -> str:
     """Markdown, with the geometric mean of each group."""
     blocks = []
@@ -132,19 +229,7 @@ def table(results: Sequence[Result]) -> str:
             rows.append([r.name, r.dtype, *times, *(f"{x:.2f}" for x in r.ratios().values())])
         means = (statistics.geometric_mean(r.ratios()[h] for r in members) for h in headings)
         rows.append(["geometric mean", "", "", "", *(f"{mean:.2f}" for mean in means)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * (w - 1) + "-:"[i > 1] for i, w in enumerate(widths)])
-        blocks.append(
-            "\n".join(
-                "| "
-                + " | ".join(
-                    c.rjust(w) if i > 1 else c.ljust(w)
-                    for i, (c, w) in enumerate(zip(row, widths, strict=True))
-                )
-                + " |"
-                for row in rows
-            )
-        )
+        blocks.append(_aligned(rows, labels=2))
     return "\n\n".join(blocks)
 
 
@@ -228,6 +313,7 @@ def page(outcomes: Sequence[Outcome], title: str) -> str:
     missing = [f"- {line(outcome)}" for outcome in outcomes if outcome.status != "ok"]
     parts = [title, table(_values(outcomes, Result)), "\n".join(rows and head + rows)]
     parts += [_comparisons(_values(outcomes, Comparison)), _cliffs(_values(outcomes, Cliff))]
+    parts.append(_frozen([*_values(outcomes, Served), *_values(outcomes, Product)]))
     parts.append(_counts(_values(outcomes, Counts)))
     return "\n\n".join(filter(None, [*parts, "\n".join(missing)]))
 

@@ -11,8 +11,7 @@ import torch
 from tqdm import tqdm
 
 from fxmlir.tools import steps
-from fxmlir.tools.bench import cliffs, counts, kernels, more_patterns, patterns, results
-from fxmlir.tools.bench.results import Result
+from fxmlir.tools.bench import cliffs, counts, kernels, more_patterns, patterns, products, results
 from fxmlir.tools.steps import Outcome, Step
 
 _LIMIT = 900  # seconds for a case, most of them for Inductor's compiles
@@ -43,14 +42,33 @@ def _kernel_cases(args: argparse.Namespace) -> list[Step]:
 def _model_cases(args: argparse.Namespace) -> list[Step]:
     from fxmlir.tools.bench import models, workloads, zoo
 
-    groups = {"zoo": zoo.MODELS, "decoding": workloads.DECODING, "serving": workloads.SERVING}
-    members = {**groups, "smollm2": ("prefill", "decode_f32")}
+    members = {"zoo": zoo.MODELS, **workloads.GROUPS, "smollm2": ("prefill", "decode_f32")}
     _require_known("model", args.only, [*zoo.MODELS, *workloads.WORKLOADS, *members])
-    cases: dict[str, Callable[[str], Result]] = {}
-    for name in (name for given in args.only or groups for name in members.get(given, [given])):
-        measure = models.from_zoo if name in zoo.MODELS else models.pretrained
-        cases[name] = functools.partial(measure, name)
-    return [Step(name, functools.partial(f, args.device), _LIMIT) for name, f in cases.items()]
+    contenders = list(results.CONTENDERS) if args.against is None else args.against
+    _require_known("contender", contenders, list(results.CONTENDERS))
+    choices = models.Choices(args.device, contenders, args.rounds, args.onnx)
+    cases: dict[str, Callable[[], object]] = {}
+    for given in args.only or ("zoo", *workloads.GROUPS):
+        for name in members.get(given, [given]):
+            measure = models.from_zoo if name in zoo.MODELS else models.pretrained
+            cases[name] = functools.partial(measure, name, choices)
+    return [Step(name, function, _LIMIT) for name, function in cases.items()]
+
+
+def _product_cases(args: argparse.Namespace) -> list[Step]:
+    if args.device != "cpu":
+        raise ValueError("the product benchmark is for the CPU")
+    _require_known("family", args.only, list(products.FAMILIES))
+    return [
+        Step(
+            f"{family} {case.name}, {dtype}",
+            functools.partial(products.measure, family, case, getattr(torch, dtype), args.rounds),
+            _LIMIT,
+        )
+        for dtype in args.dtypes or ["float32"]
+        for family in args.only or products.FAMILIES
+        for case in products.FAMILIES[family][: args.cases]
+    ]
 
 
 def _compile_cases(args: argparse.Namespace) -> list[Step]:
@@ -104,6 +122,7 @@ def _cliff_cases(args: argparse.Namespace) -> list[Step]:
 _SUITES = {
     "kernels": _kernel_cases,
     "models": _model_cases,
+    "products": _product_cases,
     "serving": _serving_cases,
     "training": _training_cases,
     "compile": _compile_cases,
@@ -114,7 +133,7 @@ _SUITES = {
 def run(args: argparse.Namespace) -> bool:
     """Returns whether no case failed."""
     needed = ["matplotlib"] * bool(args.out) + ["transformers"] * (
-        args.suite not in ("kernels", "cliffs")
+        args.suite not in ("kernels", "cliffs", "products")
     )
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise ValueError(
