@@ -7,6 +7,7 @@ are only promised to be close are returned, and never used again.
 
 import contextlib
 import dataclasses
+import math
 import re
 import string
 import warnings
@@ -41,7 +42,14 @@ def apart(x, dim):
     return torch.arange(x.shape[dim] - 1, -1, -2, device=x.device)
 
 
+def filters(y, *shape):
+    """A weight of this shape, made of the elements of `y`."""
+    count = math.prod(shape)
+    return y.flatten()[torch.arange(count, device=y.device) % y.numel()].view(shape)
+
+
 NAMES = {"torch": torch, "F": F, "after_no_grad": after_no_grad, "places": places, "apart": apart}
+NAMES["filters"] = filters
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,13 @@ def multiplies_exactly(x, y):
     both = torch.cat([x.flatten().double(), y.flatten().double()])
     is_whole = torch.equal(both, both.round()) and bool(both.isfinite().all())
     return is_whole and both.square().sum() < (2**7 if x.element_size() < 4 else 2**21)
+
+
+def convolves_exactly(x, y):
+    """Likewise, where a few elements meet in each sum. Eager may round a 16-bit partial sum."""
+    both = torch.cat([x.flatten().double(), y.flatten().double()])
+    is_small = torch.equal(both, both.round()) and bool((both.abs() <= 8).all())
+    return is_small and x.dtype in (torch.float32, torch.float64)
 
 
 def is_moderate(x, y):
@@ -252,6 +267,16 @@ PRODUCTS = steps(
     "(x * 2) @ x.mT - 1",
     holds=multiplies_exactly,
 )
+CONVOLUTIONS = steps(
+    "F.conv1d(x, y[..., :{k}], None, {n}, {k} // 2) + 0",
+    "F.conv1d(x.mT, y.mT[..., :2], padding='same', dilation={n}) + 0",
+    "F.conv2d(x, y[..., :{n}, :{k}], None, ({k} - 1, 1), ({n}, 0)) + 0",
+    "F.conv1d(x, filters(y, x.shape[-2], 1, {k}), None, {n}, 1, groups=x.shape[-2]) + 0",
+    "F.conv2d(x, filters(y, x.shape[-3], 1, {k}, 3), None, {n}, 1, groups=x.shape[-3]) + 0",
+    "F.conv2d(F.conv2d(x, filters(y, 9, x.shape[-3], 1, 1)).sign(), filters(y, 5, 9, {n}, 1)) + 0",
+    "F.conv_transpose1d(x, filters(y, x.shape[-2], 5, {k}), None, {n}, 1) + 0",
+    holds=convolves_exactly,
+)
 REDUCTIONS = [
     *steps("x.sum({dims}, keepdim={keep})", "x.sum()", "x.sum({a})", holds=sums_exactly),
     *steps("x - x.sum({dims}, keepdim=True)", "y * x.sum({a}, keepdim=True)", holds=sums_exactly),
@@ -285,7 +310,7 @@ CLOSE = [
     *steps("torch.linalg.vector_norm(x, 2, {dims})", holds=is_tame, exact=False),
 ]
 _FAMILIES = [ARITHMETIC, VIEWS, REDUCTIONS, MOVES, WRITES, ARITHMETIC, VIEWS, REDUCTIONS, CLOSE]
-_FAMILIES += [SCATTERS, SCANS, WINDOWS + LISTS, PRODUCTS]
+_FAMILIES += [SCATTERS, SCANS, WINDOWS + LISTS, PRODUCTS, CONVOLUTIONS]
 
 
 @dataclass(frozen=True)
@@ -336,7 +361,7 @@ class Program:
 
     @property
     def options(self):
-        return {"products": "fused"} if re.search(r" @ |F\.linear", self.source) else {}
+        return {"products": "fused"} if re.search(r" @ |F\.linear|F\.conv", self.source) else {}
 
     def arguments(self):
         return tuple(spec.make(self.seed + i) for i, spec in enumerate(self.inputs))

@@ -17,6 +17,26 @@ func.func @linears_of_one_input_are_merged(%x: !x) -> (!y, !y) {
   return %q, %k : !y, !y
 }
 
+// CHECK-LABEL: @depthwise_filters_get_channels_last
+// CHECK: "aten.clone.default"{{.*}} -> tensor<1x3x3x8xf32>
+// CHECK: %[[FILTERS:.+]] = "aten.permute.default"
+// CHECK: "aten.conv2d.default"(%{{.+}}, %[[FILTERS]])
+func.func @depthwise_filters_get_channels_last(%x: tensor<1x8x5x5xf32>) -> tensor<1x8x3x3xf32> {
+  %w = "py.parameter"() {py.target = "w"} : () -> tensor<8x1x3x3xf32>
+  %y = "aten.conv2d.default"(%x, %w) {groups = 8, fx.node = "y"}
+      : (tensor<1x8x5x5xf32>, tensor<8x1x3x3xf32>) -> tensor<1x8x3x3xf32>
+  return %y : tensor<1x8x3x3xf32>
+}
+
+// CHECK-LABEL: @other_filters_do_not
+// CHECK-NOT: aten.clone
+func.func @other_filters_do_not(%x: tensor<1x8x5x5xf32>) -> tensor<1x4x3x3xf32> {
+  %w = "py.parameter"() {py.target = "w"} : () -> tensor<4x8x3x3xf32>
+  %y = "aten.conv2d.default"(%x, %w) {fx.node = "y"}
+      : (tensor<1x8x5x5xf32>, tensor<4x8x3x3xf32>) -> tensor<1x4x3x3xf32>
+  return %y : tensor<1x4x3x3xf32>
+}
+
 // CHECK-LABEL: @an_input_is_no_weight
 // CHECK-NOT: aten.cat
 func.func @an_input_is_no_weight(%x: !x, %b: !w) -> (!y, !y) {

@@ -6,9 +6,16 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import assert_same, build, check, native_ops, natively
 from torch import nn
 from torch.export import Dim
+
+import fxmlir
+from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.context import ir_context
+from fxmlir.dialects.fx import program
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 on_both_routes = pytest.mark.parametrize(
@@ -220,3 +227,120 @@ def test_a_batch_norm_in_float16_keeps_its_range(weight, variance, x):
     x = torch.full((1, 2, 3, 3), x).half()
     fast = build(model, (x,), kernels=1, freeze=True)
     assert_same(fast(x), model(x), rtol=2e-3, atol=0)
+
+
+# Networks
+
+
+def norm(channels):
+    layer = nn.BatchNorm2d(channels)
+    for tensor in (*layer.parameters(), layer.running_mean, layer.running_var):
+        tensor.uniform_(0.5, 1.5)
+    return layer
+
+
+class Inverted(nn.Module):
+    """A block of EfficientNet's, with a squeeze and an excitation."""
+
+    def __init__(self, window):
+        super().__init__()
+        depthwise = nn.Conv2d(24, 24, window, padding="same", groups=24, bias=False)
+        self.body = nn.Sequential(nn.Conv2d(8, 24, 1), nn.SiLU(), depthwise, norm(24), nn.ReLU6())
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(24, 24, 1), nn.Sigmoid())
+        self.project = nn.Conv2d(24, 8, 1)
+
+    def forward(self, x):
+        y = self.body(x)
+        return x + self.project(y * self.gate(y))
+
+
+class Next(nn.Module):
+    """A block of ConvNeXt's."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Conv2d(8, 8, 7, padding=3, groups=8)
+        self.mlp = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+    def forward(self, x):
+        return x + self.mlp(self.mix(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class Hourglass(nn.Module):
+    """A level of a UNet."""
+
+    def __init__(self):
+        super().__init__()
+        self.down = nn.Sequential(nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 16, 3, padding=1))
+        self.up = nn.Sequential(nn.GroupNorm(2, 16), nn.SiLU(), nn.Upsample(scale_factor=2))
+        self.join = nn.Sequential(nn.GroupNorm(3, 24), nn.Conv2d(24, 8, 3, padding=1))
+        self.again = nn.Sequential(nn.AvgPool2d(2), nn.ConvTranspose2d(8, 8, 4, 2, 1), nn.ReLU())
+
+    def forward(self, x):
+        return self.again(self.join(torch.cat([x, self.up(self.down(x))], 1)))
+
+
+BLOCKS = {
+    "inverted 3x3": lambda: Inverted(3),
+    "inverted 5x5": lambda: Inverted(5),
+    "next": Next,
+    "hourglass": Hourglass,
+}
+
+
+def network(block):
+    stem = nn.Conv2d(3, 8, 3, padding=1), norm(8), nn.ReLU()
+    return nn.Sequential(*stem, BLOCKS[block](), nn.Conv2d(8, 5, 1)).eval()
+
+
+def stored_types(folder):
+    """Of each tensor that a kernel makes."""
+    (path,) = folder.glob("*/*-fuse.mlir")
+    with ir_context():
+        module = ir.Module.parse(path.read_text())
+        body = [op for kernel in program.kernels(module.operation) for op in ops.children(kernel)]
+        return [types.tensor_of(op.result) for op in body if op.name == "fx.materialize"]
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_only_a_networks_edges_have_channels_first(block, tmp_path):
+    model = network(block)
+    x = torch.randn(2, 3, 10, 14)
+    fast = check_layer(model, x, freeze=True, dump_dir=tmp_path)
+    images = [t for t in stored_types(tmp_path) if t.shape[-2:] in ((10, 14), (5, 7))]
+    assert len(images) > 2
+    assert [image.shape for image in images if image.strides[-1] == 1] == [(2, 5, 10, 14)]
+    assert not any("running" in name for name in fast.state_dict())
+
+
+def test_a_returned_image_is_stored_again_for_the_next_layer(tmp_path):
+    def backbone(x, first, second):
+        features = F.conv2d(x, first).relu()
+        return features, F.conv2d(features, second, groups=16)
+
+    inputs = torch.randn(1, 8, 6, 7), torch.randn(16, 8, 1, 1), torch.randn(16, 1, 3, 3)
+    check(backbone, *inputs, products="fused", dump_dir=tmp_path, tolerance=CLOSE)
+    features = [type_ for type_ in stored_types(tmp_path) if type_.shape == (1, 16, 6, 7)]
+    assert sorted(type_.strides[1] for type_ in features) == [1, 6 * 7]
+
+
+@pytest.mark.parametrize("block", ["inverted 5x5", "hourglass"])
+def test_a_saved_network_at_other_sizes(block, tmp_path):
+    model = network(block)
+    shapes = ({0: Dim.DYNAMIC, 2: 2 * Dim("half", min=2, max=64)},)
+    fast = build(model, (torch.randn(2, 3, 10, 14),), freeze=True, dynamic_shapes=shapes)
+    fxmlir.save(fast, tmp_path / "network.pt2")
+    loaded = fxmlir.load(tmp_path / "network.pt2")
+    for x in (torch.randn(3, 3, 6, 14), torch.randn(2, 3, 16, 14)):
+        with natively():
+            assert_same(loaded(x), model(x), **CLOSE)
+        assert torch.equal(loaded(x), fast(x))
+
+
+def test_unfrozen_filters_may_change():
+    model = network("inverted 3x3")
+    x = torch.randn(1, 3, 6, 6)
+    fast = check_layer(model, x)
+    for weight in model.parameters():
+        weight.mul_(0.5)
+    assert_same(fast(x), model(x), **CLOSE)
