@@ -3,13 +3,15 @@
 `TARGETS` describes a typical machine of each kind, in figures that are the same wherever the
 compiler runs. They are all that `decompose` and `fuse` see, so a graph is cut into the same kernels
 on every host, and an archive does not depend on the one that saved it. Only `schedule` and the back
-ends are told of an actual machine, by `fxmlir/machine.py`: its `arch`, `vector_bits` and
-`features`.
+ends are told of an actual machine, by `fxmlir/machine.py`: its `arch`, its vectors, its
+features, its cache and its threads.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+
+FLOAT16_CONVERSION = "float16-conversion"  # a feature of every CPU but an x86 without F16C
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Target:
     arch: str | None = None  # a GPU's instruction set, such as `sm_90`
     features: tuple[str, ...] = ()  # of a CPU: they decide which of `multiplies.TABLE` it has
     cache_bytes: int = 1 << 20  # of a CPU: the largest cache that each core has to itself
+    threads: int = 16  # of a CPU: how many share the blocks of a product
 
     @property
     def registers(self) -> int:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,23 +11,21 @@ import torch
 
 from fxmlir import torch_internals
 from fxmlir.dialects import kernel
-from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core import types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx import names, program
-
-# Takes the buffers' addresses, packed as 64-bit words.
-# Returns 0, or 1 plus the position of an error in `fx.ERRORS`.
-Launch = Callable[[bytes], int]
+from fxmlir.dialects.kernel.views import FunctionOp
 
 
 @dataclass(frozen=True)
-class NativeLaunch:
-    """A launch for the executor: `function(block, data)`, which gives a status as `Launch` does.
+class Launch:
+    """How the executor starts a kernel: by the C call `function(block, data)`.
 
-    The block has each buffer's address, then `words`, and then the number of torch's threads.
+    The block is 64-bit words: each buffer's address, then `words`, and then the number of torch's
+    threads. The call gives 0, or 1 plus the position of an error in `fx.ERRORS`.
     """
 
     function: int
@@ -46,8 +43,8 @@ class Interface:
     symbols: program.Symbols
     requires: tuple[tuple[Size, ...], ...]
     launches: int  # one for each phase
-    suited: tuple[Size, ...]  # see `suits`
-    overwrites: tuple[tuple[int, int], ...]  # see `kernel.OVERWRITES`
+    tuned_for: tuple[Size, ...]  # each of these is at least 0
+    overwrites: tuple[tuple[int, int], ...]  # see `FunctionOp`
 
     @classmethod
     def read(cls, function: ir.Operation) -> Interface:
@@ -55,25 +52,20 @@ class Interface:
         names.check_kernel_name(program.name_of(function))
         names.check_symbols(names.symbols_of(function))
         kernel.verify_function(function)
-        requires = attributes.get(function, kernel.REQUIRES)
-        nests = (op for op in ops.children(function) if op.name == "kernel.nest")
+        view = FunctionOp(function)
         return cls(
-            tuple(map(types.tensor_of, ops.body(function).arguments)),
-            attributes.get(function, kernel.ROLES),
-            attributes.get(function, program.KERNEL)["symbols"],
-            tuple(tuple(map(expr.parse, options)) for options in requires),
-            len({attributes.get(nest, "phase") for nest in nests}),
-            tuple(map(expr.parse, attributes.get(function, kernel.SUITS, ()))),
-            attributes.get(function, kernel.OVERWRITES, ()),
+            tuple(map(types.tensor_of, view.arguments)),
+            view.roles,
+            view.symbols,
+            view.requires,
+            len({step.phase for step in view.steps}),
+            view.tuned_for,
+            view.overwrites,
         )
 
-    def suits(self, sizes: Mapping[str, int]) -> bool:
+    def is_tuned_for(self, sizes: Mapping[str, int]) -> bool:
         """Whether its schedule is a good one at these sizes. It is a correct one at any."""
-        return all(program.typical(room, sizes) >= 0 for room in self.suited)
-
-
-def words(values: Sequence[int]) -> bytes:
-    return struct.pack(f"{len(values)}q", *values)
+        return all(program.typical(room, sizes) >= 0 for room in self.tuned_for)
 
 
 class Program(Protocol):
@@ -87,9 +79,6 @@ class Program(Protocol):
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
         """Prepares launches at these sizes."""
-
-    def bind_natively(self, sizes: Mapping[str, int], device: torch.device) -> NativeLaunch:
-        """Likewise, for a plan's native code."""
 
     def listings(self) -> dict[str, Any]:
         """Its code at each stage of compilation, by file extension."""

@@ -11,7 +11,7 @@ from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.dtypes import BOOL
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.fx import values
-from fxmlir.dialects.fx.values import Value, iota, position, where
+from fxmlir.dialects.fx.values import Value, apply, iota, position, where
 from fxmlir.passes.decompose import routes
 from fxmlir.passes.decompose.products import rule
 from fxmlir.passes.decompose.rules import Site
@@ -19,7 +19,8 @@ from fxmlir.passes.decompose.rules import Site
 
 def _attend(
     site: Site, qkv: tuple[Value, ...], mask: Value | None, *, is_causal: bool, scale: Any
-) -> Value:
+) -> tuple[Value, Value]:
+    """The result, and the scores."""
     require(site.device == "cpu", "attention: on a GPU, PyTorch's kernel is kept")
     rank = len(site.shape)
     q, k, v = (x.reshape((1,) * (max(rank, 3) - x.rank) + x.shape) for x in qkv)
@@ -49,7 +50,7 @@ def _attend(
         scores += mask.to(scores.dtype)
     scores = scores.reshape((batch, shared * queries, keys))
     mixed = values.attend(scores, v.permute((0, 2, 1)).widen(), masked="zero")
-    return mixed.reshape(site.shape).round_to(q.dtype)
+    return mixed.reshape(site.shape).round_to(q.dtype), scores
 
 
 @rule("scaled_dot_product_attention")
@@ -66,7 +67,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Value:
     require(not dropout_p, "attention: its dropout draws random numbers")
-    return _attend(site, (q, k, v), mask, is_causal=is_causal, scale=scale)
+    return _attend(site, (q, k, v), mask, is_causal=is_causal, scale=scale)[0]
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
@@ -82,6 +83,7 @@ def flash_attention(
     scale: Any = None,
 ) -> tuple[Value, Value]:
     require(not dropout_p, "attention: its dropout draws random numbers")
-    result = _attend(site, (q, k, v), attn_mask, is_causal=is_causal, scale=scale)
-    unused = site.outputs[1]  # `policy` keeps the op native if anything needs its log-sum-exp
-    return result, values.full(unused.shape, math.nan, unused.dtype)
+    result, scores = _attend(site, (q, k, v), attn_mask, is_causal=is_causal, scale=scale)
+    top = scores.reduce("max", [2])
+    total = top + apply("log", apply("exp", scores - top).reduce("sum", [2]))
+    return result, where(top.eq(-math.inf), 0, total).reshape(site.outputs[1].shape)

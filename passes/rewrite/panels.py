@@ -46,7 +46,9 @@ class _Weight:
 
 
 def _is_transpose(op: ir.Operation) -> bool:
-    both = building.tensors(op.operands[0], op.result) if building.packet(op) in _TRANSPOSES else None
+    both = (
+        building.tensors(op.operands[0], op.result) if building.packet(op) in _TRANSPOSES else None
+    )
     return both is not None and len(both[0].shape) == 2 and both[0].strides != both[1].strides
 
 
@@ -59,7 +61,9 @@ class _Finder:
 
     def visit(self, op: ir.Operation) -> None:
         convolution = Convolution.match(op, self.settings)
-        position, is_first = (1, True) if convolution else _WEIGHTS.get(building.packet(op) or "", (0, 0))
+        position, is_first = (
+            (1, True) if convolution else _WEIGHTS.get(building.packet(op) or "", (0, 0))
+        )
         if not position or op.result in self.constant or op.operands[position] not in self.constant:
             return
         type_ = types.tensor_of(op.operands[position])

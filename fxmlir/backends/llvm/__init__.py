@@ -4,13 +4,13 @@ A kernel is one function of an array of 64-bit words: the address of each buffer
 symbol and, if it can be large enough to use threads, their number.
 
 `emitter` walks a nest's stages. It leaves loops to `loops`, indices to `position`, loads and stores
-to `memory` and `kept`, reductions to `reductions`, and arithmetic to `instructions`.
+to `memory` and `cached`, reductions to `reductions`, and arithmetic to `instructions`. `blocks`
+emits a grid, with the same arithmetic.
 """
 
 import contextlib
 import ctypes
 import itertools
-import struct
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,15 +19,15 @@ from typing import Any
 
 import torch
 
-from fxmlir.backends.interface import Interface, Launch, NativeLaunch, words
-from fxmlir.backends.llvm import control, host, jit, tables, workspace
+from fxmlir.backends.interface import Interface, Launch
+from fxmlir.backends.llvm import blocks, control, host, jit, loops, processor, tables, workspace
+from fxmlir.backends.llvm.blocks.values import Values
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.emitter import NestEmitter
 from fxmlir.backends.llvm.instructions import Instructions
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, lanes_type
 from fxmlir.backends.llvm.memory import Buffers
 from fxmlir.backends.llvm.position import Position
-from fxmlir.dialects import kernel
 from fxmlir.dialects.core import attributes, bindings, expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.context import ir_context
@@ -35,7 +35,9 @@ from fxmlir.dialects.core.dtypes import I32, I64
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.fx import program, traits
 from fxmlir.dialects.kernel import analysis
-from fxmlir.dialects.kernel.analysis import Nest
+from fxmlir.dialects.kernel.analysis import NestAnalysis
+from fxmlir.dialects.kernel.blocks import Grid, grids
+from fxmlir.dialects.kernel.views import FunctionOp
 
 _WORTH_THREADS = 1 << 19  # scalar ops, which take about as long as waking the pool does
 _NO_OPENMP = (
@@ -52,46 +54,69 @@ def _shared_function(name: str) -> ir.Operation:
     return function
 
 
-def _read_only(source: ir.Operation, nest: Nest) -> set[ir.Value]:
+def _read_only(source: ir.Operation, nest: NestAnalysis) -> set[ir.Value]:
     """The nest's buffers that are inputs, in every row of its table."""
-    roles, arguments = attributes.get(source, kernel.ROLES), ops.body(source).arguments
+    roles, arguments = FunctionOp(source).roles, ops.body(source).arguments
     own = {op.operands[0].arg_number for op in nest.accesses}
     columns = zip(*nest.table.buffers, strict=True) if nest.table else ([at] for at in own)
     return {arguments[x[0]] for x in columns if all(roles[at] == "in" for at in x)}
 
 
-def _nest(name: str, source: ir.Operation, nest: Nest, externals: Externals) -> None:
+def _sizes(block: ir.Value, source: FunctionOp) -> dict[str, Lanes]:
+    slots = (control.element(block, I64, i) for i in itertools.count(len(source.arguments)))
+    return {symbol: control.load(next(slots), I64) for symbol in source.symbols}
+
+
+def _nest(function: ir.Operation, nest: NestAnalysis, externals: Externals) -> None:
+    block, status, *numbers = ops.body(function).arguments
+    thread, threads = (Lanes(number, I64, 0) for number in numbers)
+    outside = Position(_sizes(block, nest.function), nest.ranges)
+    instructions = Instructions(nest.body, externals, fast=nest.function.has_fast_numerics)
+    with (
+        workspace.provided(function, status, externals) as arrays,
+        tables.over_rows(nest, function, outside, thread, threads) as row,
+    ):
+        places = {x: control.element(block, I64, at) for x, at in row.positions.items()}
+        addresses = {x: control.load_pointer(place) for x, place in places.items()}
+        buffers = Buffers(nest, addresses, _read_only(nest.function.op, nest), threads)
+        NestEmitter(nest, arrays, buffers, status, instructions).emit(row.outside, *row.items)
+        buffers.finish(row.outside)
+
+
+def _grid(function: ir.Operation, grid: Grid, externals: Externals) -> None:
+    block, status, *numbers = ops.body(function).arguments
+    source = grid.function
+    outside = Position(_sizes(block, source), grid.ranges)
+    body = grid.body
+    stored = {op.operands[0] for op in body if op.name == "kernel.store"}
+    loaded = {op.operands[0] for op in body if op.name == "kernel.load"}
+    touched = [x for x in source.arguments if x in stored | loaded]
+    addresses = {x: control.load_pointer(control.element(block, I64, x.arg_number)) for x in touched}
+    instructions = Instructions(body, externals, fast=source.has_fast_numerics)
+    values = Values(instructions, addresses, read_only=loaded - stored)
+    share = loops.share(outside.index(grid.programs), *(Lanes(n, I64, 0) for n in numbers))
+    with workspace.provided(function, status, externals) as arrays:
+        blocks.GridEmitter(grid, arrays, values, status).emit(outside, *share)
+
+
+def _step(name: str, step: NestAnalysis | Grid, externals: Externals) -> None:
     function = _shared_function(name)
-    block, status, thread, threads = ops.body(function).arguments
-    facts, arguments = attributes.get(source, program.KERNEL), list(ops.body(source).arguments)
     with ir.InsertionPoint(ops.body(function)):
-        slots = (control.element(block, I64, i) for i in itertools.count(len(arguments)))
-        sizes = {symbol: control.load(next(slots), I64) for symbol in facts["symbols"]}
-        outside, team = (
-            Position(sizes, nest.ranges),
-            (Lanes(thread, I64, 0), Lanes(threads, I64, 0)),
-        )
-        instructions = Instructions(nest.body, externals, fast=facts["numerics"] == "fast")
-        with (
-            workspace.provided(function, status, externals) as arrays,
-            tables.over_rows(nest, function, outside, *team) as row,
-        ):
-            places = {x: control.element(block, I64, at) for x, at in row.positions.items()}
-            addresses = {x: control.load_pointer(place) for x, place in places.items()}
-            buffers = Buffers(nest, addresses, _read_only(source, nest), team[1])
-            NestEmitter(nest, arrays, buffers, status, instructions).emit(row.outside, *row.items)
-            buffers.finish(row.outside)
+        if isinstance(step, Grid):
+            _grid(function, step, externals)
+        else:
+            _nest(function, step, externals)
     ops.finish_function(function, [])
 
 
-def _phase(name: str, source: ir.Operation, nests: Sequence[Nest], externals: Externals) -> None:
-    """Each nest is a function of its own, so that the rows they keep on the stack do not add up."""
-    if len(nests) == 1:
-        _nest(name, source, nests[0], externals)
+def _phase(name: str, steps: Sequence[NestAnalysis | Grid], externals: Externals) -> None:
+    """Each step is a function of its own, so that the arrays on their stacks do not add up."""
+    if len(steps) == 1:
+        _step(name, steps[0], externals)
         return
     function = _shared_function(name)
-    for number, nest in enumerate(nests):
-        _nest(f"{name}_{number}", source, nest, externals)
+    for number, step in enumerate(steps):
+        _step(f"{name}_{number}", step, externals)
         with ir.InsertionPoint(ops.body(function)):
             control.call(f"{name}_{number}", [], *ops.body(function).arguments)
     ops.finish_function(function, [])
@@ -148,7 +173,7 @@ def emit(source: ir.Operation, *, threaded: bool) -> Externals:
             )
         phases = {f"phase{n}": nests for n, nests in enumerate(analysis.phases(source))}
         for name, nests in phases.items():
-            _phase(name, source, nests, externals)
+            _phase(name, nests, externals)
         with inside, control.only_if(threads < 2):
             for name in phases:
                 with _unless_failed(frame, writes=writes):
@@ -166,27 +191,22 @@ def emit(source: ir.Operation, *, threaded: bool) -> Externals:
     return externals
 
 
-def _check_memory(status: int, *_: object) -> int:
-    if status == workspace.OUT_OF_MEMORY:
-        raise MemoryError(workspace.NO_ROOM)
-    return status
-
-
 class CpuProgram:
     alignment = 1
 
     def __init__(self, function: ir.Operation, target: Target, examples: Mapping[str, int]) -> None:
         self._text = ops.to_text(function, locations=False)
+        self._target = target
         self.interface = Interface.read(function)
         nests = analysis.nests(function)
-        self._work = sum(_work(nest) for nest in nests)
+        self._work = sum(_work(nest) for nest in nests) + sum(map(blocks.work, grids(function)))
         most = program.ranges_of(self.interface.symbols).upper(self._work)
         self._can_pay = most is None or most >= _WORTH_THREADS
         self._threaded = self._can_pay and host.address("GOMP_parallel") is not None
-        externals = emit(function, threaded=self._threaded)
+        with processor.emitting_for(target):
+            externals = emit(function, threaded=self._threaded)
         jit.lower(module := externals.module)
         self._code = jit.start(module, {name: host.address(name) for name in externals})
-        self._allocates = workspace.ALLOCATOR in externals
 
     def wait(self) -> None:
         self._code.result()
@@ -198,24 +218,17 @@ class CpuProgram:
         return wants_threads and self._threaded
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
-        entry, values = self._code.result().entry, [sizes[name] for name in self.interface.symbols]
-        if self._allocates:
-            entry.errcheck = _check_memory
-        if self._uses_threads(sizes):
-            pack, threads = struct.Struct(f"{len(values) + 1}q").pack, torch.get_num_threads
-            return lambda addresses: entry(addresses + pack(*values, threads()))
-        rest = words([*values, *[1] * self._threaded])
-        return (lambda addresses: entry(addresses + rest)) if rest else entry
-
-    def bind_natively(self, sizes: Mapping[str, int], device: torch.device) -> NativeLaunch:
-        entry, values = self._code.result().entry, [sizes[name] for name in self.interface.symbols]
-        one_thread = [] if self._uses_threads(sizes) else [1]  # in the place of torch's number
-        return NativeLaunch(ctypes.cast(entry, ctypes.c_void_p).value or 0, (*values, *one_thread))
+        entry = ctypes.cast(self._code.result().entry, ctypes.c_void_p).value or 0
+        words = [sizes[name] for name in self.interface.symbols]
+        if not self._uses_threads(sizes):
+            words.append(1)  # in the place of torch's number
+        return Launch(entry, tuple(words), owners=(self,))
 
     def listings(self) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder, ir_context():
             source = ir.Module.parse(self._text)
-            vectors = emit(program.kernels(source.operation)[0], threaded=self._threaded).module
+            with processor.emitting_for(self._target):
+                vectors = emit(program.kernels(source.operation)[0], threaded=self._threaded).module
             path = Path(folder) / "kernel.o"
             self._code.result().engine.write_object(path)
             found = {"vector.mlir": str(vectors), "o": path.read_bytes()}
@@ -223,7 +236,7 @@ class CpuProgram:
             return found | {"ll": bindings.llvm_ir(vectors)}
 
 
-def _work(nest: Nest) -> expr.Size:
+def _work(nest: NestAnalysis) -> expr.Size:
     """Roughly how many scalar ops a nest performs."""
     costs = {op: traits.of(op.name).cost for op in nest.body}
     costs |= dict.fromkeys(nest.named("arith.truncf"), 4)

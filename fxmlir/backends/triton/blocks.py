@@ -19,6 +19,7 @@ from fxmlir.dialects.core.dtypes import BOOL, I32, I64, DType
 from fxmlir.dialects.core.expr import Atom, Size
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import BlockAxes, Dot, For, Grid
+from fxmlir.dialects.kernel.views import CheckOp
 
 _IN_HALVES = 1 << 14  # `device.tree` then folds neighbours only, which a thread holds together
 
@@ -96,7 +97,9 @@ class GridWriter:
         ]
 
     def in_range(self, names: Sequence[str]) -> list[str]:
-        short = (self.axes[name] for name in names if self.axes[name].extent != self.axes[name].size)
+        short = (
+            self.axes[name] for name in names if self.axes[name].extent != self.axes[name].size
+        )
         return [self.define("inside", f"{axis.name} < {self.index(axis.extent)}") for axis in short]
 
     def access(self, op: ir.Operation, operands: Sequence[str]) -> tuple[str, str]:
@@ -116,7 +119,7 @@ class GridWriter:
         if op.name == "arith.constant":
             return spelling.spell(op, operands, self.flags)
         if op.name == blocks.STAGE:
-            return self.spread(op.operands[0], blocks.axes_of(op))
+            return self.spread(op.operands[0], blocks.Sweep(op).axes)
         if op.name == "kernel.when":
             return self.define("when", " & ".join(self.tests(blocks.expressions(op), operands)))
         if op.name == "kernel.index":
@@ -135,7 +138,9 @@ class GridWriter:
             return self.names[value]
         return self.define("block", f"tl.broadcast_to({self.names[value]}, {self.shape(axes)})")
 
-    def fold(self, x: str, kind: str, dtype: DType, over: Sequence[str], kept: Sequence[str]) -> str:
+    def fold(
+        self, x: str, kind: str, dtype: DType, over: Sequence[str], kept: Sequence[str]
+    ) -> str:
         if tests := self.in_range(over):
             identity = spelling.constant(fx.identity(kind, dtype), dtype)
             x = self.define("terms", f"tl.where({' & '.join(tests)}, {x}, {identity})")
@@ -149,8 +154,8 @@ class GridWriter:
 
     def reduce(self, op: ir.Operation) -> str:
         x = self.names[op.operands[0]]
-        kind = attributes.get(op, "kind")
-        return self.fold(x, kind, _dtype(op.result), blocks.axes_of(op), self.varies[op.result])
+        kind = blocks.Sweep(op).kind
+        return self.fold(x, kind, _dtype(op.result), blocks.Sweep(op).axes, self.varies[op.result])
 
     def dot(self, dot: Dot) -> str:
         dtype = _dtype(dot.total)
@@ -185,6 +190,12 @@ class GridWriter:
             self.line("tl.debug_barrier()")  # another warp may hold a copy of these elements
         self.line(f"tl.store({address}, {x}{mask})")
 
+    def check(self, op: ir.Operation) -> None:
+        ok = self.names[op.operands[0]]
+        if tests := self.in_range(self.varies.read_by(op)):
+            ok = f"tl.where({' & '.join(tests)}, {ok}, True)"
+        self.line(f"device.check({ok}, {CheckOp(op).error!r})")
+
     def run(self, parent: ir.Operation) -> None:
         with contextlib.ExitStack() as branches:
             for op in ops.children(parent):
@@ -194,9 +205,13 @@ class GridWriter:
                     case blocks.YIELD:
                         self.carry(For(parent))
                     case blocks.CONTINUE_IF:
-                        branches.enter_context(self.indented(f"if {self.names[op.operands[0]]} == 0:"))
+                        branches.enter_context(
+                            self.indented(f"if {self.names[op.operands[0]]} == 0:")
+                        )
                     case "kernel.store":
                         self.store(op)
+                    case "kernel.check":
+                        self.check(op)
                     case blocks.DOT:
                         self.names[op.result] = self.dot(Dot(op))
                     case blocks.REDUCE:

@@ -27,8 +27,8 @@ from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import Axis, Placement
 from fxmlir.passes.schedule import grids, scalars
 from fxmlir.passes.schedule.attention.masks import Mask
+from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import COLUMNS, ROWS, BlockLowering, GridBuilder
-from fxmlir.passes.schedule.loop.styles import Lengths
 from fxmlir.passes.schedule.matmul import cpu, placement, tiles
 from fxmlir.passes.schedule.matmul.gpu import power_of_two
 from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
@@ -78,7 +78,7 @@ class _Attention:
             "lane_axis": columns,
             "lanes": self.lanes,
             "tile": [tile.rows, tile.columns],
-            "right": None if right is Placement.IN_PLACE else str(right),
+            "placement": None if right is Placement.IN_PLACE else str(right),
         }
 
     def lowering(self, operands: Operands, *index: Size) -> BlockLowering:
@@ -98,7 +98,9 @@ class _Attention:
     def skip_if_hidden(self, lowering: BlockLowering) -> None:
         visible = Mask(lowering).visible(self.mixing.left)
         if visible is not None:
-            any_visible = grids.reduce(scalars.cast(visible, BOOL, I32), "max", [ROWS, self.key_axis])
+            any_visible = grids.reduce(
+                scalars.cast(visible, BOOL, I32), "max", [ROWS, self.key_axis]
+            )
             ops.create(blocks.CONTINUE_IF, [], [scalars.apply("le", any_visible, 0)])
 
     def exponential(self, x: ir.Value) -> ir.Value:
@@ -131,7 +133,9 @@ class _Attention:
                     left, right, zero, None, rows=ROWS, columns=keys, depth=[depth], **how
                 )
         scores = grids.stage(lowering.of(self.mixing.left), [ROWS, keys])
-        new_top = grids.stage(scalars.apply("max", top, grids.reduce(scores, "max", [keys])), [ROWS])
+        new_top = grids.stage(
+            scalars.apply("max", top, grids.reduce(scores, "max", [keys])), [ROWS]
+        )
         is_empty = scalars.apply("eq", new_top, -math.inf)
         shift = grids.stage(scalars.select(is_empty, zero, new_top), [ROWS])
         shares = grids.stage(self.exponential(scalars.apply("sub", scores, shift)), [ROWS, keys])
@@ -148,7 +152,9 @@ class _Attention:
     def emit(self) -> ir.Value:
         builder = self.builder
         batch, row, column = builder.index_of(self.point, builder.places)
-        queries = {x: self.hold_queries(operands, batch, row) for x, operands in self.scoring.items()}
+        queries = {
+            x: self.hold_queries(operands, batch, row) for x, operands in self.scoring.items()
+        }
         axis = builder.fresh("k")
         count = builder.count_blocks(self.keys, self.keys_in_block)
         builder.ranges.add_index(axis, count)
@@ -175,7 +181,7 @@ def _cpu_block(builder: GridBuilder, found: list[_Attention], shape: tuple[int, 
     return tiles.block(builder.context.target, Tile(rows, columns), shape, row_bytes, cell_bytes)
 
 
-def build(builder: GridBuilder, lengths: Lengths) -> None:
+def build(builder: GridBuilder, lengths: ExampleSizes) -> None:
     epilogue = builder.epilogue
     space = epilogue.space
     target = builder.context.target
