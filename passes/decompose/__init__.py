@@ -325,7 +325,10 @@ class _Decomposer:
         is_probed = None not in map(types.type_of, op.operands)
         if op.name.startswith("aten.") and not native.is_view(op) and is_probed:
             # Only now that it is known to be arithmetic is the op itself called.
-            refusal = probes.refusal(probes.Call.of(op, self.settings))
+            call = probes.Call.of(op, self.settings)
+            if self.settings.autocast and not is_complex:
+                call = call.with_dtypes([x.dtype for x in tensors])
+            refusal = probes.refusal(call)
             require(refusal is None, f"eager rejects it with {refusal}")
         pairs = zip(native.leaves(given), native.leaves(places), strict=True)
         operands = {

@@ -11,7 +11,7 @@ import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -76,6 +76,19 @@ class Call:
         leaves = native.leaves((*self.args, *self.kwargs.values()))
         numbers = [leaf for leaf in leaves if isinstance(leaf, Expr)]
         return sorted(expr.symbols_of([*numbers, *(n for x in self.operands for n in x.shape)]))
+
+    def with_dtypes(self, dtypes: Sequence[DType]) -> Call:
+        """With these for its `operands`, as after autocast."""
+        given = iter(dtypes)
+
+        def cast(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(cast, value))
+            return replace(value, dtype=next(given)) if isinstance(value, Tensor) else value
+
+        args = cast(self.args)
+        kwargs = {key: cast(value) for key, value in self.kwargs.items()}
+        return replace(self, text=f"{self.text} as {dtypes}", args=args, kwargs=kwargs)
 
     def run(self, tensors: list[torch.Tensor], sizes: Mapping[str, int], device: str) -> Any:
         """With these tensors for its `operands`."""
