@@ -132,6 +132,7 @@ class Rewriter:
             operands.append(attrs[key])
             attrs[key] = OperandRef(len(operands) - 1)
         stem = "_".join(filter(None, (self._origin, role)))
+        stem = stem if stem[:1].isalpha() else f"v{stem}"  # or export would rename it
         numbered = (f"{stem}_{n}" if n else stem for n in itertools.count())
         node = next(node for node in numbered if node not in self._names)
         self._names.add(node)

@@ -195,7 +195,7 @@ def test_an_activation_keeps_nan_and_infinities(activation):
     inputs = [image_with_edges(8)]
     if activation == "add and relu":
         inputs.append(image_with_edges(16).flip(0))
-    fast = build(layer, inputs, kernels=1, freeze=True)
+    fast = build(layer, inputs, freeze=True)
     with natively():
         assert_same(fast(*inputs), layer(*inputs), **CLOSE)
 
