@@ -148,7 +148,8 @@ def _verify_size(op: ir.Operation) -> None:
 
 @cached
 def _check_bounds(base_type: ir.Type, view_type: ir.Type, start: Size) -> None:
-    base, view = types.from_ir(base_type), types.from_ir(view_type)
+    base = types.from_ir(base_type)
+    view = types.from_ir(view_type)
     if not (isinstance(base, Tensor) and isinstance(view, Tensor)):
         raise TypeError("needs a tensor, and yields one")
     require(view.dtype is base.dtype, f"cannot view {base.dtype} as {view.dtype}")
@@ -164,7 +165,8 @@ def _verify_view(op: ir.Operation) -> None:
 
 
 def _verify_slots(run: ir.Operation, steps: Sequence[ir.Operation]) -> None:
-    owners, sizes = Owners(steps), slot_sizes(run)
+    owners = Owners(steps)
+    sizes = slot_sizes(run)
     last_use = {owners[value]: at for at, step in enumerate(steps) for value in used_by(step)}
     occupants: dict[int, ir.Value] = {}
     for at, step in enumerate(steps):
@@ -196,7 +198,8 @@ def _verify_run(op: ir.Operation) -> None:
     checkable = all(isinstance(type_, Tensor | SymInt) for type_ in declared)
     require(checkable, "can check only tensors and integers")
     require(len(op.regions[0].blocks) == 1, "needs one block")
-    steps, visible = ops.children(op), set(op.operands)
+    steps = ops.children(op)
+    visible = set(op.operands)
     require(steps and steps[-1].name == "plan.yield", "needs a region that ends in a yield")
     for step in steps:
         require(visible.issuperset(step.operands), "must have as operands all that it uses")

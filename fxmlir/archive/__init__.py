@@ -20,9 +20,9 @@ from fxmlir.archive import (
     container,
     exporting,
     manifest,
-    mending,
     migrations,
     moving,
+    patches,
     retargeting,
     streams,
 )
@@ -59,7 +59,8 @@ def save(module: GraphModule, file: streams.File) -> None:
                 "function that has its value built in"
             )
     guarded.bring_up_to_date(module)
-    state, ops = module.meta.get(guarded.AUTOCAST), original.find(module)
+    state = module.meta.get(guarded.AUTOCAST)
+    ops = original.find(module)
     with ir_context(), torch_internals.autocast_as(autocast.current() if state is None else state):
         exported = exporting.export(module)
     contents = Manifest(
@@ -85,7 +86,8 @@ def _register_kernels(contents: Manifest, path: str) -> dict[str, str]:
         try:
             parsed = ir.Module.parse(text)
             (function,) = program.kernels(parsed.operation)
-            stored, name = program.name_of(function), kernels.register(function).signature.name
+            stored = program.name_of(function)
+            name = kernels.register(function).signature.name
         except MemoryError:
             raise
         except Exception as error:
@@ -132,7 +134,7 @@ def _load_module(stream: BinaryIO, path: str, contents: Manifest) -> GraphModule
 def _move_for(
     stream: BinaryIO, path: str, contents: Manifest, device: torch.device
 ) -> moving.Move | None:
-    graph = mending.graph_of(stream, path)
+    graph = patches.graph_of(stream, path)
     try:
         return moving.Move.of(graph, contents, device)
     except ValueError as error:
@@ -148,16 +150,17 @@ def load(
     between a CPU and a GPU fuses the graph again.
     """
     streams.check(file, "read")
-    path, target = streams.name_of(file), None if device is None else moving.resolve(device)
+    path = streams.name_of(file)
+    target = None if device is None else moving.resolve(device)
     with streams.reading(file) as stream:  # once, since a `save` may replace it at any time
         contents = manifest.parse(container.read_checked(stream, path), path)
         move = None if target is None else _move_for(stream, path, contents, target)
         contents = contents if move is None else move.manifest(contents)
         with ir_context():
             renamed = _register_kernels(contents, path)
-            with mending.mended(stream, path, renamed, move) as readable:
+            with patches.applied(stream, path, renamed, move) as readable:
                 module = _load_module(readable, path, contents)
-            module.meta[REPORT] = mending.with_new_names(contents.report, renamed)
+            module.meta[REPORT] = patches.with_new_names(contents.report, renamed)
             module.meta[replay.ENABLED] = contents.cuda_graphs
             module.meta[kernels.CODE] = [kernel.code() for kernel in kernels.called_by(module)]
             migrations.complete(module, contents)

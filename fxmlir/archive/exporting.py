@@ -126,7 +126,8 @@ def export(module: GraphModule, instead: Callable[..., Any] | None = None) -> Ex
 
     `instead` is traced in the place of the module's `forward`, and takes the same arguments.
     """
-    module, shapes = _twin(module, {}), ShapesCollection()
+    module = _twin(module, {})
+    shapes = ShapesCollection()
     module.meta.pop(kernels.CODE, None)  # torch keeps its latest export, `meta` included
     torch_internals.make_guards_thread_safe(module)  # so that it shares no patch with the original
     device = next((weight.device for weight in module.state_dict().values()), None)

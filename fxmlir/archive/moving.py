@@ -36,7 +36,8 @@ def _autocast_blocks(graph: str) -> list[str]:
     def visit(entry: dict[str, Any]) -> dict[str, Any]:
         if entry.get("target") == _AUTOCAST:
             kind, _, is_on = (next(iter(x["arg"].values())) for x in entry["inputs"][:3])
-            found.extend([kind] * is_on)
+            if is_on:
+                found.append(kind)
         return entry
 
     if _AUTOCAST in graph:

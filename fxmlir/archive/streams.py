@@ -33,7 +33,8 @@ def reading(file: File) -> Iterator[BinaryIO]:
         is_path = isinstance(file, str | os.PathLike)
         stream: Any = stack.enter_context(Path(cast(str, file)).open("rb")) if is_path else file
         if not (isinstance(stream, io.BufferedIOBase) and stream.seekable()) or stream.tell():
-            source, stream = stream, stack.enter_context(tempfile.TemporaryFile())
+            source = stream
+            stream = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(source, stream)
         yield stream
 

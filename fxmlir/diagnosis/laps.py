@@ -84,7 +84,8 @@ class _Finder:
         entry = self.entries[name].popleft() if self.entries[name] else unreported
         if isinstance(entry, KernelCall):
             return Step(path, node.name, entry.label, name, entry.nodes, entry.sources, moved)
-        label, lines = kernel.label if kernel else name, (entry.source,) if entry.source else ()
+        label = kernel.label if kernel else name
+        lines = (entry.source,) if entry.source else ()
         return Step(path, node.name, label, name if kernel else None, (entry.node,), lines, moved)
 
     def visit(self, module: GraphModule, path: str, inputs: Sequence[Any] | None = None) -> None:
@@ -93,7 +94,8 @@ class _Finder:
         if inputs is not None:
             declared = list(map(types.type_of, ops.body(function).arguments))
             self.symbols = examples.symbols_in(declared, inputs)
-        costs, nodes = Costs(self.symbols), {node.name: node for node in module.graph.nodes}
+        costs = Costs(self.symbols)
+        nodes = {node.name: node for node in module.graph.nodes}
         for op in ops.children(function)[:-1]:
             if step := self.step(path, nodes[native.node_of(op)], op, costs):
                 self.steps.append(step)
@@ -118,7 +120,8 @@ def fused_twin(root: GraphModule, steps: Sequence[Step], lap: Lap) -> GraphModul
 
     def twin(module: GraphModule, path: str) -> GraphModule:
         graph, copied = copies.copy_graph(module.graph)
-        bodies, first = {}, next((n for n in copied if (path, n.name) in positions), None)
+        bodies = {}
+        first = next((n for n in copied if (path, n.name) in positions), None)
         if first is not None and not path:
             with graph.inserting_before(copied[first]):
                 graph.call_function(mark_lap, (ENTRY,))
@@ -142,7 +145,8 @@ def _with_laps(code: Code, owners: Mapping[str, int], lap: Lap, *, is_root: bool
     tree = ast.parse(code.source)
     forward = next(s for s in tree.body if isinstance(s, ast.FunctionDef))
     lines = [list(line) for _, line in itertools.groupby(forward.body, lambda s: s.lineno)]
-    found, first = dict(owners), list[ast.stmt]()
+    found = dict(owners)
+    first = list[ast.stmt]()
     for line in reversed(lines):  # each is a node, and then what can be freed
         match line[0]:
             case ast.Assign([ast.Name(node)], value) | ast.AnnAssign(ast.Name(node), _, value) if (

@@ -22,7 +22,8 @@ def with_untyped_nodes(report: Report, fusion: Fusion) -> Report:
         is_untyped = native.is_native(op.name) and (node := native.node_of(op)) in names
         if not is_untyped or op.name == native.GETITEM:
             continue
-        name, source = native.torch_name(op.name), ops.source_line(op.location)
+        name = native.torch_name(op.name)
+        source = ops.source_line(op.location)
         if not (fusion.settings.implicit_fallbacks or policy.is_bypassed(name, fusion.settings)):
             problem = f"{name} (node {node}) would run unfused: it {_REASON}"
             raise CompileError(problem, where=source, note="implicit_fallbacks=False forbids that")

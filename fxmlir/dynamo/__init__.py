@@ -27,7 +27,8 @@ def _compiler_for(mode: str, options: Mapping[str, Any]) -> Compiler:
     if mode not in MODES:
         raise ValueError(unknown("mode", mode, MODES))
     options = {**MODES[mode], **options}
-    source, changes = options.pop("pipeline", None), options.pop("transforms", None) or {}
+    source = options.pop("pipeline", None)
+    changes = options.pop("transforms", None) or {}
     if source is None:
         changes = {"reinplace_scatters": {"enabled": True}, **changes}
     steps = pipeline.for_options(options, changes, source)

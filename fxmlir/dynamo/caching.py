@@ -33,7 +33,9 @@ def _settings(compiler: Compiler) -> tuple[dict[str, Any], dict[str, Any]]:
 class TracedGraph(compilers.output_code_class()):  # type: ignore[misc]
     """One graph of AOTAutograd's, which can be called and pickled."""
 
-    __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+    __repr__ = object.__repr__
 
     def __init__(
         self, graph: GraphModule, inputs: Sequence[Any], compiler: Compiler, *, kind: str
@@ -49,7 +51,9 @@ class TracedGraph(compilers.output_code_class()):  # type: ignore[misc]
 
     def start(self, graph: GraphModule, compiler: Compiler) -> None:
         """A backward graph may never run, so it waits, unless it could add guards on sizes."""
-        self.graph, self.compiler, self.lock = graph, compiler, threading.Lock()
+        self.graph = graph
+        self.compiler = compiler
+        self.lock = threading.Lock()
         self.run: Boxed = self.compile_and_run
         inputs = (node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
         if not self.is_backward:

@@ -33,7 +33,8 @@ from fxmlir.passes.fuse import cost
 from fxmlir.torch_internals import compilers
 
 _MEMORY = 1.0  # what holding a byte until the backward pass counts as
-_AGAIN, _ATEN = CheckpointPolicy.MUST_RECOMPUTE, torch.ops.aten
+_AGAIN = CheckpointPolicy.MUST_RECOMPUTE
+_ATEN = torch.ops.aten
 
 
 @dataclasses.dataclass
@@ -55,9 +56,11 @@ class _Costs:
                 if native.REASON in op.attributes or op.name == "fx.scatter":
                     found.in_memory.add(name)
                 elif traits.is_primitive(op.name):
-                    row, count = traits.of(op.name), typical(types.tensor_of(op.result).numel)
+                    row = traits.of(op.name)
+                    count = typical(types.tensor_of(op.result).numel)
                     found.additions[name] += row.cost * count
-                    found.in_memory.update([name] * row.folds)
+                    if row.folds:
+                        found.in_memory.add(name)
         return found
 
     def is_native(self, node: Node) -> bool:
@@ -89,7 +92,8 @@ def _repeats(node: Node) -> bool:
 
 def _choices(node: Node, costs: _Costs, backward: set[Node]) -> tuple[float, float]:
     """What it costs to compute a node again, and to save it."""
-    size, is_held = _bytes(node), node.op != "call_function"
+    size = _bytes(node)
+    is_held = node.op != "call_function"
     natives = [reader for reader in _readers(node) if costs.is_native(reader)]
     is_item = any(_bytes(n) == math.inf and n.name in costs.in_memory for n in node.all_input_nodes)
     if is_held or node.name in costs.in_memory:
@@ -105,7 +109,8 @@ def _network(joint: GraphModule, costs: _Costs, backward: set[Node]) -> networkx
 
     It is saved if only its `out` is.
     """
-    network, nodes = networkx.DiGraph(), [n for n in joint.graph.nodes if n.op != "output"]
+    network = networkx.DiGraph()
+    nodes = [n for n in joint.graph.nodes if n.op != "output"]
     network.add_nodes_from(["forward", "backward"])
     written = (node.all_input_nodes[0] for node in nodes if effects.count_writes(node))
     stale = {reader for node in written for reader in _readers(node)}
@@ -124,11 +129,13 @@ def _network(joint: GraphModule, costs: _Costs, backward: set[Node]) -> networkx
 
 def _mark(nodes: list[Node], costs: _Costs, backward: set[Node], later: Container[object]) -> None:
     """The partitioner keeps its own choice for each native op, and for views of those."""
-    needed, again = set[Node](), set(backward)
+    needed = set[Node]()
+    again = set(backward)
     for node in reversed(nodes):
         if node not in backward and any(u in again and u.op != "output" for u in node.users):
             needed.add(node)
-            again.update([node] * ((node, "in") in later))
+            if (node, "in") in later:
+                again.add(node)
     for node in (node for node in nodes if node in needed and node.op == "call_function"):
         follows = any(n.meta.get("recompute") is _AGAIN for n in node.all_input_nodes)
         if costs.additions[node.name] or _repeats(node) or (follows and node in again):

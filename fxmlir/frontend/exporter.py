@@ -59,7 +59,8 @@ def _grouped(call: ir.Operation, args: list[Any]) -> list[Any]:
     count = len(types.tensors_in(tuple(map(types.type_of, call.operands))))
     if not calls.takes_lists(count):
         return args
-    name, kernels = attributes.get(call, "callee"), program.kernels(call.parent.parent)
+    name = attributes.get(call, "callee")
+    kernels = program.kernels(call.parent.parent)
     written = program.written_by(next(k for k in kernels if program.name_of(k) == name))
     return calls.in_lists(args, count, len(written))
 
@@ -68,7 +69,10 @@ class _Exporter:
     def __init__(
         self, function: ir.Operation, original: Graph | None, resolve: Resolve | None, place: Place
     ) -> None:
-        self.function, self.original, self.resolve, self.place = function, original, resolve, place
+        self.function = function
+        self.original = original
+        self.resolve = resolve
+        self.place = place
         self.nodes = {node.name: node for node in original.nodes} if original is not None else {}
         self.device = program.Settings.read(function.parent.operation).device
         self.graph = Graph()
@@ -132,7 +136,8 @@ class _Exporter:
 
     def build(self, op: ir.Operation) -> Node:
         """A node from a native op's name and attributes, with arguments by position if they can."""
-        target, named = callables.named(op.name), native.arguments(op)
+        target = callables.named(op.name)
+        named = native.arguments(op)
         leading = list(native.leading(op, named))
         order = [f"arg{i}" for i in range(len(leading) + len(named))]
         if isinstance(target, torch_internals.OpOverload):
@@ -180,7 +185,8 @@ class _Exporter:
         given = attributes.get(op, program.RESULTS) or [""] * len(results)
         metas = [self.meta_for(*pair) for pair in zip(results, given, strict=True)]
         names = [name or f"{own_name}_out{i}" for i, name in enumerate(given)]
-        args, is_single = [self.values[value] for value in op.operands], len(results) == 1
+        args = [self.values[value] for value in op.operands]
+        is_single = len(results) == 1
         node = self.add(target, _grouped(op, args), kwargs, names[0] if is_single else own_name)
         if self.original is not None:
             vals = tuple(meta["val"] for meta in metas)

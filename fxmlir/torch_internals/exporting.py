@@ -106,7 +106,8 @@ def make_guards_thread_safe(module: torch.nn.Module) -> None:
     guards = children(module).get(GUARDS)
     bare = guards and inspect.getclosurevars(guards.forward).nonlocals.get("func")
     if guards and bare:
-        patched, safe = guards.forward, copy.copy(guards)
+        patched = guards.forward
+        safe = copy.copy(guards)
         safe.forward = lambda *x: (patched if torch.compiler.is_dynamo_compiling() else bare)(*x)
         children(module)[GUARDS] = safe
 
@@ -116,7 +117,8 @@ def annotating_only_this_thread() -> contextlib.AbstractContextManager[Any]:
 
     The annotations are in one global dict, so either thread could then fail with a KeyError.
     """
-    annotate, thread = torch.fx.traceback.annotate, threading.get_ident()
+    annotate = torch.fx.traceback.annotate
+    thread = threading.get_ident()
 
     def if_here(*args: Any, **kwargs: Any) -> Any:
         here = threading.get_ident() == thread

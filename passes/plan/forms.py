@@ -183,7 +183,8 @@ def can_run_again(op: ir.Operation, operands: Sequence[types.Type]) -> bool:
 
 
 def dispatch(op: ir.Operation, operands: Sequence[types.Type]) -> Form:
-    returns, result = arguments.call_of(op.name, op, operands).returns, types.type_of(op.result)
+    returns = arguments.call_of(op.name, op, operands).returns
+    result = types.type_of(op.result)
     if returns == 1:
         require(isinstance(result, Tensor), "the type of an operand or result is not known")
         check_type(result)

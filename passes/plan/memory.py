@@ -108,7 +108,8 @@ def _assign_slots(op: ir.Operation, typical: Callable[[Size], int]) -> None:
         except ZeroDivisionError:
             return 0, life.first
 
-    steps, slots = [step for step in ops.children(op) if step.name != "plan.free"], list[_Slot]()
+    steps = [step for step in ops.children(op) if step.name != "plan.free"]
+    slots = list[_Slot]()
     for life in sorted(_lives(steps), key=largest_first):
         if not any(slot.take(life) for slot in slots):
             slots.append(_Slot([life]))

@@ -266,7 +266,7 @@ def assert_same_over_calls(loaded, eager):
 def test_blocks_that_only_write(model, tmp_path):
     loaded = saved_and_loaded(build(model(), (randn(2, 3),), native=None), tmp_path)
     assert_same_over_calls(saved_and_loaded(loaded, tmp_path), model())
-    with zipfile.ZipFile(tmp_path / "model.pt2") as file:  # so loading needs no mended copy
+    with zipfile.ZipFile(tmp_path / "model.pt2") as file:  # so loading needs no patched copy
         graph = json.loads(file.read("archive/models/model.json"))["graph_module"]["graph"]
     assert all(node["outputs"] for node in graph["nodes"] if "higher_order" in node["target"])
 

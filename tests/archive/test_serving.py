@@ -12,7 +12,7 @@ from harness import CUDA, assert_same, build, natively
 from torch.export import Dim
 
 import fxmlir
-from fxmlir.archive import manifest, mending, moving
+from fxmlir.archive import manifest, moving, patches
 from fxmlir.backends.llvm import CpuProgram
 from fxmlir.runtime.kernel import kernels
 
@@ -97,7 +97,7 @@ def as_if_from_a_gpu(archive):
             elif name.endswith(".json"):
                 data = move.json(data.decode())
             out.writestr(name, data)
-    assert '"cpu"' not in mending.graph_of(new, "")
+    assert '"cpu"' not in patches.graph_of(new, "")
     return new.getvalue()
 
 

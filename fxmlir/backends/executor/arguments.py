@@ -109,7 +109,8 @@ def _returns(schema: Any) -> int | None:
 
 def call_of(name: str, op: ir.Operation, operands: Sequence[types.Type]) -> Call:
     """For a native op or its step. Raises `Unsupported`, with the reason, if it needs Python."""
-    schema, named = _schema(name), native.arguments(op)
+    schema = _schema(name)
+    named = native.arguments(op)
     names = [argument.name for argument in schema.arguments]
     given = dict(zip(names, native.leading(op, named), strict=False)) | named
     require(given.keys() <= set(names), "its arguments do not fit its schema")
@@ -117,10 +118,8 @@ def call_of(name: str, op: ir.Operation, operands: Sequence[types.Type]) -> Call
     for argument in schema.arguments:
         is_given = argument.name in given
         require(is_given or argument.has_default_value(), "its arguments do not fit its schema")
-        value, type_ = (
-            given[argument.name] if is_given else argument.default_value,
-            argument.real_type,
-        )
+        value = given[argument.name] if is_given else argument.default_value
+        type_ = argument.real_type
         if argument.N and type(value) is int:  # as `padding=1` stands for `[1, 1]`
             value = (value,) * argument.N
         is_code = not is_given and type(value) is int and _bare(type_).kind() in _ENUMS

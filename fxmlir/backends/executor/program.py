@@ -27,7 +27,8 @@ class Cell:
         return Cell(self.index + words, self.is_address)
 
 
-OPERANDS, THREAD = Cell(routines.OPERANDS), Cell(routines.THREAD)
+OPERANDS = Cell(routines.OPERANDS)
+THREAD = Cell(routines.THREAD)
 
 
 class Program:
@@ -81,8 +82,10 @@ class Program:
         """It is valid while this program lives, and gets no more instructions."""
         words = self._words[:]
         words[routines.CODE], _ = self._code.buffer_info()
-        words[routines.INSTRUCTIONS], words[routines.LENGTH] = len(self), len(words)
-        words[routines.HANDLES], words[routines.RESULTS] = self._handles, self.results
+        words[routines.INSTRUCTIONS] = len(self)
+        words[routines.LENGTH] = len(words)
+        words[routines.HANDLES] = self._handles
+        words[routines.RESULTS] = self.results
         for key, indices in self._keys.items():
             value = look_up(key)
             for index in indices:

@@ -31,7 +31,8 @@ ARGUMENTS = 7  # of each instruction, after its function
 DTYPE, RANK, ITEM_BYTES, REACH, IS_EXACT = range(5)
 SIZES = IS_EXACT + 1
 STOP = 1 << 16  # a status that no kernel gives
-CONFIG_WORDS, CONFIG_STREAM = 7, 4  # of a CUlaunchConfig
+CONFIG_WORDS = 7  # of a CUlaunchConfig
+CONFIG_STREAM = 4
 
 Routine = Callable[..., Word]
 ROUTINES: dict[str, Routine] = {}
@@ -50,7 +51,8 @@ def _follow(frame: Words, outcome: Words) -> None:
         for operand in instruction.first(1 + ARGUMENTS):
             cell = Words(frame.address + (operand & -2))
             values.append(choose(differs(operand & 1, 0), cell.address, cell[0]))
-        outcome[0], outcome[1] = position, status_of(*values)
+        outcome[0] = position
+        outcome[1] = status_of(*values)
 
 
 def _first_handles(frame: Words, count: Lanes, kind: str) -> Lanes:
@@ -74,7 +76,9 @@ def execute(frame_bytes: Lanes, operands: Lanes) -> Word:
     position, its status, and a list with a tensor or None for each handle.
     """
     template = Words(call("PyBytes_AsString", frame_bytes))
-    handles, outcome, answer = template[HANDLES], Words.zeros(2), Words.zeros(1)
+    handles = template[HANDLES]
+    outcome = Words.zeros(2)
+    answer = Words.zeros(1)
     memory = call("calloc", handles + template[LENGTH], 8)
     with unless(memory):
         call("PyErr_NoMemory")
@@ -122,7 +126,8 @@ def release_gil(thread: Words) -> Word:
 @routine
 def call_python(argument: Lanes, function: Lanes) -> Word:
     """A function of an integer that gives a status. What it raises, `execute` raises."""
-    status, state = Words.on_stack(1), call("PyGILState_Ensure")
+    status = Words.on_stack(1)
+    state = call("PyGILState_Ensure")
     number = call("PyLong_FromLong", argument)
     result = call("PyObject_CallOneArg", function, number)
     status[0] = STOP
@@ -142,7 +147,8 @@ def add(total: Words, a: Lanes, b: Lanes) -> Word:
 
 @routine
 def move(target: Words, source: Words) -> Word:
-    target[0], source[0] = source[0], 0
+    target[0] = source[0]
+    source[0] = 0
     return 0
 
 
@@ -157,7 +163,8 @@ def release(handle: Words) -> Word:
 @routine
 def allocate(handle: Words, address: Words, tensor: Words, device: Lanes, allocator: Lanes) -> Word:
     """From torch, unless `allocator` is a Python function that fills in the handle."""
-    status, rank = Words.zeros(1), tensor[RANK]
+    status = Words.zeros(1)
+    rank = tensor[RANK]
     with when(tensor[REACH]):
         with when(allocator):
             status[0] = call_python(handle.address, allocator)
@@ -174,7 +181,8 @@ def allocate(handle: Words, address: Words, tensor: Words, device: Lanes, alloca
 def check(handle: Lanes, address: Words, tensor: Words, device: Lanes, get_address: Lanes) -> Word:
     """Whether it is as described, and within its storage. Gets its address with that function."""
     facts = ("dtype", "dim", "sizes", "strides", "storage_offset", "storage_size", "device_index")
-    found, wrong = Words.zeros(len(facts)), Words.zeros(1)
+    found = Words.zeros(len(facts))
+    wrong = Words.zeros(1)
     places = {fact: found.at(index) for index, fact in enumerate(facts)}
     places |= {"device_type": places["device_index"] + 4}
     for fact, place in places.items():
@@ -204,12 +212,16 @@ def compare_starts(a: Words, b: Words) -> Word:
 @routine
 def disjoint(addresses: Words, reaches: Words, count: Lanes, compare: Lanes) -> Word:
     """Whether no tensor that is written overlaps another. The reach of such a one is negated."""
-    spans, ends, wrong = Words.on_stack(count * 2), Words.zeros(2), Words.zeros(1)
+    spans = Words.on_stack(count * 2)
+    ends = Words.zeros(2)
+    wrong = Words.zeros(1)
     with counting_to(count) as index:
-        spans[index * 2], spans[index * 2 + 1] = addresses[index], reaches[index]
+        spans[index * 2] = addresses[index]
+        spans[index * 2 + 1] = reaches[index]
     call("qsort", spans.address, count, 16, compare)
     with counting_to(count) as index:
-        start, reach = spans[index * 2], spans[index * 2 + 1]
+        start = spans[index * 2]
+        reach = spans[index * 2 + 1]
         of_any, of_written = ends.first(2)
         wrong[0] |= choose(start < choose(reach < 0, of_any, of_written), STOP, 0)
         end = choose(reach < 0, start - reach, start + reach)
@@ -235,7 +247,8 @@ def unpack(items: Lanes, count: Lanes, handles: Words) -> Word:
     with counting_to(found[0]) as index:
         call("torch_list_get_item", items, index, found.at(1))
         with control.only_if(index < count):
-            handles[index * -1], found[1] = found[1], 0
+            handles[index * -1] = found[1]
+            found[1] = 0
         release(Words(found.at(1)))
     call("torch_delete_list", items)
     return choose(differs(found[0], count), STOP, 0)

@@ -122,7 +122,10 @@ class Gpu:
         return self._functions[key]
 
     def _load(self, compiled: Any) -> Function:
-        module, handle, facts, cuda = c_void_p(), c_void_p(), compiled.metadata, self.library
+        module = c_void_p()
+        handle = c_void_p()
+        facts = compiled.metadata
+        cuda = self.library
         with self.made_current():
             self.bind_context()
             self.check(cuda.cuModuleLoadData(byref(module), self.image(compiled)))

@@ -136,7 +136,8 @@ def special_allocator(
     """None where torch's own allocator will do."""
     if device.type != "cpu" or (size := bytes_of(type_, sizes)) < _SMALLEST or not pool.capacity:
         return None
-    shape, strides = concrete(type_.shape, sizes), concrete(type_.strides, sizes)
+    shape = concrete(type_.shape, sizes)
+    strides = concrete(type_.strides, sizes)
     return functools.partial(
         pool.take, size, shape, strides, torch_types.dtype_to_torch(type_.dtype)
     )
@@ -147,7 +148,8 @@ def allocator(
 ) -> Callable[[], torch.Tensor]:
     if (special := special_allocator(type_, sizes, device)) is not None:
         return special
-    shape, strides = concrete(type_.shape, sizes), concrete(type_.strides, sizes)
+    shape = concrete(type_.shape, sizes)
+    strides = concrete(type_.strides, sizes)
     dtype = torch_types.dtype_to_torch(type_.dtype)
     if device.type == "cpu":
         return functools.partial(torch_internals.empty_strided_cpu, shape, strides, dtype)

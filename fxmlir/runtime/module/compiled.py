@@ -58,7 +58,7 @@ def _methods(
         is_flat = len(args) == positional_count and not kwargs
         inputs = args if is_flat else boundary.flatten(args, kwargs)
         try:
-            if not boundary.passed(*inputs):
+            if not boundary.matches_last(*inputs):
                 guards = getattr(module, torch_internals.GUARDS) if plan.omits_guards else None
                 boundary.check_and_remember(guards, inputs)
             return build_result(table.run([module, *inputs, *table.blank]))

@@ -3,7 +3,7 @@
 | the call has | and gets |
 |---|---|
 | an input of another kind, dtype or rank, or another constant | an error that names the input |
-| sizes or strides that a node of `frontend/checks.py` stops | the original ops |
+| sizes or strides that a node from `insert-checks` stops | the original ops |
 | a size of 1 inside the network, which only an op's own guard refuses | the original ops |
 | a size of 0 or 1 for which the model's own Python gives another answer | an error |
 | another autocast state, if that changes any op | the original ops, and a warning |
@@ -54,9 +54,9 @@ class Boundary:
         self.module = module
         self.convention = torch_internals.CallingConvention(module.graph)
         self.inputs = inputs.Inputs(module.graph)
-        self.passed: Matcher = lambda *values: False  # inputs like the last checked
+        self.matches_last: Matcher = lambda *values: False  # the last inputs to be checked
         self.has_preconditions = True  # until it is known not to
-        self._harmless: dict[str, bool] = {}  # by the description of an autocast state
+        self._accepted: dict[str, bool] = {}  # by the description of an autocast state
 
     @cached_property
     def original(self) -> Original | None:
@@ -82,11 +82,11 @@ class Boundary:
         return found
 
     def check_preconditions(self) -> bool:
-        """Returns whether the autocast state is known to be fine too."""
+        """Returns whether the autocast state is known to change nothing, too."""
         for check in self._checks:
             check(self.module)
         if torch_internals.is_any_autocast_enabled() or self.module.meta.get(AUTOCAST):
-            return self.is_fine_with_autocast()
+            return self.accepts_autocast()
         return True
 
     def check(self, values: Sequence[Any]) -> None:
@@ -117,12 +117,13 @@ class Boundary:
         except AssertionError as error:
             raise FailedGuard from error
         if not self.assumed.tied:
-            self.passed = inputs.matcher(values)
+            self.matches_last = inputs.matcher(values)
 
-    def is_fine_with_autocast(self) -> bool:
+    def accepts_autocast(self) -> bool:
         """As far as that is known without a call's arguments."""
-        traced, state = self.module.meta.get(AUTOCAST), autocast.current()
-        return traced in (None, state) or self._harmless.get(autocast.describe(state), False)
+        traced = self.module.meta.get(AUTOCAST)
+        state = autocast.current()
+        return traced in (None, state) or self._accepted.get(autocast.describe(state), False)
 
     def _runs_alike(self, states: Sequence[autocast.State], args: Any, kwargs: Any) -> bool:
         """Whether the original ops dispatch the same in each state, on fake tensors."""
@@ -138,18 +139,18 @@ class Boundary:
         return traces[0] == traces[1]
 
     def needs_original_for_autocast(self, args: Any, kwargs: Any) -> bool:
-        if self.is_fine_with_autocast():
+        if self.accepts_autocast():
             return False
         states = self.module.meta[AUTOCAST], autocast.current()
         traced, now = map(autocast.describe, states)
         problem = f"this module was compiled with {traced}, and is called with {now}"
-        if now not in self._harmless:
-            self._harmless[now] = self._runs_alike(states, args, kwargs)
-            if not self._harmless[now] and self.original:
+        if now not in self._accepted:
+            self._accepted[now] = self._runs_alike(states, args, kwargs)
+            if not self._accepted[now] and self.original:
                 warnings.warn(f"{problem}, so its ops run unfused", stacklevel=2)
-        if not self._harmless[now] and not self.original:
+        if not self._accepted[now] and not self.original:
             raise RuntimeError(f"{problem}; {_NO_ORIGINAL}")
-        return not self._harmless[now]
+        return not self._accepted[now]
 
     def recover(self, error: Exception, args: Any, kwargs: Any) -> Any:
         """From one of `RECOVERABLE`."""
@@ -159,8 +160,9 @@ class Boundary:
         if isinstance(error, ArgumentError):
             is_flat = not (self.convention.is_exported or kwargs)
             values = args if is_flat else self._flat_or_nothing(args, kwargs)
-            named = len(values) == len(self.inputs.names) and self.inputs.blame(values, error)
-            raise (named or error) from None
+            if len(values) != len(self.inputs.names):
+                raise error from None
+            raise (self.inputs.blame(values, error) or error) from None
         if self.original is None:
             raise RuntimeError(f"{error}; {_NO_ORIGINAL}") from None
         return self.original.run(self.module, *args, **kwargs)
@@ -213,6 +215,8 @@ class Boundary:
         return plain(module, *args, **kwargs)
 
     def around(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        """FX's own `forward`, with the checks before it and the recovery after it."""
+
         @functools.wraps(plain)
         def forward(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
             if torch_internals.is_tracing():
@@ -242,7 +246,8 @@ class HasMode:
 class GuardedModule(GraphModule):
     def recompile(self) -> PythonCode:
         code = super().recompile()
-        self.install(boundary := Boundary(self))
+        boundary = Boundary(self)
+        self.install(boundary)
         if boundary.convention.result_type is updates.WithUpdates:
             cls: Any = type(self)
             cls.forward = updates.applied_by(cls.forward)
@@ -279,8 +284,10 @@ def bring_up_to_date(module: GraphModule) -> None:
 
 @functools.cache
 def _guarded(base: type) -> type:
-    if issubclass(base, GuardedModule) or base is GraphModule:
-        return base if issubclass(base, GuardedModule) else GuardedModule
+    if issubclass(base, GuardedModule):
+        return base
+    if base is GraphModule:
+        return GuardedModule
     return type(base.__name__, (GuardedModule, base), {})
 
 

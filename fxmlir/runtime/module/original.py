@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import inspect
 import math
@@ -46,7 +47,8 @@ class Code:
 
     @classmethod
     def of(cls, module: GraphModule) -> Code:
-        source, names = module.code, inspect.unwrap(type(module).forward).__globals__
+        source = module.code
+        names = inspect.unwrap(type(module).forward).__globals__
         return cls(source, {k: _reference(v) for k, v in names.items() if k != "__builtins__"})
 
     @cached_property
@@ -80,13 +82,14 @@ class _Attributes:
 
     def __getattr__(self, name: str) -> Any:
         module, replaced, prefix = self.__state
-        found = replaced.get(path := prefix + name)
+        path = prefix + name
+        found = replaced.get(path)
         if isinstance(found, Blank):
             return getattr(module, name) if hasattr(module, name) else found.make()
         if found is None and not any(other.startswith(f"{path}.") for other in replaced):
             return getattr(module, name)
         inner = _Attributes(getattr(module, name, None), replaced, f"{path}.")
-        return inner if found is None else lambda *args, **kw: found.function(inner, *args, **kw)
+        return inner if found is None else functools.partial(found.function, inner)
 
 
 def _graphs(root: GraphModule) -> dict[str, GraphModule]:

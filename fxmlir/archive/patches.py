@@ -57,7 +57,7 @@ def _moved_data(stream: BinaryIO, move: Move) -> dict[str, bytes]:
 
 
 @contextlib.contextmanager
-def mended(
+def applied(
     stream: BinaryIO, path: str, renamed: Mapping[str, str], move: Move | None
 ) -> Iterator[BinaryIO]:
     """The archive itself, or a temporary copy. `renamed` has the new names of kernels."""
