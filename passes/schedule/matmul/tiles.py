@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.fx.products import PANEL
 
 _LATENCY = 4
 _LOOP_OVERHEAD = 0.25  # cycles, in each step of a tile
+_WEIGHT_CYCLES = 0.25  # for each vector of weights, which a wide tile pushes out of the nearest cache
 _MOST_ROWS = 12  # each may need a pointer
 _VECTORS = (1, 2, 3, 4, 6, 8)
 _STREAMS = 4  # rows of a weight that are read along their depth together
@@ -63,10 +65,10 @@ def outer_product(
         whole, rest = divmod(count, vectors)
         one_pass = whole * _step_cycles(tile_rows, vectors, unpacking)
         one_pass += rest * _step_cycles(tile_rows, 1, unpacking)
-        loads = (whole + rest) * tile_rows + count  # the fewest of these break a tie
-        return -(-rows // tile_rows) * (one_pass + loads / 64)
+        return -(-rows // tile_rows) * (one_pass + count * _WEIGHT_CYCLES)
 
     shapes = (s for s in _fitting(target, rows, min(unpacking, 2)) if s[1] <= count)
+    shapes = (s for s in shapes if s[1] == count or s[1] * lanes % PANEL == 0 or s[1] == 1)
     shapes = (s for s in shapes if not divides or count % s[1] == 0)
     tile_rows, vectors = min(shapes, key=cycles)
     return Tile(tile_rows, vectors * lanes)

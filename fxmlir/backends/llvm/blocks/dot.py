@@ -11,7 +11,8 @@ With lanes along the columns, a tile of 6 rows by 2 vectors takes in an outer pr
 With lanes along the depth, each sum is a vector that is folded at the end. Either way an element is
 summed in the same order whatever the tile, so its bits do not depend on the other rows.
 
-A last tile of rows repeats the last row, and stores those sums past the block's extent.
+A last tile of rows is filled with zeros, or with the last row again, and stores those sums past the
+block's extent.
 """
 
 from __future__ import annotations
@@ -83,6 +84,8 @@ class DotEmitter:
         self.pair = self.depth.pop() if is_in_pairs and self.is_outer_product else None
         self.operand_dtype: DType = I32 if is_in_pairs else self.instruction.operand
         self.vectors = self.tile_columns // (self.lanes if self.is_outer_product else 1)
+        held = values.held.get(dot.left)
+        self.padded_left = held if held is not None and held.axes[:1] == [self.rows] else None
         self.panel: ir.Value | None = None
         if dot.placement is not Placement.IN_PLACE:
             steps = math.prod(map(self.steps_along, (*self.groups, *self.depth)))
@@ -114,6 +117,10 @@ class DotEmitter:
                 self.over(inner, inside, first + inside.axes[axis.name], body)
 
     def emit(self, place: Place, result: Array) -> None:
+        extent = place.resolve(self.rows.extent)
+        if self.padded_left is not None and places.remainders(extent, self.tile_rows) != {0}:
+            end = self.tile_rows * expr.ceildiv(extent, self.tile_rows)
+            self.padded_left.clear(place, extent, end)  # what was there may be slow to multiply
         if self.is_outer_product:
             self.over_vectors_of_columns(place, result)
         else:
@@ -179,8 +186,9 @@ class DotEmitter:
         tiles = expr.ceildiv(extent, self.tile_rows)
         with place.loop(0, tiles, self.rows.size // self.tile_rows) as (inside, tile):
             rows = [self.tile_rows * tile + r for r in range(self.tile_rows)]
-            clamped = [rows[0]]
-            clamped += (_clamped(at, extent, self.tile_rows) for at in rows[1:])
+            clamped = list(rows)
+            if self.padded_left is None:
+                clamped[1:] = (_clamped(at, extent, self.tile_rows) for at in rows[1:])
             sums = self.tile(inside, clamped, read)
             for (row, column), x in zip(itertools.product(rows, stored), sums, strict=True):
                 result.store(column(inside.at(**{self.rows.name: row})), x)
@@ -246,25 +254,32 @@ class DotEmitter:
     def group(
         self, place: Place, number: Size, rows: Sequence[Size], columns: Sequence[Locate]
     ) -> list[Lanes]:
-        """The sums over the depth, row by row. The fewer operands wait in registers."""
+        """The sums over the depth, row by row."""
         sums = [[Register(self.workspace, self.zeros()) for _ in columns] for _ in rows]
-        pairs = list(itertools.product(range(len(rows)), range(len(columns))))
-        if len(columns) > len(rows):
-            pairs.sort(key=lambda pair: pair[1])
+        loops = list(self.depth)
+        fields: list[Axis] = []  # of one element of the weight, which is then loaded once
+        while loops and loops[-1].name in self.unrolled:
+            fields.insert(0, loops.pop())
+        count = math.prod(axis.size for axis in fields)
+        order = list(itertools.product(range(count), range(len(rows)), range(len(columns))))
+        if len(columns) > len(rows):  # the fewer operands wait in registers
+            order.sort(key=lambda multiply: multiply[2])
 
-        def step(here: Place, count: Size) -> None:
+        def step(here: Place, number: Size) -> None:
+            points = list(places.unrolled(here, fields))
+
             @functools.cache
-            def left(r: int) -> Lanes:
-                return self.operand(here.at(**{self.rows.name: rows[r]}), self.dot.left)
+            def left(field: int, r: int) -> Lanes:
+                return self.operand(points[field].at(**{self.rows.name: rows[r]}), self.dot.left)
 
             @functools.cache
-            def right(c: int) -> Lanes:
-                return self.right(here, count, c, columns[c])
+            def right(field: int, c: int) -> Lanes:
+                return self.right(points[field], count * number + field, c, columns[c])
 
-            for r, c in pairs:
-                sums[r][c].set(self.multiply(sums[r][c].get(), left(r), right(c)))
+            for field, r, c in order:
+                sums[r][c].set(self.multiply(sums[r][c].get(), left(field, r), right(field, c)))
 
-        self.over(self.depth, place, number, step)
+        self.over(loops, place, number, step)
         return [register.get() for row in sums for register in row]
 
     def add_group(self, place: Place, column: Locate, partial: Lanes, total: Lanes | None) -> Lanes:
@@ -284,6 +299,8 @@ class DotEmitter:
         def given(row: Size, column: Locate) -> Lanes | None:
             if self.starts_from_zero():
                 return None
+            if self.dot.total not in self.values.held:
+                row = _clamped(row, place.resolve(self.rows.extent), self.tile_rows)
             return self.values.at(column(place.at(**{self.rows.name: row})), self.dot.total)
 
         def start(row: Size, column: Locate) -> Lanes | None:

@@ -15,12 +15,12 @@ from dataclasses import dataclass, field, replace
 
 from fxmlir.backends.llvm import control, narrow
 from fxmlir.backends.llvm.control import FirstLanes
-from fxmlir.backends.llvm.lanes import Lanes, constant
+from fxmlir.backends.llvm.lanes import Lanes, constant, lanes_type
 from fxmlir.backends.llvm.position import Position
 from fxmlir.backends.llvm.workspace import Workspace
-from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core import expr, ops, types
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import I64, DType
+from fxmlir.dialects.core.dtypes import BOOL, I8, I64, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel.blocks import Axis
 from fxmlir.dialects.kernel.vectors import CACHE_LINE
@@ -157,11 +157,19 @@ class Array:
         if len(shape) > 1 and expr.mod(strides[0] * dtype.bytes, _CACHE_SETS_APART) == 0:
             strides[0] += CACHE_LINE // dtype.bytes
         self.offset = expr.dot([expr.symbol(axis.name) for axis in axes], strides)
-        count = expr.evaluate(strides[0] * shape[0], {}) if shape else 1
+        self.row_length = expr.evaluate(strides[0], {}) if shape else 1
+        count = self.row_length * shape[0] if shape else 1
         self.base = workspace.array(narrow.in_memory(dtype), count + lanes)
 
     def _address(self, place: Place, offset: Size) -> ir.Value:
         return control.element(self.base, narrow.in_memory(self.dtype), place.index(offset))
+
+    def clear(self, place: Place, start: Size, stop: Size) -> None:
+        """Sets a range of its first axis to 0."""
+        length = place.index((stop - start) * self.row_length * self.dtype.bytes)
+        operands = self._address(place, start * self.row_length), constant(0, I8).ir, length.ir
+        not_volatile = ir.IntegerAttr.get(lanes_type(BOOL, 0), 0)
+        ops.create("llvm.intr.memset", [], operands, {"isVolatile": not_volatile})
 
     def load(self, place: Place) -> Lanes:
         stored = narrow.in_memory(self.dtype)
