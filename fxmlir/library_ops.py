@@ -39,7 +39,7 @@ def unpack_panels(
 
 
 def pack_int4(codes: Tensor) -> Tensor:
-    """Of each block of dimension 1, a byte holds an element of the first half and one of the second."""
+    """A byte holds an element of each half of a block, along dimension 1."""
     low, high = codes.unflatten(1, (-1, 2, INT4_BLOCK // 2)).unbind(2)
     packed: Tensor = (low & 15) | (high << 4)
     return packed.flatten(1, 2).contiguous()

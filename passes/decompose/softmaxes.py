@@ -1,4 +1,4 @@
-"""Recognises a softmax among primitives, so that attention that is written out becomes `fx.attend`."""
+"""Recognises a softmax among primitives, so that hand-written attention becomes `fx.attend`."""
 
 from fxmlir.dialects.core import attributes, ops, types
 from fxmlir.dialects.core.bindings import ir
@@ -29,7 +29,7 @@ def _before_reshapes_and_rounding(value: ir.Value) -> ir.Value:
 
 
 def scores_of(shares: Value) -> Value | None:
-    """`x`, if the value is `e * (1 / sum(e))` with `e = exp(x - max(x))`, as `softmax` writes it."""
+    """`x`, if the value is `e * (1 / sum(e))` with `e = exp(x - max(x))`, as in our `softmax`."""
     match _operands(_before_reshapes_and_rounding(shares.ir), "fx.mul"):
         case [exponentials, factor]:
             (reciprocal,) = _operands(factor, "fx.broadcast") or [factor]

@@ -3,9 +3,9 @@
     linear(x, w)                       ->  linear(x, unpack_panels(pack_panels(w)))
     linear(x, codes.float() * scales)  ->  the same, for each of `codes` and `scales`
 
-`fold-constants` then computes `pack_panels`, and `decompose` makes views of `unpack_panels`. A weight
-that anything else reads is left as it is, since it would be held twice. An embedding does not
-count, so a table that is tied to the output head is packed, and its rows are read from the panels.
+`fold-constants` then computes `pack_panels`, and `decompose` makes views of `unpack_panels`. A
+weight that anything else reads is left as it is, since it would be held twice. An embedding does
+not count: a table that is tied to the output head is packed, and its rows are read from the panels.
 """
 
 from __future__ import annotations

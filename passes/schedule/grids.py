@@ -98,7 +98,7 @@ class GridBuilder:
         return size * number + self.add_block_axis(Axis(name, inside, size))
 
     def tile(self, sizes: Mapping[str, int]) -> None:
-        """Cuts `ROWS` and `COLUMNS` into blocks of these sizes. The first is the outer grid axis."""
+        """Cuts `ROWS` and `COLUMNS` into blocks of these sizes. The first is outermost."""
         space = self.epilogue.space
         own = {ROWS: self.epilogue.rows, COLUMNS: self.epilogue.columns}
         extents = {name: space.volume(own[name]) for name in sizes}
@@ -132,7 +132,7 @@ class GridBuilder:
         carried: Sequence[tuple[ir.Value, Sequence[str]]],
         step: Callable[..., Sequence[ir.Value]],
     ) -> list[ir.Value]:
-        """`carried` has each block's first value and its axes. `step` gives the next from the last."""
+        """`carried` has each block's first value and its axes. `step` gives the next ones."""
         starts = [value for value, _ in carried]
         types = [value.type for value in starts]
         attrs = {"axis": axis, "extent": extent, "carries": [axes for _, axes in carried]}

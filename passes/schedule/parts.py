@@ -87,7 +87,7 @@ class Scheduler:
         self.store(parts)
 
     def check_first(self, parts: Sequence[Sequence[Output]]) -> None:
-        """Makes the checks of the parts that write to arguments or multiply, in a phase of their own.
+        """Makes the checks of the parts that multiply or write to arguments, in their own phase.
 
         A kernel stops after a phase that fails. So for `total.add_(table[rows])`:
 

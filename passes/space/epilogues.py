@@ -15,7 +15,7 @@ from fxmlir.passes.space.spaces import Illegal, Space
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Each list has its axes outermost first. Any axis that is not only one of the others is batch."""
+    """Each list has its axes outermost first. The batch has all that are not rows or columns."""
 
     space: Space
     batch: list[str]

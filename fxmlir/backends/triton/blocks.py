@@ -222,9 +222,9 @@ class GridWriter:
     def write(self) -> list[str]:
         """The body, given the variable `program`: this program's number within the grid."""
         rest = "program"
-        for axis, extent in reversed(self.grid.extents.items()):
+        for name, extent in reversed(self.grid.extents.items()):
             count = self.index(extent)
-            self.line(f"{axis} = {rest} % ({count})")
+            self.line(f"{name} = {rest} % ({count})")
             rest = self.define("program", f"{rest} // ({count})")
         for name, axis in self.axes.items():
             places = ", ".join(":" if other == name else "None" for other in self.axes)

@@ -96,6 +96,6 @@ class Operands:
         if self.is_quantised and product.definition.name == "fx.mul" and product.buffer is None:
             for codes, scale in itertools.permutations(product.operands):
                 terms = self.space.volume(axis for axis in self.depth if axis not in scale.axes)
-                if self.weight not in self.cone(scale) and program.typical(terms, {}) >= least:
+                if self.weight not in set(self.cone(scale)) and program.typical(terms, {}) >= least:
                     return codes, scale
         return self.right, None

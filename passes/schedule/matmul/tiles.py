@@ -15,12 +15,14 @@ from fxmlir.dialects.fx.products import PANEL
 
 _LATENCY = 4
 _LOOP_OVERHEAD = 0.25  # cycles, in each step of a tile
-_WEIGHT_CYCLES = 0.25  # for each vector of weights, which a wide tile pushes out of the nearest cache
+_WEIGHT_CYCLES = (
+    0.25  # for each vector of weights, which a wide tile pushes out of the nearest cache
+)
 _MOST_ROWS = 12  # each may need a pointer
 _VECTORS = (1, 2, 3, 4, 6, 8)
 _STREAMS = 4  # rows of a weight that are read along their depth together
-# What a block pays to bring in a row of its left operand, as so many more columns, and to bring in a
-# column of weights, as so many more rows.
+# What a block pays to bring in a row of its left operand, as so many more columns, and to bring in
+# a column of weights, as so many more rows.
 _ROW_COST = 4
 _COLUMN_COST = 8
 _MOST_BLOCK_ROWS = 256

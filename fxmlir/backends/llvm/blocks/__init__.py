@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.blocks.dot import DotEmitter, Register
@@ -25,7 +25,10 @@ from fxmlir.dialects.kernel.blocks import Axis, BlockAxes, Dot, For, Grid, Sweep
 from fxmlir.dialects.kernel.views import CheckOp
 
 _EMITTED_IN_ORDER = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, "kernel.check")
-_FOLDS = {"sum": Lanes.__add__, "max": lambda a, b: where(b > a, b, a)}
+_FOLDS: dict[str, Callable[[Lanes, Lanes], Lanes]] = {
+    "sum": Lanes.__add__,
+    "max": lambda a, b: where(b > a, b, a),
+}
 
 
 def work(grid: Grid) -> Size:
@@ -115,7 +118,8 @@ class GridEmitter:
     def check(self, op: ir.Operation, place: Place) -> None:
         code = 1 + fx.ERRORS.index(CheckOp(op).error)
         with place.scope().along(self.named(self.varies.read_by(op))) as point:
-            with control.only_if(apply("xor", self.values.at(point, op.operands[0]), 1)):
+            failed = apply("xor", self.values.at(point, op.operands[0]), 1)
+            with control.only_if(failed):
                 control.store(self.status, point.index(code))
 
     def reduce(self, op: ir.Operation, place: Place) -> Array:
