@@ -96,9 +96,8 @@ def test_each_dump_is_its_pass_run_on_the_one_before(dumps, run):
     names = [path.stem[3:] for path in dumps]
     lowering = "lower-to-loops merge-axes split-reductions"  # the steps that change something
     choices = "stream-tensors cache-values choose-vectors cascade-sums"
-    passes = (
-        f"effects decompose canonicalize cse fuse {lowering} {choices} schedule plan plan-memory"
-    )
+    graph = "effects decompose canonicalize cse fuse insert-checks"
+    passes = f"{graph} {lowering} {choices} schedule plan plan-memory"
     assert names == ["import", *passes.split()]
     for before, after, name in zip(dumps, dumps[1:], names[1:], strict=False):
         assert run(before, f"--{name}", "--mlir-print-debuginfo") == after.read_text(), name
