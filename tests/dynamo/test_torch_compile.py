@@ -21,14 +21,14 @@ randn = torch.randn
 @pytest.fixture(autouse=True)
 def graphs(monkeypatch):
     """What the pipeline said of each graph that it was given."""
-    seen, run = [], pipeline.Pipeline.run
+    seen, run = [], pipeline.Pipeline._run
 
-    def record(self, graph):
-        result, infos = run(self, graph)
+    def record(self, *args):
+        result, infos = run(self, *args)
         seen.append(infos)
         return result, infos
 
-    monkeypatch.setattr(pipeline.Pipeline, "run", record)
+    monkeypatch.setattr(pipeline.Pipeline, "_run", record)
     torch.compiler.reset()
     return seen
 
