@@ -403,3 +403,29 @@ func.func @required_symbol(%x: tensor<4x8xf32>, %s: f32) attributes {fx.kernel =
 func.func @suited_symbol(%x: tensor<4x8xf32>, %s: f32) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.target = "cpu", kernel.roles = ["in", "value"], kernel.tuned_for = ["3 - n"]} {
   return
 }
+
+// -----
+
+func.func @attribute_type() {
+  // expected-error @+1 {{has 'one' where it needs an integer}}
+  "kernel.nest"() ({^body:}) {axes = ["i0"], extents = [4], parallel = "one", phase = 0, style = "flat"} : () -> ()
+  return
+}
+
+// -----
+
+func.func @unrolled_axis() {
+  // expected-error @+1 {{can unroll only its axes of fixed extent}}
+  "kernel.nest"() ({^body:}) {axes = ["i0"], extents = [4], parallel = 1, phase = 0, style = "flat", unroll = ["i1"]} : () -> ()
+  return
+}
+
+// -----
+
+func.func @sum_exp_across_columns(%s: f32) {
+  "kernel.nest"() ({
+    // expected-error @+1 {{can take that kind only along rows of float32}}
+    %y = "kernel.reduce"(%s) {axes = ["r0"], kind = "sum_exp"} : (f32) -> f32
+  }) {axes = ["i0", "r0"], extents = [4, 8], parallel = 1, phase = 0, style = "columns"} : () -> ()
+  return
+}

@@ -1,4 +1,5 @@
-// RUN: fxmlir-opt %s --split-input-file --decompose --canonicalize --cse --fuse --schedule | FileCheck %s
+// The passes of the pipeline, together. Each also has a file of its own.
+// RUN: fxmlir-opt %s --split-input-file --effects --decompose --canonicalize --cse --fuse --schedule | FileCheck %s
 
 !t = tensor<?x8x16xf32, {sizes = ["n"]}>
 
@@ -39,5 +40,46 @@ module attributes {fx.device = "cuda:0"} {
   func.func @a_long_sum_is_split_in_fixed_chunks(%x: tensor<100000xf32>) -> tensor<f32> {
     %y = "aten.sum.default"(%x) : (tensor<100000xf32>) -> tensor<f32>
     return %y : tensor<f32>
+  }
+}
+
+// -----
+
+// The loops take the maximum, sum and store. Only the last may take an element twice.
+// CHECK-LABEL: @a_softmax_keeps_its_exponentials
+// CHECK: "kernel.load"({{.*}}) {at = "4100*i0 + r0", prefetch = 1024 : i64}
+// CHECK: math.exp %{{.*}} {kernel.cached_by = 1 : i64}
+// CHECK: "kernel.reduce"({{.*}}) {axes = ["r0"], cascade_every = 32 : i64, kind = "sum"}
+// CHECK: style = "rows", vectors = {lanes = {r0 = 64 : i64}
+// CHECK-SAME: tail = "masked"
+// CHECK-SAME: tail = "masked"
+// CHECK-SAME: tail = "overlapped"}]}]}
+func.func @a_softmax_keeps_its_exponentials(%x: tensor<64x4100xf32>) -> tensor<64x4100xf32> {
+  %p = "aten.softmax.int"(%x) {dim = 1} : (tensor<64x4100xf32>) -> tensor<64x4100xf32>
+  return %p : tensor<64x4100xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @a_softmax_across_columns_narrows_its_strip
+// CHECK: math.exp %{{.*}} {kernel.cached_by = 1 : i64}
+// CHECK: arith.divf %{{.*}} {kernel.hoisted = true}
+// CHECK: strip = 128 : i64
+func.func @a_softmax_across_columns_narrows_its_strip(%x: tensor<100x900xf32>) -> tensor<100x900xf32> {
+  %p = "aten.softmax.int"(%x) {dim = 0} : (tensor<100x900xf32>) -> tensor<100x900xf32>
+  return %p : tensor<100x900xf32>
+}
+
+// -----
+
+!t = tensor<4x?xf32, {sizes = ["n"]}>
+
+// CHECK-LABEL: @a_gpu_takes_a_softmax_of_unknown_length_online
+// CHECK: "kernel.reduce"({{.*}}) {axes = ["r0"], cascade_every = 32 : i64, kind = "sum_exp"}
+// CHECK: inner = [{axes = ["r0"], block = 1024 : i64, looped = true, name = "r0"}]
+module attributes {fx.target = "cuda", fx.symbols = {n = {min = 0, example = 3}}} {
+  func.func @a_gpu_takes_a_softmax_of_unknown_length_online(%x: !t) -> !t {
+    %p = "aten.softmax.int"(%x) {dim = 1} : (!t) -> !t
+    return %p : !t
   }
 }

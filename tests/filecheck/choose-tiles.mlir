@@ -1,5 +1,4 @@
-// The tiles that `schedule` writes down for a GPU.
-// RUN: fxmlir-opt %s --split-input-file --target=cuda --decompose --canonicalize --cse --fuse --schedule | FileCheck %s
+// RUN: fxmlir-opt %s --split-input-file --target=cuda --decompose --canonicalize --cse --fuse --lower-to-loops --merge-axes --choose-tiles | FileCheck %s
 
 // CHECK-LABEL: @a_thread_moves_sixteen_bytes
 // CHECK: style = "flat", tile = {grid = [{axes = ["i0"], block = 1024 : i64, name = "x"}], inner = [], vector = 8 : i64, warps = 4 : i64}}
@@ -54,7 +53,6 @@ func.func @short_rows_share_a_program(%x: tensor<2x64xf32>) -> tensor<2x64xf32> 
 !t = tensor<4x?xf32, {sizes = ["n"]}>
 
 // CHECK-LABEL: @a_row_of_unknown_length_is_looped_over
-// CHECK: "kernel.reduce"({{.*}}) {axes = ["r0"], cascade_every = 32 : i64, kind = "sum"}
 // CHECK: inner = [{axes = ["r0"], block = 1024 : i64, looped = true, name = "r0"}]
 module attributes {fx.symbols = {n = {min = 0, example = 3}}} {
   func.func @a_row_of_unknown_length_is_looped_over(%x: !t) -> !t {
@@ -70,4 +68,17 @@ module attributes {fx.symbols = {n = {min = 0, example = 3}}} {
 func.func @columns_have_a_tile_of_both(%x: tensor<20x100xf32>) -> tensor<100xf32> {
   %y = "aten.sum.dim_IntList"(%x) {dim = [0]} : (tensor<20x100xf32>) -> tensor<100xf32>
   return %y : tensor<100xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @a_cpu_gets_none
+// CHECK-NOT: tile =
+// CHECK: return
+func.func @a_cpu_gets_none(%x: tensor<128xf32>, %y: tensor<128xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
+  "kernel.nest"() ({
+    %a = "kernel.load"(%x) {at = "i0"} : (tensor<128xf32>) -> f32
+    "kernel.store"(%y, %a) {at = "i0"} : (tensor<128xf32>, f32) -> ()
+  }) {axes = ["i0"], extents = [128], parallel = 1, phase = 0, style = "flat"} : () -> ()
+  return
 }
