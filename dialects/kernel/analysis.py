@@ -57,8 +57,13 @@ class NestAnalysis(NestOp):
 
     @cached_property
     def _sources(self) -> dict[ir.Operation, list[ir.Operation]]:
-        definitions = {op.result: op for op in self.body if op.results}
-        return {op: [definitions[value] for value in scalar_operands(op)] for op in self.body}
+        definitions: dict[ir.Value, ir.Operation] = {}
+        found = {}
+        for op in self.body:
+            found[op] = [definitions[value] for value in scalar_operands(op)]
+            if results := op.results:
+                definitions[results[0]] = op
+        return found
 
     @cached_property
     def accesses(self) -> list[ir.Operation]:

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.fx import traits
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.views import Style
 
@@ -77,25 +76,27 @@ def _with_scans_innermost(
     return sorted([rest, deeper], key=lambda group: any(map(nest.is_in_place, group)))
 
 
-def _stages(nest: NestAnalysis, tasks: list[ir.Operation], depth: int) -> list[Stage]:
+def _reductions_needed(nest: NestAnalysis, depth: int) -> dict[ir.Operation, set[ir.Operation]]:
+    """For each op, the reductions that finish at this depth, and that it needs here or deeper."""
     inner = frozenset(nest.inner)
-
-    def level(op: ir.Operation) -> int:
-        return len(nest.axes[op] & inner)
-
-    # For each op, the reductions that finish at this depth, and that it needs here or deeper.
-    needs: dict[ir.Operation, set[ir.Operation]] = {}
-    for op in nest.body:
-        needs[op] = set()
+    levels = {op: len(nest.axes[op] & inner) for op in nest.reductions}
+    needs: dict[ir.Operation, set[ir.Operation]] = defaultdict(set)
+    for op in nest.body if depth in levels.values() else ():
+        needed = needs[op]
         for source in nest.sources(op):
-            if not traits.of(source.name).reduces or level(source) > depth:
-                needs[op] |= needs[source]
-            elif level(source) == depth:
-                needs[op] |= needs[source] | {source}
+            level = levels.get(source)
+            if level is None or level >= depth:
+                needed |= needs[source]
+            if level == depth:
+                needed.add(source)
+    return needs
 
+
+def _stages(nest: NestAnalysis, tasks: list[ir.Operation], depth: int) -> list[Stage]:
+    needs = _reductions_needed(nest, depth)
     local = set().union(*(needs[op] for op in tasks))
     numbers: dict[ir.Operation, int] = {}
-    for op in [op for op in nest.body if op in local] + tasks:
+    for op in [op for op in nest.reductions if op in local] + tasks:
         numbers[op] = max((numbers[needed] + 1 for needed in needs[op]), default=0)
     last = max(numbers.values(), default=0)
     in_place = [op for op in tasks if nest.is_in_place(op)]

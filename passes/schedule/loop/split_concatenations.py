@@ -21,6 +21,8 @@ def _first_cut(nest: NestAnalysis) -> tuple[str, Size] | None:
     """An outer axis, and a position along it at which a concatenation changes arm."""
     lanes_are_inside = nest.style is Style.ROWS or len(nest.axis_names) == 1
     conditions = nest.named("kernel.when")
+    if not conditions:
+        return None
     for axis in nest.parallel if lanes_are_inside else nest.parallel[:-1]:
         if cuts := nest.breakpoints(axis, conditions):
             return axis, cuts[0]
