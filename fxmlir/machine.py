@@ -27,6 +27,9 @@ def features() -> tuple[str, ...]:
     found = {
         FLOAT16_CONVERSION: has.get("f16c", True),
         multiplies.BFLOAT16_DOT: is_wide and has.get("avx512_bf16", False),
+        multiplies.INT8_DOT: has.get(
+            {512: "avx512_vnni", 256: "avx_vnni"}.get(vector_bits(), ""), False
+        ),
         multiplies.MATRIX_UNIT: is_wide and has.get("amx_bf16", False),
     }
     return tuple(name for name, is_present in found.items() if is_present)

@@ -139,7 +139,12 @@ def _verify_stage(op: ir.Operation) -> None:
     require(
         _is_power_of_two(blocks.Sweep(op).lanes(_grid_around(op))), "needs a power of two of lanes"
     )
-    _require_block_axes(op, blocks.Sweep(op).axes)
+    axes = blocks.Sweep(op).axes
+    _require_block_axes(op, axes)
+    if blocks.Sweep(op).merged:
+        last = _grid_around(op).block_axes[axes[-1]]
+        is_short = last.extent == last.size and _is_power_of_two(last.size)
+        require(len(axes) > 1 and is_short, "can merge only a last axis of a power of two")
 
 
 def _verify_reduce(op: ir.Operation) -> None:

@@ -85,6 +85,22 @@ class Product(torch.nn.Module):
         return self.epilogue(self.prologue(x) @ weight.mT)
 
 
+class IntegerProduct(torch.nn.Module):
+    def __init__(self, rng):
+        super().__init__()
+        weight = small(rng, rng.choice(COLUMNS), rng.choice(DEPTHS)) * 64 - 1
+        self.register_buffer("weight", laid_out(rng, weight.clamp(min=-128).to(torch.int8)))
+        self.epilogue = rng.choice(EPILOGUES)
+
+    def inputs(self, rng, rows):
+        return (small(rng, rows, self.weight.shape[1], dtype=torch.int8) * 64,)
+
+    def forward(self, x):
+        if torch.compiler.is_exporting():
+            return self.epilogue(torch._int_mm(x, self.weight.t()))
+        return self.epilogue(x.int() @ self.weight.int().t())  # eager's own can saturate
+
+
 class Attention(torch.nn.Module):
     def __init__(self, rng):
         super().__init__()
@@ -112,7 +128,7 @@ class Attention(torch.nn.Module):
 @torch.no_grad()
 def check(seed):
     rng = random.Random(seed)
-    model = rng.choice((Product, Product, Product, Attention))(rng)
+    model = rng.choice((Product, Product, Product, IntegerProduct, Attention))(rng)
     rows = rng.choice(ROWS)
     is_dynamic = rows > 1 and rng.random() < 0.4
     (x,) = model.inputs(rng, rows)
@@ -120,7 +136,7 @@ def check(seed):
     options = rng.choice(({"freeze": True}, {"products": "fused"}))
     if is_dynamic:
         options["dynamic_shapes"] = ({x.dim() - 2: Dim.AUTO},)
-    tolerance = {"atol": 0, "rtol": 0} if isinstance(model, Product) else {"atol": 2e-5, "rtol": 0}
+    tolerance = {"atol": 2e-5 if isinstance(model, Attention) else 0, "rtol": 0}
     for name, held in model.named_buffers():
         setattr(model, name, fenced(held, rng.choice(SIDES)))
     with on_machine(rng.choice(list(MACHINES))), fenced_results() as results:

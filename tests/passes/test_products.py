@@ -11,7 +11,9 @@ from torch.export import Dim
 
 import fxmlir
 from fxmlir import machine, targets
-from fxmlir.dialects.core import multiplies
+from fxmlir.backends.llvm import jit
+from fxmlir.dialects.core import multiplies, ops
+from fxmlir.dialects.core.bindings import ir
 from fxmlir.runtime.kernel import kernels
 
 FLOATS = [torch.float32, torch.bfloat16]
@@ -142,7 +144,7 @@ def kernel_of(fast):
 
 
 def scratch_bytes(fast):
-    found = targets.interface(kernel_of(fast).text, HERE)
+    found = targets.build(kernel_of(fast).text, HERE).interface
     scratch = (t for t, role in zip(found.buffers, found.roles, strict=True) if role == "scratch")
     return sum(t.numel * t.dtype.bytes for t in scratch)
 
@@ -311,10 +313,33 @@ def test_the_schedules_of_other_machines(name, rows):
         check(
             F.linear, randn(rows, 161, dtype=torch.bfloat16), randn(53, 161, dtype=torch.bfloat16)
         )
-        check(torch._int_mm, codes(rows, 70), codes(70, 75))
+        for weight in (codes(70, 75), codes(800, 75), codes(75, 803).t()):
+            check(torch._int_mm, codes(rows, len(weight)), weight)
         got = build(layer, (layer_x,), freeze=True)(layer_x)
     assert_same(got, layer(layer_x), atol=0.02, rtol=0.02)
-    assert dot.called == (name == "bfloat16 dot")
+    used = {call.args[0] for call in dot.call_args_list}
+    assert len(used) == (2 if name == "dot instructions" else 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "instruction"), [(torch.int8, "vpdpbusd"), (torch.bfloat16, "vdpbf16ps")]
+)
+def test_llvm_selects_the_dot_instructions(dtype, instruction, monkeypatch, tmp_path):
+    """The kernel is compiled for such a processor, and not run."""
+    lower = jit.lower
+
+    def for_that_processor(module):
+        lower(module)
+        for function in (op for op in ops.children(module.operation) if op.name == "llvm.func"):
+            features = '#llvm.target_features<["+avx512bw", "+avx512vnni", "+avx512bf16"]>'
+            function.attributes["target_features"] = ir.Attribute.parse(features)
+
+    monkeypatch.setattr(jit, "lower", for_that_processor)
+    monkeypatch.setattr(machine, "actual", lambda *_: MACHINES["dot instructions"])
+    product = torch._int_mm if dtype is torch.int8 else torch.mm
+    inputs = codes(50, 256).to(dtype), codes(256, 128).to(dtype)
+    build(lambda a, b: product(a, b), inputs, products="fused", dump_dir=tmp_path)
+    assert next(tmp_path.rglob("*.s")).read_text().count(instruction) >= 20
 
 
 @pytest.mark.parametrize("rows", [1, 5, 48])

@@ -1,14 +1,14 @@
 """The code of each multiply instruction in `dialects/core/multiplies.py`.
 
-One that takes pairs of 16-bit operands is given each pair as a 32-bit word, with its first element
-in the low half.
+One that takes several narrow operands in each lane is given them as a 32-bit word, with the first
+in the low bits.
 """
 
 from collections.abc import Callable
 
 from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.lanes import Lanes, fma, make, shuffle
-from fxmlir.dialects.core.dtypes import BF16, I16, I32
+from fxmlir.dialects.core.dtypes import BF16, I8, I16, I32
 
 
 def _fma(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
@@ -27,6 +27,13 @@ def _dot_int16(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
     return total + (even + odd)
 
 
+def _dot_int8(total: Lanes, signed: Lanes, unsigned: Lanes) -> Lanes:
+    quads = (make("vector.bitcast", I8, 4 * x.width, x.ir).ir for x in (unsigned, signed))
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.width}"
+    result = control.intrinsic(name, total.ir.type, total.ir, *quads)
+    return Lanes(result, total.dtype, total.width)
+
+
 def _dot_bfloat16(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
     """It treats subnormal operands as zeros."""
     pairs = (make("vector.bitcast", BF16, 2 * x.width, x.ir).ir for x in (a, b))
@@ -37,6 +44,7 @@ def _dot_bfloat16(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
 
 BY_NAME: dict[str, Callable[[Lanes, Lanes, Lanes], Lanes]] = {
     "dot-bf16": _dot_bfloat16,
+    "dot-i8": _dot_int8,
     "dot-i16": _dot_int16,
     "fma-f32": _fma,
     "fma-f64": _fma,

@@ -22,10 +22,12 @@ from fxmlir.dialects.core import expr, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, I8, I64, DType
 from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.kernel.blocks import Axis
 from fxmlir.dialects.kernel.vectors import CACHE_LINE
 
 LANE = "<lane>"  # no size or axis can have these names
+_MERGED = "<merged>"
 _COUNTER = "<counter{}>"
 _CACHE_SETS_APART = 512  # bytes: rows a multiple of this apart would share few sets of a cache
 
@@ -129,16 +131,35 @@ class Place:
             tail = FirstLanes(known or count, width)
             body(inside.in_lanes(axis.name, width * number, width, tail), number)
 
-    def each(self, axes: Sequence[Axis], lanes: int, body: Callable[[Place], None]) -> None:
-        """Calls `body` for all of a block, with vectors along its last axis."""
-        axes = list(axes)
-        with self.along(axes[:-1]) as inside:
-            if not axes or axes[-1].size == 1:
-                with inside.along(axes[-1:]) as point:
-                    body(point)
-            else:
-                width = min(lanes, 1 << (axes[-1].size - 1).bit_length())
-                inside.in_vectors(axes[-1], width, lambda here, _: body(here))
+    def each(
+        self,
+        axes: Sequence[Axis],
+        lanes: int,
+        body: Callable[[Place], None],
+        *,
+        merged: bool = False,
+    ) -> None:
+        """Calls `body` for all of a block, with vectors along its last axis, or its last two."""
+        if merged:
+            *outer, high, low = axes
+            both = Axis(_MERGED, high.extent * low.size, high.size * low.size)
+
+            def apart(here: Place) -> None:
+                index = here.position.ranges.divmod(here.axes[_MERGED], low.size)
+                body(here.at(**dict(zip((high.name, low.name), index, strict=True))))
+
+            self.each([*outer, both], lanes, apart)
+        elif not axes or axes[-1].size == 1:
+            with self.along(axes) as point:
+                body(point)
+        else:
+            with self.along(axes[:-1]) as inside:
+                inside.in_vectors(axes[-1], width_for(axes[-1], lanes), lambda at, _: body(at))
+
+
+def width_for(axis: Axis, lanes: int) -> int:
+    """A short axis takes a short vector."""
+    return min(lanes, 1 << (axis.size - 1).bit_length())
 
 
 class Array:
@@ -151,8 +172,7 @@ class Array:
         self.axes = list(axes)
         shape = [axis.size for axis in axes]
         if shape:
-            step = min(lanes, 1 << (shape[-1] - 1).bit_length())
-            shape[-1] += -shape[-1] % step
+            shape[-1] += -shape[-1] % width_for(axes[-1], lanes)
         strides = list(types.contiguous_strides(shape))
         if len(shape) > 1 and expr.mod(strides[0] * dtype.bytes, _CACHE_SETS_APART) == 0:
             strides[0] += CACHE_LINE // dtype.bytes
@@ -164,6 +184,12 @@ class Array:
     def _address(self, place: Place, offset: Size) -> ir.Value:
         return control.element(self.base, narrow.in_memory(self.dtype), place.index(offset))
 
+    def _locate(self, place: Place) -> tuple[Size, Size]:
+        """The distance between lanes, and the offset of the first."""
+        step, first = expr.factor_out(place.resolve(self.offset), LANE)
+        require(LANE not in expr.symbols(first), "a block's lanes must be evenly spaced")
+        return step, first
+
     def clear(self, place: Place, start: Size, stop: Size) -> None:
         """Sets a range of its first axis to 0."""
         length = place.index((stop - start) * self.row_length * self.dtype.bytes)
@@ -173,7 +199,7 @@ class Array:
 
     def load(self, place: Place) -> Lanes:
         stored = narrow.in_memory(self.dtype)
-        step, first = expr.factor_out(place.resolve(self.offset), LANE)
+        step, first = self._locate(place)
         address = self._address(place, first)
         width = place.position.width
         if step in (0, 1):
@@ -186,7 +212,8 @@ class Array:
 
     def store(self, place: Place, x: Lanes) -> None:
         """Any lanes must run along its last axis."""
-        step, first = expr.factor_out(place.resolve(self.offset), LANE)
+        step, first = self._locate(place)
+        require(step in (0, 1), "a block cannot be held across its lanes")
         x = x.spread(place.position.width) if step else x
         control.store(self._address(place, first), narrow.to_bits(x, self.dtype))
 
