@@ -45,7 +45,7 @@ _SCHEDULE = {
         "split long reductions into chunks and phases", "schedule.loop.split_reductions"
     ),
     "unroll-and-jam": Pass(
-        "unroll a CPU's transposes and narrow sums", "schedule.loop.cpu.unroll_and_jam"
+        "unroll a CPU's transposes, narrow sums and windows", "schedule.loop.cpu.unroll_and_jam"
     ),
     "stream-tensors": Pass(
         "choose a CPU's prefetches and non-temporal stores", "schedule.loop.cpu.stream_tensors"

@@ -21,7 +21,7 @@ from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.vectors import TRANSPOSED, Piece, Tail, VectorLoop, Vectors
 from fxmlir.dialects.kernel.views import ScalarOp, Style
 from fxmlir.passes.schedule import functions
-from fxmlir.passes.schedule.loop.cpu import cache_values
+from fxmlir.passes.schedule.loop.cpu import cache_values, unroll_and_jam
 
 
 class _Interval(NamedTuple):
@@ -51,6 +51,9 @@ def _lanes(nest: NestAnalysis, axis: str, target: Target) -> int:
     register = target.vector_bits // F32.bits
     if nest.style is Style.TILED and len(nest.writes) >= TRANSPOSED:  # its rows are those chains
         return max(register, TRANSPOSED)
+    if unroll_and_jam.shares_loads(nest):  # so are its windows, whose loads need the registers
+        is_paired = all(kernel.dtype_moved(op) is BF16 for op in nest.accesses)
+        return 2 * register if is_paired and nest.style is Style.FLAT else register
     lengths = [interval.length for interval in _intervals(nest, axis, nest.body)]
     if most and nest.is_chunked(nest.extents[axis]):
         lengths = [most]  # all but the last are whole

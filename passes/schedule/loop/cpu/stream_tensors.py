@@ -15,6 +15,7 @@ from fxmlir.dialects.kernel import vectors
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.views import AddressedOp
 from fxmlir.passes.schedule import functions
+from fxmlir.passes.schedule.loop.cpu.unroll_and_jam import shares_loads
 
 _AHEAD = 1024  # bytes
 _NEAR_CACHE = 1 << 20  # bytes; with no more than these, a prefetch only takes a load's turn
@@ -63,7 +64,7 @@ def _mark_phase(nests: Sequence[NestAnalysis]) -> None:
     for nest in nests:
         if nest.sizes.nonnegative(_NEAR_CACHE - traffic):
             continue
-        prefetched = [] if _runs_ahead(nest) else _streams(nest)
+        prefetched = [] if _runs_ahead(nest) or shares_loads(nest) else _streams(nest)
         stores = [(op, _traffic_for(nest, op, traffic)) for op in nest.named("kernel.store")]
         for op in prefetched:
             AddressedOp(op).prefetch = _AHEAD

@@ -4,12 +4,14 @@
       y[i, j] = x[j, i]               y[i, j] = x[j, i];  ...  y[i + 7, j] = x[j, i + 7]
 
 In a tile, each lane's eight elements are then one load, and are transposed in registers. In a sum
-of a few columns, each addition no longer waits for the one before. No bit of a result changes.
+of a few columns, each addition no longer waits for the one before. Neighbouring windows of a
+depthwise convolution share their weights and most of their inputs. No bit of a result changes.
 """
 
 from fxmlir.dialects import kernel
 from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import traits
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.vectors import TRANSPOSED
@@ -20,19 +22,50 @@ from fxmlir.passes.schedule.loop import copy_nests
 _MOST_OPS = 24  # in a body; a longer one has work enough of its own
 _FEW_COLUMNS = 4
 _SUMS_AT_ONCE = 4
+_WINDOWS_AT_ONCE = (4, 5, 3)  # the first that leaves the least to compute twice
+_MOST_OPS_OF_A_WINDOW = 128
+
+
+def _places(nest: NestAnalysis) -> list[tuple[ir.Value, Size]]:
+    """Where it loads whole vectors."""
+    loads = (op for op in nest.named("kernel.load") if nest.lane_stride(op) == 1)
+    return [(op.operands[0], kernel.offset(op)) for op in loads]
+
+
+def _windows_at_once(nest: NestAnalysis) -> int:
+    """1 unless the next step along its last outer axis loads some of the same vectors."""
+    axis = nest.parallel[-2]
+    extent = nest.extents[axis]
+    places = set(_places(nest))
+    steps = ((buffer, at, expr.stride_of(at, axis)) for buffer, at in places)
+    slides = any(step and (buffer, at + step) in places for buffer, at, step in steps)
+    if not slides or len(nest.body) > _MOST_OPS_OF_A_WINDOW:
+        return 1
+    if not isinstance(extent, int):
+        return 1 if axis in expr.symbols_of(nest.extents.values()) else _WINDOWS_AT_ONCE[0]
+    fitting = (count for count in _WINDOWS_AT_ONCE if count <= extent)
+    return min(fitting, key=lambda count: -extent % count, default=1)
+
+
+def shares_loads(nest: NestAnalysis) -> bool:
+    """Whether it computes several windows at once."""
+    places = _places(nest) if nest.across and len(nest.writes) >= min(_WINDOWS_AT_ONCE) else []
+    return len(set(places)) < len(places)
 
 
 def _unroll_factor(nest: NestAnalysis) -> int:
     """How many steps of its last outer axis to take at once."""
-    if nest.style not in (Style.TILED, Style.COLUMNS) or nest.across is None:
-        return 1
-    if len(nest.parallel) < 2 or len(nest.body) > _MOST_OPS:
+    if nest.across is None or len(nest.parallel) < 2:
         return 1
     is_direct = not any(kernel.conditions(op) or kernel.index_operands(op) for op in nest.body)
     can_repeat = all(
         traits.of(task.name).safe_to_repeat and not nest.is_in_place(task) for task in nest.writes
     )
     if not (is_direct and can_repeat) or nest.table or nest.scans:
+        return 1
+    if nest.style is not Style.TILED and (windows := _windows_at_once(nest)) > 1:
+        return windows
+    if nest.style is Style.FLAT or len(nest.body) > _MOST_OPS:
         return 1
     axis = nest.parallel[-2]
     if nest.style is Style.TILED:
