@@ -44,6 +44,9 @@ _SCHEDULE = {
     "split-reductions": Pass(
         "split long reductions into chunks and phases", "schedule.loop.split_reductions"
     ),
+    "online-softmax": Pass(
+        "take a long softmax's maximum and sum in one loop", "schedule.loop.online_softmax"
+    ),
     "unroll-and-jam": Pass(
         "unroll a CPU's transposes, narrow sums and windows", "schedule.loop.cpu.unroll_and_jam"
     ),
@@ -86,6 +89,7 @@ PASSES = {
     "fuse": Pass(
         "group primitives and outline each group as a kernel", "fuse", ("numerics", "target")
     ),
+    "insert-checks": Pass("add ops that check what the types assume of a call", "insert_checks"),
     "schedule": Pass(
         "take each kernel to kernel form: the passes from lower-to-loops to reuse-inputs",
         "schedule",
