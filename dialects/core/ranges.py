@@ -95,7 +95,15 @@ class Ranges:
                 return max(known, default=None)
             return min(known) if len(known) == len(ends) else None
         end = self._end(atom, low=rising)
-        return None if end is None else self.lower(rest + scale * end)
+        least = None if end is None else self.lower(rest + scale * end)
+        if least is not None or atom.kind != "//":
+            return least
+        # d * (x // d) is between x - d + 1 and x. So the last of some strided windows is in range.
+        x, divisor = atom.args
+        is_positive = isinstance(divisor, int) and divisor > 0
+        if not is_positive or (times := expr.exact_quotient(scale, divisor)) is None:
+            return None
+        return self.lower(rest + times * (x - divisor + 1 if rising else x))
 
     def _needs(self, index: str) -> frozenset[str]:
         return expr.symbols(self.bounds[index][1] or 0) & self.indices

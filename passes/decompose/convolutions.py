@@ -164,10 +164,11 @@ def _filters_across_lanes(site: Site, weight: Value) -> Value:
 
 
 def _padded_for_taps(site: Site, x: Value, spans: Sequence[Span]) -> Value:
-    """A small window's borders get loops of their own. A large one has too many, so is copied."""
+    """Each border gets loops of its own, if they are few and known. Otherwise it is a copy."""
     padded = _padded(x, spans)
     is_small = site.ranges.nonnegative(_UNROLLED_TAPS - expr.product(s.length for s in spans))
-    if is_small or padded is x:
+    is_static = all(isinstance(span.source, int) for span in spans)
+    if padded is x or not _is_ours(site) or (is_small and is_static):
         return padded
     return _stored_with_channels_last(padded) if _innermost(site, x) == 1 else _stored(padded)
 

@@ -51,3 +51,10 @@ def test_index_maps_cancel(text, simplified):
 def test_text_is_never_run():
     with pytest.raises(ValueError, match="not an integer expression"):
         expr.parse("print(1)")
+
+
+def test_the_last_strided_window_is_in_range():
+    n = expr.symbol("n")
+    ranges = Ranges().with_indices({"i": expr.floordiv(n + 1, 2)})
+    assert ranges.within(2 * expr.symbol("i"), n)
+    assert not ranges.within(2 * expr.symbol("i") + 1, n)
