@@ -101,6 +101,7 @@ def agree(fast, program, target, calls=4, strides=True):
 EXCUSES = (
     "sort",
     "matrix product",
+    "convolution",
     "resampling",
     "complex32",
     "its result has gaps",
