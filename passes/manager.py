@@ -59,6 +59,10 @@ _SCHEDULE = {
     "choose-vectors": Pass(
         "choose a CPU's strips, lanes and tails", "schedule.loop.cpu.choose_vectors"
     ),
+    "choose-block-lanes": Pass(
+        "choose the vectors with which a CPU stages and stores blocks",
+        "schedule.choose_block_lanes",
+    ),
     "choose-tiles": Pass("choose a GPU's tiles", "schedule.loop.gpu.choose_tiles"),
     "cascade-sums": Pass(
         "give long float32 sums a second accumulator", "schedule.loop.cascade_sums"

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import CompileError
-from fxmlir.dialects.kernel.blocks import Grid
-from fxmlir.passes.schedule import attention, sweeps
+from fxmlir.passes.schedule import attention
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import GridBuilder
 from fxmlir.passes.schedule.matmul import cpu, gpu
@@ -32,6 +31,4 @@ def lower(space: Space, context: LoweringContext, lengths: ExampleSizes) -> ir.O
     builder = GridBuilder(Epilogue.of(space), context)
     with builder.building() as op:
         _SCHEDULES[name, context.target.processor](builder, lengths)
-    if context.target.processor == "cpu":
-        sweeps.choose_lanes(Grid(op))
     return op

@@ -13,6 +13,7 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import Axis, BlockAxes, Grid, Sweep
+from fxmlir.passes.schedule import functions
 
 _FEWEST_LANES = 4
 _LANE = expr.symbol("<lane>")
@@ -55,7 +56,7 @@ def _choose(op: ir.Operation, axes: Sequence[Axis], grid: Grid, ranges: Ranges) 
         lanes //= 2
 
 
-def choose_lanes(grid: Grid) -> None:
+def _choose_all(grid: Grid) -> None:
     varies = BlockAxes(grid)
     ranges = grid.ranges
     known = grid.block_axes
@@ -64,3 +65,9 @@ def choose_lanes(grid: Grid) -> None:
             names = varies.read_by(op) if op.name == "kernel.store" else Sweep(op).axes
             if names:
                 _choose(op, [known[name] for name in names], grid, ranges)
+
+
+def run(module: ir.Operation) -> None:
+    for function in functions.in_kernel_form(module, "cpu"):
+        for grid in blocks.grids(function.op):
+            _choose_all(grid)
