@@ -1,4 +1,4 @@
-// What `schedule` writes down for a CPU: strips, lanes, tails, pairing, kept values and carries.
+// RUN: fxmlir-opt %s --effects --decompose --canonicalize --cse --fuse --schedule | FileCheck %s
 
 !image = tensor<1x64x6x10xf32, {strides = [3840, 1, 640, 64]}>
 !sliding = tensor<1x64x4x8xf32, {strides = [2048, 1, 512, 64]}>
