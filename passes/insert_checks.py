@@ -79,7 +79,7 @@ class _Inserter:
         body = ops.children(self.function)
         lookups = [op for op in body if op.name in (native.PARAMETER, native.ATTRIBUTE)]
         weights = [op for op in lookups if _is_tensor(op.result)]
-        first_other = next(op for op in body if op not in set(weights))
+        first_other = next(itertools.filterfalse(set(weights).__contains__, body))
         for op in weights:
             op.move_before(first_other)
         return weights

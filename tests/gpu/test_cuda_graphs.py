@@ -212,7 +212,7 @@ def during_capture(fast, inputs, action):
     """Calls a module until it has been captured, and does something in the middle of that."""
     fast(*inputs)
     (run,) = fast.native_runs
-    (binding,) = run._kinds[0].bindings.values()
+    (binding,) = run._states[0].bindings.values()
     execute = binding.execute
     done = []
 

@@ -12,6 +12,7 @@ from fxmlir import torch_types
 from fxmlir.backends.interface import Interface
 from fxmlir.dialects.core import expr, ops, types
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.locks import cached_property
 from fxmlir.dialects.core.types import SymInt, Tensor
 from fxmlir.dialects.fx import calls, program
 from fxmlir.dialects.fx.solving import Bindings
@@ -57,7 +58,7 @@ class Signature:
         """The input whose device the kernel runs on. With none, a call names the device."""
         return next((i for i in range(len(self.inputs)) if i not in self.host_scalars), None)
 
-    @property
+    @cached_property
     def takes_lists(self) -> bool:
         return calls.takes_lists(len(self.inputs))
 

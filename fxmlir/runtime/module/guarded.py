@@ -71,7 +71,7 @@ class Boundary:
         """Each raises if a call could not be right, whatever its inputs."""
         module = self.module
         found: list[Callable[[GraphModule], None]] = []
-        if (followed := source.of(module)) is not None:
+        if (followed := source.of(module)) is not None and not followed.is_empty:
             found.append(followed.follow)
         found += [watch.check for watch in watches.of(module) if watch.names]
         if self.assumed.default_dtype is not None:

@@ -103,7 +103,7 @@ class Source:
                 derived.add(id(weight))
         self._derived = {path for path, entry in entries.items() if id(entry.value) in derived}
         parts = (part for root in roots.values() for part in root.modules())
-        self._nested = weakref.WeakSet(part for part in parts if of(part))
+        self._nested = [weakref.ref(part) for part in parts if of(part)]  # compiled modules
         self._index()
 
     def _survey(self) -> dict[str, Entry]:
@@ -127,9 +127,14 @@ class Source:
         self._elsewhere = {p: e for p, e in self._elsewhere.items() if p in self._entries}
         self._index()
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the model has nothing that could be replaced."""
+        return not (self._entries or self._nested)
+
     def follow(self, module: Module) -> None:
-        if self._nested:
-            for part in self._nested:
+        for reference in self._nested:
+            if (part := reference()) is not None:
                 follow(part)
         tables, keys, values = self.last
         try:
