@@ -33,6 +33,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.declared import (
     Declared,
     OpView,
+    flag,
     integer,
     list_of,
     one_of,
@@ -130,6 +131,7 @@ class Sweep(OpView):
     axes = Declared(list_of(string))  # a stage's, outermost first, or those that a reduction folds
     kind = Declared(string)  # of a reduction
     own_lanes = Declared(optional(integer), name="lanes", default=None)
+    merged = Declared(flag, default=False)  # whether vectors run along the last two axes as one
 
     def lanes(self, grid: Grid) -> int:
         return self.own_lanes or grid.lanes

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from fxmlir.dialects.core import expr, multiplies
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import I8, I16, U8, DType
+from fxmlir.dialects.core.dtypes import I8, I16, I32, U8, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.multiplies import Multiply
 from fxmlir.dialects.fx import program
@@ -82,7 +82,7 @@ class _Sum:
         if weight is None or weight is self.right:
             return 0
         bits = weight.definition.type.dtype.bits // math.prod(map(self.size, self.unrolled))
-        if bits == self.instruction.operand.bits:
+        if bits == self.instruction.operand.bits == 16:
             return 0
         return 1 if bits >= 16 else 2
 
@@ -91,9 +91,9 @@ class _Sum:
 
 
 def _choose_instruction(
-    builder: GridBuilder, operands: Operands, *, has_pairs: bool
+    builder: GridBuilder, operands: Operands, together: int
 ) -> tuple[Multiply, Point, Point]:
-    """With the operands as it takes them."""
+    """With the operands as it takes them. It may take up to so many steps of the depth at once."""
     accumulator = operands.left.definition.type.dtype
     usable = multiplies.available(builder.context.target.features)
     for row in (row for row in usable if row.accumulator is accumulator):
@@ -101,7 +101,7 @@ def _choose_instruction(
             return row, operands.left, operands.right
         left = _narrowed(operands.left, row.operand)
         right = _narrowed(operands.right, row.operand)
-        if left and right and has_pairs:
+        if left and right and row.depth <= together:
             return row, left, right
     raise AssertionError(f"no instruction accumulates in {accumulator}")
 
@@ -122,9 +122,11 @@ def _order_sum(builder: GridBuilder, operands: Operands) -> _Sum:
     is_long = program.typical(operands.space.volume(operands.depth), {}) >= _LONG_ROW
     along_depth = contiguous is not None and is_long and not operands.has_columns_in_lanes(lanes)
     along_depth &= contiguous is not None and program.typical(extents[contiguous], {}) >= lanes // 2
-    is_even = expr.exact_quotient(extents[plain[-1]], 2) is not None
-    has_pairs = along_depth or (is_even and fields in ([], plain[-1:]))
-    instruction, left, right = _choose_instruction(builder, operands, has_pairs=has_pairs)
+    together = next(n for n in (4, 2, 1) if expr.mod(extents[plain[-1]], n) == 0)
+    together = together if fields in ([], plain[-1:]) else 1
+    instruction, left, right = _choose_instruction(
+        builder, operands, 4 if along_depth else together
+    )
 
     names = depth.names
     unrolled = [names[axis] for axis in fields]
@@ -136,9 +138,9 @@ def _order_sum(builder: GridBuilder, operands: Operands) -> _Sum:
         outer, terms = depth.take(terms, _DEPTH_IN_LANES, in_vectors=True)
     else:
         lane_axis = COLUMNS
-        outer, terms = depth.take(terms, _GROUP, in_vectors=True)
         if instruction.depth > 1 and depth.extents[terms[-1]] != instruction.depth:
             terms.insert(-1, depth.split(terms[-1], instruction.depth))
+        outer, terms = depth.take(terms, _GROUP, in_vectors=True)
     groups = [names[axis] for axis in scaled] + outer
     right = codes if scale is not None else right
     return _Sum(
@@ -198,10 +200,10 @@ class _Product:
         is_plain = order.left.buffer is not None and step == 1 and len(order.operands.depth) == 1
         if is_plain and self.streams and order.instruction.depth == 1:
             return left
-        axes = order.depth.in_order(axes)
-        if order.lane_axis != COLUMNS:
-            axes.sort(key=lambda axis: axis == order.lane_axis)
-        return grids.stage(left, [ROWS, *axes])
+        return grids.stage(left, [ROWS, *self.in_left_order(axes)])
+
+    def in_left_order(self, axes: Sequence[str]) -> list[str]:
+        return sorted(self.sum.depth.in_order(axes), key=lambda axis: axis == self.sum.lane_axis)
 
     def prefetch(self, lowering: OperandLowering) -> None:
         """Asks for the weights of the next tile of columns, or for those later in each stream."""
@@ -219,6 +221,15 @@ class _Product:
         if load.name == "kernel.load" and isinstance(ahead, int) and ahead > 0:
             AddressedOp(load).prefetch = ahead
 
+    def without_sign(
+        self, left: ir.Value, right: ir.Value, total: ir.Value
+    ) -> tuple[ir.Value, ir.Value]:
+        """`x * w` is `x * (w + 128) - 128 * x`, in which the weight is an unsigned byte."""
+        axes = self.in_left_order([*self.groups, *self.sum.terms])
+        excess = scalars.apply("mul", grids.reduce(scalars.cast(left, I8, I32), "sum", axes), 128)
+        unsigned = scalars.build("arith.xori", I8, right, scalars.constant(-128, I8))
+        return unsigned, scalars.apply("sub", total, excess)
+
     def add_block(self, total: ir.Value) -> ir.Value:
         order = self.sum
         index = self.builder.index_of(self.point, self.builder.places)
@@ -228,6 +239,8 @@ class _Product:
         right = lowering.converted(order.right, order.instruction.operand)
         scale = order.scale and lowering.converted(order.scale, order.instruction.accumulator)
         self.prefetch(lowering)
+        if order.instruction.has_unsigned_right:
+            right, total = self.without_sign(left, right, total)
         return grids.dot(
             left,
             right,

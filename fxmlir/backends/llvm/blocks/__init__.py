@@ -13,7 +13,7 @@ from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.blocks.dot import DotEmitter, Register
 from fxmlir.backends.llvm.blocks.places import Array, Place
 from fxmlir.backends.llvm.blocks.values import Values
-from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, where
+from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, shuffle, where
 from fxmlir.backends.llvm.position import Position
 from fxmlir.backends.llvm.workspace import Workspace
 from fxmlir.dialects import fx
@@ -68,8 +68,20 @@ class GridEmitter:
         dtype = attributes.dtype_of(value.type)
         return Array(self.workspace, dtype, self.named(names), self.grid.lanes)
 
-    def fill(self, place: Place, array: Array, value: ir.Value, lanes: int) -> None:
-        place.scope().each(array.axes, lanes, lambda at: array.store(at, self.values.at(at, value)))
+    def sweep(
+        self, op: ir.Operation, place: Place, names: Sequence[str], body: Callable[[Place], None]
+    ) -> None:
+        view = Sweep(op)
+        place.scope().each(self.named(names), view.lanes(self.grid), body, merged=view.merged)
+
+    def compute_into(self, array: Array, value: ir.Value, place: Place) -> None:
+        array.store(place, self.values.at(place, value))
+
+    def filled(self, place: Place, value: ir.Value, names: Sequence[str]) -> Array:
+        array = self.array_for(value, names)
+        body = functools.partial(self.compute_into, array, value)
+        place.scope().each(array.axes, self.grid.lanes, body)
+        return array
 
     def run(self, body: Sequence[ir.Operation], place: Place) -> None:
         """Ops of a grid or of a loop. Scalar ones wait until one of these needs them."""
@@ -94,7 +106,8 @@ class GridEmitter:
         match op.name:
             case blocks.STAGE:
                 array = self.array_for(op.result, Sweep(op).axes)
-                self.fill(place, array, op.operands[0], Sweep(op).lanes(self.grid))
+                body = functools.partial(self.compute_into, array, op.operands[0])
+                self.sweep(op, place, Sweep(op).axes, body)
                 held[op.result] = array
             case blocks.REDUCE:
                 held[op.result] = self.reduce(op, place)
@@ -125,20 +138,22 @@ class GridEmitter:
     def reduce(self, op: ir.Operation, place: Place) -> Array:
         kind = Sweep(op).kind
         result = self.array_for(op.result, self.varies[op.result])
-        *outer, last = self.named(Sweep(op).axes)
         lanes = Sweep(op).lanes(self.grid)
         identity = fx.identity(kind, result.dtype)
         with place.scope().along(result.axes) as point:
             total = Register(self.workspace, constant(identity, result.dtype, lanes))
 
-            def take(here: Place, _: Size) -> None:
-                x = self.values.at(here, op.operands[0]).spread(lanes)
+            def take(here: Place) -> None:
+                width = here.position.width
+                x = self.values.at(here, op.operands[0]).spread(max(width, 1))
                 if here.position.mask is not None:
                     x = where(here.position.mask, x, identity)
+                if x.width < lanes:
+                    rest = constant(identity, x.dtype, x.width)
+                    x = shuffle(x, rest, [min(lane, x.width) for lane in range(lanes)])
                 total.set(_FOLDS[kind](total.get(), x))
 
-            with point.along(outer) as inside:
-                inside.in_vectors(last, lanes, take)
+            self.sweep(op, point, Sweep(op).axes, take)
             result.store(point, total.get().fold(_FOLDS[kind]))
         return result
 
@@ -171,8 +186,7 @@ class GridEmitter:
     def loop(self, loop: For, place: Place) -> None:
         carried = zip(loop.op.operands, loop.arguments, loop.op.results, loop.carries, strict=True)
         for start, argument, result, names in carried:
-            array = self.array_for(start, names)
-            self.fill(place, array, start, self.grid.lanes)
+            array = self.filled(place, start, names)
             self.values.held.update({argument: array, result: array})
         with control.loop(place.index(0), place.index(loop.extent)) as step:
             self.run(ops.children(loop.op), place.naming(loop.axis, step, loop.extent))
@@ -184,9 +198,7 @@ class GridEmitter:
         copies = []
         for argument, value, names in pairs:
             if held.get(value) is not held[argument]:
-                copy = self.array_for(value, names)
-                self.fill(place, copy, value, self.grid.lanes)
-                copies.append((copy, held[argument]))
+                copies.append((self.filled(place, value, names), held[argument]))
         for copy, array in copies:
             body = functools.partial(_copy, copy, array)
             place.scope().each(array.axes, self.grid.lanes, body)
