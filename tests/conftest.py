@@ -23,7 +23,10 @@ COSTLY = re.compile(
       | test_backward\[adaptive-simulate
       | test_gradients\[(gpt2|vit)
       | test_generate_with_a_static_cache\[(?!llama_eager)
-      | test_matches_eager\[gemma2-torch.float32-True-simulate
+      | test_matches_eager\[gemma2-torch.(float32-True-(cpu|simulate)|bfloat16-False-simulate)
+      | test_with_its_products\[qwen3_next-fused
+      | test_is_one_kernel_at_every_benchmark_size\[.*-128\]
+      | (?!test_the_graph_a_pass_and_a_kernel|test_a_long_listing)\w+\[firefox
     """,
     re.VERBOSE,
 )

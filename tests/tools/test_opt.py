@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -28,13 +29,29 @@ def shell(command, *args):
     )
 
 
+def follow_run_line(command, path, scratch):
+    """A plain `fxmlir-opt ... | FileCheck ...` runs the tool in this process, which has torch."""
+    script = lit.script(command, path, scratch)
+    if plain := re.fullmatch(r"fxmlir-opt %s ([^|&<>%]*) \| (FileCheck [^|&<>]*)", command):
+        opt.main([str(path), *shlex.split(plain[1]), "-o", str(scratch)])
+        script = f"{lit.script(plain[2], path, scratch)} < {shlex.quote(str(scratch))}"
+    return shell(script)
+
+
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_filecheck(path, tmp_path):
     commands = re.findall(r"^// RUN: (.*)", path.read_text(), re.MULTILINE)
     assert commands
     for command in commands:
-        done = shell(lit.script(command, path, tmp_path / "scratch"))
+        done = follow_run_line(command, path, tmp_path / "scratch")
         assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+
+
+def test_a_check_that_is_not_met_fails(tmp_path):
+    (path := tmp_path / "empty.mlir").write_text("// CHECK: kernel.nest\nmodule {}\n")
+    done = follow_run_line("fxmlir-opt %s --schedule | FileCheck %s", path, tmp_path / "scratch")
+    assert done.returncode == 1
+    assert "kernel.nest" in done.stderr
 
 
 @pytest.mark.parametrize("name", manager.PASSES)
