@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fxmlir import machine
 from fxmlir.backends.llvm import control, processor
 from fxmlir.backends.llvm.blocks import multiplies as instructions
-from fxmlir.backends.llvm.lanes import Lanes, fma, make
+from fxmlir.backends.llvm.lanes import Lanes, fma, make, shuffle
 from fxmlir.dialects.core import multiplies
-from fxmlir.dialects.core.dtypes import F32, I32
+from fxmlir.dialects.core.dtypes import F32, I8, I32
 from fxmlir.dialects.core.target import CPU
 
 HERE = machine.actual(CPU, torch.device("cpu"))
@@ -23,7 +23,9 @@ MACHINES = {
     "128 bits": replace(HERE, vector_bits=128, threads=3, cache_bytes=256 << 10),
     "256 bits": replace(HERE, vector_bits=256, threads=2, cache_bytes=512 << 10, features=()),
     "512 bits": replace(HERE, vector_bits=512, threads=16, cache_bytes=1 << 20, features=()),
-    "bfloat16 dot": replace(HERE, vector_bits=512, features=(multiplies.BFLOAT16_DOT,)),
+    "dot instructions": replace(
+        HERE, vector_bits=512, features=(multiplies.BFLOAT16_DOT, multiplies.INT8_DOT)
+    ),
 }
 
 
@@ -72,13 +74,27 @@ def as_dpbf16ps(name, result, total, a, b):
     return fma((a << 16).as_float(), (b << 16).as_float(), total).ir
 
 
+def as_vpdpbusd(name, result, total, unsigned, signed):
+    """Likewise."""
+    assert name == "llvm.x86.avx512.vpdpbusd.512"
+    terms = Lanes(unsigned, I8, 64).convert("extui", I32) * Lanes(signed, I8, 64).convert(
+        "extsi", I32
+    )
+    parts = (shuffle(terms, terms, range(start, 64, 4)) for start in range(4))
+    return sum(parts, Lanes(total, I32, 16)).ir
+
+
+def emulated(name, *operands):
+    return (as_dpbf16ps if "bf16" in name else as_vpdpbusd)(name, *operands)
+
+
 @contextlib.contextmanager
 def on_machine(name):
     """Kernels get that machine's schedule. LLVM splits vectors that are too wide for this one.
 
-    It gives a mock of the bfloat16 dot instruction, which is emulated.
+    It gives a mock of the dot instructions, which are emulated.
     """
-    dot = mock.Mock(side_effect=as_dpbf16ps)
+    dot = mock.Mock(side_effect=emulated)
     that = MACHINES[name]
     has_avx512 = HERE.vector_bits == that.vector_bits == 512
     with (

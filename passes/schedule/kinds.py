@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 
-from fxmlir.dialects.core import expr, ops
+from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import CompileError
-from fxmlir.dialects.core.ranges import Ranges
-from fxmlir.dialects.kernel import blocks
-from fxmlir.dialects.kernel.blocks import BlockAxes, Grid
-from fxmlir.passes.schedule import attention
+from fxmlir.dialects.kernel.blocks import Grid
+from fxmlir.passes.schedule import attention, sweeps
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import GridBuilder
 from fxmlir.passes.schedule.matmul import cpu, gpu
@@ -23,7 +21,6 @@ _SCHEDULES: dict[tuple[str, str], Callable[[GridBuilder, ExampleSizes], None]] =
     ("fx.attend", "cpu"): attention.build,
     ("fx.attend", "gpu"): attention.build,
 }
-_FEWEST_LANES = 4
 
 
 def lower(space: Space, context: LoweringContext, lengths: ExampleSizes) -> ir.Operation:
@@ -36,28 +33,5 @@ def lower(space: Space, context: LoweringContext, lengths: ExampleSizes) -> ir.O
     with builder.building() as op:
         _SCHEDULES[name, context.target.processor](builder, lengths)
     if context.target.processor == "cpu":
-        _narrow_vectors(Grid(op))
+        sweeps.choose_lanes(Grid(op))
     return op
-
-
-def _are_runs(accesses: list[ir.Operation], axis: str, lanes: int, ranges: Ranges) -> bool:
-    """Whether no vector of them would cross a place where the stride changes."""
-    ranges = ranges.with_indices({"<lane>": lanes})
-    place = {axis: lanes * expr.symbol("<vector>") + expr.symbol("<lane>")}
-    offsets = (ranges.substitute(blocks.expressions(op)[0], place) for op in accesses)
-    return all(expr.stride_of(offset, "<lane>") is not None for offset in offsets)
-
-
-def _narrow_vectors(grid: Grid) -> None:
-    """A store into heads of 40 elements, say, takes 8 lanes at a time and not 16."""
-    varies = BlockAxes(grid)
-    ranges = grid.ranges
-    for op in (op for op in grid.body if op.name in (blocks.STAGE, "kernel.store")):
-        axes = blocks.Sweep(op).axes if op.name == blocks.STAGE else varies.read_by(op)
-        sources = map(ops.producer, blocks.cone(blocks.scalar_operands(op)))
-        accesses = [x for x in (op, *sources) if x and x.name in ("kernel.load", "kernel.store")]
-        lanes = grid.lanes
-        while axes and lanes >= _FEWEST_LANES and not _are_runs(accesses, axes[-1], lanes, ranges):
-            lanes //= 2
-        if _FEWEST_LANES <= lanes < grid.lanes:
-            blocks.Sweep(op).own_lanes = lanes

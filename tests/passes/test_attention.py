@@ -34,7 +34,7 @@ def operands(queries, keys, dtype=torch.float32):
 
 def assert_holds_no_scores(fast):
     (call,) = report_of(fast).calls
-    assert "scratch" not in targets.interface(kernels.named(call.kernel).text, HERE).roles
+    assert "scratch" not in targets.build(kernels.named(call.kernel).text, HERE).interface.roles
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -22,8 +22,9 @@ from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.target import CUDA
 from fxmlir.dialects.fx import calls
-from fxmlir.dialects.kernel import analysis
+from fxmlir.dialects.kernel import analysis, blocks
 from fxmlir.dialects.kernel.analysis import NestAnalysis
+from fxmlir.dialects.kernel.blocks import Grid
 from fxmlir.dialects.kernel.tiles import WARP
 from fxmlir.runtime.kernel import kernels
 from fxmlir.tools.bench import cliffs
@@ -78,8 +79,10 @@ def _first_tile(nest: NestAnalysis, sizes: Mapping[str, int]) -> Iterator[dict[s
         yield {**sizes, **dict(zip(nest.extents, itertools.chain(*point), strict=True))}
 
 
-def _sectors(nest: NestAnalysis, sizes: Mapping[str, int]) -> float:
-    """The bytes in the sectors that a tile touches, over those that it wants, at worst."""
+def _sectors(nest: NestAnalysis | Grid, sizes: Mapping[str, int]) -> float:
+    """The bytes in the sectors that a nest's tile touches, over those that it wants, at worst."""
+    if isinstance(nest, Grid):
+        return 1.0
 
     def waste(op: ir.Operation) -> float:
         size, at = kernel.dtype_moved(op).bytes, kernel.offset(op)
@@ -93,8 +96,11 @@ def _sectors(nest: NestAnalysis, sizes: Mapping[str, int]) -> float:
     return max([1.0, *(waste(op) for op in direct if nest.axes[op] >= nest.extents.keys())])
 
 
-def _trips(nest: NestAnalysis, sizes: Mapping[str, int]) -> int:
+def _trips(nest: NestAnalysis | Grid, sizes: Mapping[str, int]) -> int:
     known = {**dict.fromkeys(nest.extents, 0), **sizes}
+    if isinstance(nest, Grid):
+        loops = (blocks.For(op) for op in nest.body if op.name == blocks.FOR)
+        return math.prod(expr.evaluate(loop.extent, known) for loop in loops)
     looped = (dim for dim in nest.tile.inner if dim.looped)
     counts = (nest.for_each_row(expr.ceildiv(dim.extent, dim.block))[0] for dim in looped)
     return math.prod(expr.evaluate(count, known) for count in counts)
@@ -106,7 +112,7 @@ def _phases(program: GpuProgram, sizes: Mapping[str, int], moved: int) -> Iterat
         for phase, binary, nests in zip(
             code.phases, binaries, analysis.phases(function), strict=True
         ):
-            cubin, blocks = binary.asm["cubin"], expr.evaluate(phase.programs, sizes)
+            cubin, programs = binary.asm["cubin"], expr.evaluate(phase.programs, sizes)
             trips = max(_trips(nest, sizes) for nest in nests)
             executed = _executed(disassembly.of_cubin(cubin) or "", trips)
             loads = [(_load_bytes(text), n) for text, n in executed if "LDG" in text] or [(0, 1)]
@@ -114,12 +120,12 @@ def _phases(program: GpuProgram, sizes: Mapping[str, int], moved: int) -> Iterat
             usage = disassembly.resources(cubin)
             yield Counts(
                 "",
-                blocks,
+                programs,
                 sum(size * size * n for size, n in loads) / max(sum(s * n for s, n in loads), 1),
                 max(_sectors(nest, sizes) for nest in nests),
                 usage["REG"],
                 usage["STACK"],
-                each * blocks * phase.warps * WARP / moved,
+                each * programs * phase.warps * WARP / moved,
             )
 
 

@@ -80,9 +80,10 @@ class DotEmitter:
         self.unrolled = dot.unrolled
         self.groups = [axes[name] for name in dot.groups]
         self.depth = [axes[name] for name in dot.depth]
-        is_in_pairs = self.instruction.depth > 1
-        self.pair = self.depth.pop() if is_in_pairs and self.is_outer_product else None
-        self.operand_dtype: DType = I32 if is_in_pairs else self.instruction.operand
+        takes_words = self.instruction.depth > 1
+        # The axis whose elements the instruction takes together, in one lane.
+        self.word = self.depth.pop() if takes_words and self.is_outer_product else None
+        self.operand_dtype: DType = I32 if takes_words else self.instruction.operand
         self.vectors = self.tile_columns // (self.lanes if self.is_outer_product else 1)
         held = values.held.get(dot.left)
         self.padded_left = held if held is not None and held.axes[:1] == [self.rows] else None
@@ -198,10 +199,11 @@ class DotEmitter:
     def operand(self, place: Place, value: ir.Value) -> Lanes:
         """What the instruction takes of a value in one step."""
         dtype = self.instruction.operand
-        if self.pair is not None:
-            halves = (self.values.at(at, value) for at in places.unrolled(place, [self.pair]))
-            low, high = (narrow.to_bits(x, dtype).convert("extui", I32) for x in halves)
-            return (low | high << 16).spread(self.lanes)
+        if self.word is not None:
+            parts = (self.values.at(at, value) for at in places.unrolled(place, [self.word]))
+            bits = (narrow.to_bits(x, dtype).convert("extui", I32) for x in parts)
+            shifted = (x << dtype.bits * number for number, x in enumerate(bits))
+            return functools.reduce(Lanes.__or__, shifted).spread(self.lanes)
         x = self.values.at(place, value)
         if self.is_outer_product:
             return x.spread(self.lanes)
