@@ -138,9 +138,9 @@ def _order_sum(builder: GridBuilder, operands: Operands) -> _Sum:
         outer, terms = depth.take(terms, _DEPTH_IN_LANES, in_vectors=True)
     else:
         lane_axis = COLUMNS
-        outer, terms = depth.take(terms, _GROUP, in_vectors=True)
         if instruction.depth > 1 and depth.extents[terms[-1]] != instruction.depth:
             terms.insert(-1, depth.split(terms[-1], instruction.depth))
+        outer, terms = depth.take(terms, _GROUP, in_vectors=True)
     groups = [names[axis] for axis in scaled] + outer
     right = codes if scale is not None else right
     return _Sum(
@@ -227,7 +227,8 @@ class _Product:
         """`x * w` is `x * (w + 128) - 128 * x`, in which the weight is an unsigned byte."""
         axes = self.in_left_order([*self.groups, *self.sum.terms])
         excess = scalars.apply("mul", grids.reduce(scalars.cast(left, I8, I32), "sum", axes), 128)
-        return scalars.apply("xor", right, -128), scalars.apply("sub", total, excess)
+        unsigned = scalars.build("arith.xori", I8, right, scalars.constant(-128, I8))
+        return unsigned, scalars.apply("sub", total, excess)
 
     def add_block(self, total: ir.Value) -> ir.Value:
         order = self.sum
