@@ -173,39 +173,40 @@ def _padded_for_taps(site: Site, x: Value, spans: Sequence[Span]) -> Value:
     return _stored_with_channels_last(padded) if _innermost(site, x) == 1 else _stored(padded)
 
 
-def _depthwise(site: Site, x: Value, weight: Value, spans: Sequence[Span], total: Value) -> Value:
-    """Adds to `total`. The last dimensions of a window are written out, and the rest reduced."""
+def _add_taps(padded: Value, filters: Value, spans: Sequence[Span], total: Value | None) -> Value:
+    """Writes out a sum over windows of the last dimensions."""
+    dims = range(padded.rank - len(spans), padded.rank)
+    for numbers in itertools.product(*(range(expr.evaluate(span.length, {})) for span in spans)):
+        term = padded
+        factor = filters
+        for dim, span, number in zip(dims, spans, numbers, strict=True):
+            term = _tap(term, dim, span, number)
+            factor = factor.slice(dim, number, 1)
+        total = term * factor if total is None else apply("fma", term, factor, total)
+    assert total is not None
+    return total
+
+
+def _depthwise(site: Site, x: Value, weight: Value, spans: Sequence[Span], start: Value) -> Value:
+    """Adds to `start`. A 3 x 3 window is written out, and a 7 x 7 one is a loop over its rows."""
     batch, channels, *_ = x.shape
-    outputs = weight.shape[0]
-    pixels = [span.result for span in spans]
+    outputs, _, *lengths = (expr.evaluate(size, {}) for size in weight.shape)
     if _is_ours(site) and _innermost(site, x) == 1 and not _has_few_pixels(site, x, spans):
         weight = _filters_across_lanes(site, weight)
-    filters = weight.widen()
     x = _padded_for_taps(site, x, spans).widen()
     if outputs != channels:
         repeats = expr.floordiv(outputs, channels)
         x = x.reshape(x.resized(1, channels, 1)).expand(x.resized(1, channels, repeats))
         x = x.reshape((batch, outputs, *x.shape[3:]))
-    lengths = [expr.evaluate(span.length, {}) for span in spans]
     looped = sum(math.prod(lengths[n:]) > _UNROLLED_TAPS for n in range(len(spans)))
+    outer = [size for length in lengths[:looped] for size in (1, length)]
+    filters = weight.widen().reshape((1, outputs, *outer, *lengths[looped:]))
+    if not looped:
+        return _add_taps(x, filters, spans, start)
     for number in reversed(range(looped)):
         x = _windows(x, 2 + number, spans[number])
-    outer = [size for length in lengths[:looped] for size in (1, length)]
-    filters = filters.reshape((1, outputs, *outer, *lengths[looped:]))
-    row = None if looped else total
-    for numbers in itertools.product(*map(range, lengths[looped:])):
-        term = x
-        factor = filters
-        for dim, (span, number) in enumerate(
-            zip(spans[looped:], numbers, strict=True), 2 + 2 * looped
-        ):
-            term = _tap(term, dim, span, number)
-            factor = factor.slice(dim, number, 1)
-        row = term * factor if row is None else apply("fma", term, factor, row)
-    assert row is not None
-    if not looped:
-        return row
-    return row.reduce("sum", range(3, 2 + 2 * looped, 2)).reshape((batch, outputs, *pixels)) + total
+    total = _add_taps(x, filters, spans[looped:], None).reduce("sum", range(3, 2 + 2 * looped, 2))
+    return total.reshape((batch, outputs, *(span.result for span in spans))) + start
 
 
 def _correlate(
