@@ -22,7 +22,7 @@ _SCHEDULES: dict[tuple[str, str], Callable[[GridBuilder, ExampleSizes], None]] =
 }
 
 
-def lower(space: Space, context: LoweringContext, lengths: ExampleSizes) -> ir.Operation:
+def lower(space: Space, context: LoweringContext, sizes: ExampleSizes) -> ir.Operation:
     """The checks in its prologues must have been made."""
     name, *others = dict.fromkeys(point.definition.name for point in space.products)
     if others:
@@ -30,5 +30,5 @@ def lower(space: Space, context: LoweringContext, lengths: ExampleSizes) -> ir.O
         raise CompileError(f"'{name}' and '{others[0]}' cannot share an epilogue", where=where)
     builder = GridBuilder(Epilogue.of(space), context)
     with builder.building() as op:
-        _SCHEDULES[name, context.target.processor](builder, lengths)
+        _SCHEDULES[name, context.target.processor](builder, sizes)
     return op

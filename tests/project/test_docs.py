@@ -46,10 +46,12 @@ def test_the_worked_example_shows_the_ops_of_its_dumps(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page := "docs/architecture.md")
     listings = re.findall(r"```mlir\n// (\S+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert len(listings) == 5
+    assert len(listings) == 6
     op_names = re.compile(r'"([\w.]+)"\(|= ((?:arith|math)\.\w+)').findall
     for file, listing in listings:
-        dumped = iter(op_names(Path("dumps/graph-000", file).read_text()))
+        # How many of the passes of `schedule` change something depends on the machine.
+        step = min(Path("dumps/graph-000").glob("[0-9][0-9]" + file[2:]))
+        dumped = iter(op_names(step.read_text()))
         assert all(name in dumped for name in op_names(listing)), file
 
 

@@ -181,12 +181,12 @@ def _cpu_block(builder: GridBuilder, found: list[_Attention], shape: tuple[int, 
     return tiles.block(builder.context.target, Tile(rows, columns), shape, row_bytes, cell_bytes)
 
 
-def build(builder: GridBuilder, lengths: ExampleSizes) -> None:
+def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
     epilogue = builder.epilogue
     space = epilogue.space
     target = builder.context.target
-    rows = cpu.count_rows(space.volume(epilogue.rows), lengths)
-    batch = max(program.typical(space.volume(epilogue.batch), lengths.examples), 1)
+    rows = cpu.count_rows(space.volume(epilogue.rows), sizes)
+    batch = cpu.count_matrices(epilogue, rows, sizes)
     columns = min(max(program.typical(space.volume(epilogue.columns), {}), 1), _MOST_COLUMNS)
     found = [_Attention(builder, point, rows, columns) for point in space.products]
     if target.processor == "cpu":

@@ -34,6 +34,7 @@ from fxmlir.passes.schedule.matmul.dequantise import OperandLowering
 from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
 from fxmlir.passes.schedule.matmul.tiles import Tile
 from fxmlir.passes.space import Point
+from fxmlir.passes.space.epilogues import Epilogue
 
 _GROUP = 384  # terms: a longer sum in one register loses digits, and its weights leave the cache
 _LONG_ROW = 96  # elements: lanes along a shorter depth would spend their time on the last fold
@@ -153,6 +154,12 @@ def count_rows(extent: Size, lengths: ExampleSizes) -> int:
     if isinstance(extent, int):
         return extent
     return next((n for n in _FEW_ROWS if lengths.is_at_most(extent, n)), _DYNAMIC_ROWS)
+
+
+def count_matrices(epilogue: Epilogue, rows: int, lengths: ExampleSizes) -> int:
+    """How many products of so many rows there are to share among threads, in the example."""
+    every_row = epilogue.space.volume([*epilogue.batch, *epilogue.rows])
+    return max(program.typical(every_row, lengths.examples) // rows, 1)
 
 
 class _Product:
@@ -280,7 +287,7 @@ def build(builder: GridBuilder, lengths: ExampleSizes) -> None:
     space = epilogue.space
     target = builder.context.target
     rows = count_rows(space.volume(epilogue.rows), lengths)
-    batch = max(program.typical(space.volume(epilogue.batch), lengths.examples), 1)
+    batch = count_matrices(epilogue, rows, lengths)
     columns = max(program.typical(space.volume(epilogue.columns), lengths.examples), 1)
     products = [_Product(builder, point, rows, columns) for point in space.products]
     unit = Tile(

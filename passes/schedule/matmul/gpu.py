@@ -54,11 +54,11 @@ def _emit(builder: GridBuilder, point: Point, operands: Operands) -> ir.Value:
     return add(loops, scalars.constant(0, point.definition.type.dtype))[0]
 
 
-def build(builder: GridBuilder, lengths: ExampleSizes) -> None:
+def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
     epilogue = builder.epilogue
     space = epilogue.space
     extent = space.volume(epilogue.rows)
-    rows = next((n for n in _ROWS[:-1] if lengths.is_at_most(extent, n)), _ROWS[-1])
+    rows = next((n for n in _ROWS[:-1] if sizes.is_at_most(extent, n)), _ROWS[-1])
     found = {point: Operands.of(point.definition, space.subgraph) for point in space.products}
     columns = _HELD // rows // max(map(_block_depth, found.values()))
     columns = min(columns, power_of_two(program.typical(space.volume(epilogue.columns), {})))
