@@ -204,5 +204,10 @@ class ScanOp(FoldOp):
     axis = Declared(string)
 
 
+class ExpOp(ScalarOp):
+    # Whether its operand is at most 0, and a subnormal result may be 0, as in attention's softmax.
+    is_share = Declared(flag, name="kernel.share", default=False)
+
+
 class CheckOp(ScalarOp):
     error = Declared(string)

@@ -6,12 +6,20 @@ from collections.abc import Iterable, Sequence
 from fxmlir.backends.llvm import host, lanes, narrow, processor
 from fxmlir.backends.llvm.control import Externals, unless
 from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
-from fxmlir.backends.llvm.transcendentals import INLINE, MAX_ANGLE, PERIODIC, is_plain_power, power
+from fxmlir.backends.llvm.transcendentals import (
+    INLINE,
+    MAX_ANGLE,
+    PERIODIC,
+    is_plain_power,
+    power,
+    share,
+)
 from fxmlir.dialects import fx
 from fxmlir.dialects.core import attributes, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BF16, F16, F32, F64, I16
 from fxmlir.dialects.fx import traits, values
+from fxmlir.dialects.kernel.views import ExpOp
 
 # Those that LLVM has no instruction for, by their names in C.
 _LIBRARY = {
@@ -93,6 +101,8 @@ class Instructions:
         if name in PERIODIC:
             large = lanes.apply("abs", *operands) > MAX_ANGLE
             return unless(large, INLINE[name](*operands), lambda: self.library(name, operands))
+        if name == "math.exp" and ExpOp(op).is_share:
+            return share(*operands)
         if name in INLINE:
             return INLINE[name](*operands)
         attrs = {k: a for k, a in op.attributes.items() if not k.startswith("kernel.")}

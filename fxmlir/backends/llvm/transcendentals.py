@@ -84,6 +84,14 @@ def exp(x: Lanes) -> Lanes:
     return fraction * half.as_float() * ((both << 23) - half).as_float()
 
 
+def share(x: Lanes) -> Lanes:
+    """`e^x` for x up to 0. What would be subnormal, and slow to multiply, is 0."""
+    vanishes = x < -87.0
+    r, shifted = _reduce_exp(where(vanishes, 0.0, x), _ROUNDER + 127)
+    scale = where(vanishes, 0.0, (shifted.bits() << 23).as_float())
+    return _horner(r, (1.0, 1.0, *_EXP)) * scale
+
+
 def _quarter_of_exp(x: Lanes, less: float) -> Lanes:
     """`(e^x - less) / 4`, which has room where `e^x` overflows, for x from -20."""
     r, shifted = _reduce_exp(_at_most(x, 89.5))

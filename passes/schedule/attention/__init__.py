@@ -20,11 +20,12 @@ from typing import Any
 
 from fxmlir.dialects.core import expr, multiplies, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BOOL, F32, I32
+from fxmlir.dialects.core.dtypes import BOOL, I32
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import program
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import Axis, Placement
+from fxmlir.dialects.kernel.views import ExpOp
 from fxmlir.passes.schedule import grids, scalars
 from fxmlir.passes.schedule.attention.masks import Mask
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
@@ -38,7 +39,6 @@ from fxmlir.passes.space import Point
 _KEYS = {"cpu": 128, "gpu": 32}  # in a block
 _GPU_ROWS = 8
 _MOST_COLUMNS = 256
-_UNDERFLOWS = -87.0  # below it a float32's exponential is subnormal, and slow to multiply
 
 
 class _Attention:
@@ -105,10 +105,8 @@ class _Attention:
 
     def exponential(self, x: ir.Value) -> ir.Value:
         result = scalars.apply("exp", x)
-        if self.dtype is not F32:
-            return result
-        zero = scalars.constant(0, F32)
-        return scalars.select(scalars.apply("lt", x, _UNDERFLOWS), zero, result)
+        ExpOp(result.owner.operation).is_share = True
+        return result
 
     def step(
         self,
@@ -176,9 +174,18 @@ def _cpu_block(builder: GridBuilder, found: list[_Attention], shape: tuple[int, 
     rows = math.lcm(*(tile.rows for x in found for tile in (x.score_tile, x.mix_tile)))
     step = math.lcm(*(x.mix_tile.columns for x in found))
     columns = shape[2] + -shape[2] % step
-    cell_bytes = sum(x.dtype.bytes for x in found)
-    row_bytes = sum(4 * x.keys_in_block * x.dtype.bytes for x in found)
-    return tiles.block(builder.context.target, Tile(rows, columns), shape, row_bytes, cell_bytes)
+    keys = max(program.typical(x.keys, {}) for x in found)
+    width = sum(x.dtype.bytes for x in found)
+    work = tiles.Work(
+        *shape,
+        depth=max(keys, 1),
+        block_depth=max(x.keys_in_block for x in found),
+        operand_bytes=4 * width,  # scores come in several forms
+        sum_bytes=width,
+        copies_left=False,
+        copies_right=True,
+    )
+    return tiles.block(builder.context.target, Tile(rows, columns), work)
 
 
 def build(builder: GridBuilder, sizes: ExampleSizes) -> None:

@@ -45,6 +45,8 @@ _MOST_FIELDS = 8  # of one element of a weight
 _FEW_ROWS = (1, 2, 4)  # a dynamic number gets code of its own up to each of these
 _DYNAMIC_ROWS = 96  # in a block, for any more
 _STREAM_AHEAD = 1024  # bytes
+_CACHE_WAY = 4096  # bytes: rows so far apart share a set of the nearest cache
+_ROWS_IN_A_SET = 6
 
 
 def _narrowed(point: Point, dtype: DType) -> Point | None:
@@ -149,17 +151,17 @@ def _order_sum(builder: GridBuilder, operands: Operands) -> _Sum:
     )
 
 
-def count_rows(extent: Size, lengths: ExampleSizes) -> int:
+def count_rows(extent: Size, sizes: ExampleSizes) -> int:
     """How many to plan for."""
     if isinstance(extent, int):
         return extent
-    return next((n for n in _FEW_ROWS if lengths.is_at_most(extent, n)), _DYNAMIC_ROWS)
+    return next((n for n in _FEW_ROWS if sizes.is_at_most(extent, n)), _DYNAMIC_ROWS)
 
 
-def count_matrices(epilogue: Epilogue, rows: int, lengths: ExampleSizes) -> int:
+def count_matrices(epilogue: Epilogue, rows: int, sizes: ExampleSizes) -> int:
     """How many products of so many rows there are to share among threads, in the example."""
     every_row = epilogue.space.volume([*epilogue.batch, *epilogue.rows])
-    return max(program.typical(every_row, lengths.examples) // rows, 1)
+    return max(program.typical(every_row, sizes.examples) // rows, 1)
 
 
 class _Product:
@@ -199,15 +201,24 @@ class _Product:
             order.operands, order.lanes, row_tiles, converts=order.unpacking > 0, is_plain=is_plain
         )
 
-    def stage_left(self, lowering: OperandLowering, axes: Sequence[str]) -> ir.Value:
-        """It stays where it is, if it is one plain load that few blocks read."""
+    @property
+    def depth(self) -> int:
+        operands = self.sum.operands
+        return max(program.typical(operands.space.volume(operands.depth), {}), 1)
+
+    @property
+    def copies_left(self) -> bool:
+        """A plain load is read where it lies, unless a tile's rows would evict each other."""
         order = self.sum
-        left = lowering.converted(order.left, order.instruction.operand)
-        step = expr.stride_of(order.left.offset, order.operands.depth[-1])
-        is_plain = order.left.buffer is not None and step == 1 and len(order.operands.depth) == 1
-        if is_plain and self.streams and order.instruction.depth == 1:
-            return left
-        return grids.stage(left, [ROWS, *self.in_left_order(axes)])
+        left = order.left
+        steps = [expr.stride_of(left.offset, axis) for axis in order.operands.depth]
+        is_plain = left.buffer is not None and not left.may_be_out_of_range and steps[-1] == 1
+        if not is_plain or None in steps or order.instruction.depth > 1:
+            return True
+        if order.lane_axis != COLUMNS and len(steps) > 1:
+            return True
+        apart = (expr.stride_of(left.offset, ROW) or 1) * left.definition.type.dtype.bytes
+        return self.tile.rows > _ROWS_IN_A_SET and expr.mod(apart, _CACHE_WAY) == 0
 
     def in_left_order(self, axes: Sequence[str]) -> list[str]:
         return sorted(self.sum.depth.in_order(axes), key=lambda axis: axis == self.sum.lane_axis)
@@ -242,7 +253,9 @@ class _Product:
         index = self.builder.index_of(self.point, self.builder.places)
         places = dict(zip((BATCH, ROW, COLUMN), index, strict=True)) | order.depth.places
         lowering = OperandLowering(self.builder, order.operands, places)
-        left = self.stage_left(lowering, [*self.groups, *order.terms])
+        left = lowering.converted(order.left, order.instruction.operand)
+        if self.copies_left:
+            left = grids.stage(left, [ROWS, *self.in_left_order([*self.groups, *order.terms])])
         right = lowering.converted(order.right, order.instruction.operand)
         scale = order.scale and lowering.converted(order.scale, order.instruction.accumulator)
         self.prefetch(lowering)
@@ -282,23 +295,31 @@ class _Product:
             return self.add_loops(self.loops, zero)[0]
 
 
-def build(builder: GridBuilder, lengths: ExampleSizes) -> None:
+def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
     epilogue = builder.epilogue
     space = epilogue.space
     target = builder.context.target
-    rows = count_rows(space.volume(epilogue.rows), lengths)
-    batch = count_matrices(epilogue, rows, lengths)
-    columns = max(program.typical(space.volume(epilogue.columns), lengths.examples), 1)
+    rows = count_rows(space.volume(epilogue.rows), sizes)
+    batch = count_matrices(epilogue, rows, sizes)
+    columns = max(program.typical(space.volume(epilogue.columns), sizes.examples), 1)
     products = [_Product(builder, point, rows, columns) for point in space.products]
     unit = Tile(
         math.lcm(*(product.tile.rows for product in products)),
         math.lcm(*(product.tile.columns for product in products)),
     )
-    row_bytes = sum(p.block_depth * p.sum.instruction.operand.bytes for p in products)
-    cell_bytes = sum(product.sum.instruction.accumulator.bytes for product in products)
-    block = tiles.block(target, unit, (batch, rows, columns), row_bytes, cell_bytes)
-    # Each thread takes a range of the grid, so it reads only its share of the larger operand.
-    sizes = {ROWS: block.rows, COLUMNS: block.columns}
-    builder.tile(dict(reversed(sizes.items())) if columns > rows else sizes)
+    work = tiles.Work(
+        batch,
+        rows,
+        columns,
+        depth=max(product.depth for product in products),
+        block_depth=max(product.block_depth for product in products),
+        operand_bytes=sum(product.sum.instruction.operand.bytes for product in products),
+        sum_bytes=sum(product.sum.instruction.accumulator.bytes for product in products),
+        copies_left=any(product.copies_left for product in products),
+        copies_right=any(product.placement is not Placement.IN_PLACE for product in products),
+    )
+    block = tiles.block(target, unit, work)
+    cuts = {ROWS: block.rows, COLUMNS: block.columns}
+    builder.tile(dict(reversed(cuts.items())) if work.has_columns_outside else cuts)
     builder.attributes["lanes"] = 2 * target.vector_bits // 32
     builder.store({product.point: product.emit() for product in products})

@@ -6,6 +6,7 @@ multiplies and two loads in each, and whose multiplies take four.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,13 +19,17 @@ _LOOP_OVERHEAD = 0.25  # cycles, in each step of a tile
 _WEIGHT_CYCLES = (
     0.25  # for each vector of weights, which a wide tile pushes out of the nearest cache
 )
-_MOST_ROWS = 12  # each may need a pointer
+_MOST_ROWS = 8  # each may need a pointer
 _VECTORS = (1, 2, 3, 4, 6, 8)
 _STREAMS = 4  # rows of a weight that are read along their depth together
-# What a block pays to bring in a row of its left operand, as so many more columns, and to bring in
-# a column of weights, as so many more rows.
-_ROW_COST = 4
-_COLUMN_COST = 8
+# What a block pays besides its multiplies, as so many more of them: for each element of its left
+# operand, of its weights and of its sums, and once.
+_ROW, _COPIED_ROW = 2, 4
+_CACHED_COLUMN, _COLUMN, _COPIED_COLUMN = 0.3, 4, 3
+_NEAR_SUM, _FAR_SUM = 1, 5
+_BLOCK = 3000
+_NEAREST_CACHE = 32 << 10  # bytes
+_CUTS_TRIED = 32
 _MOST_BLOCK_ROWS = 256
 _MOST_BLOCK_COLUMNS = 512
 
@@ -87,32 +92,66 @@ def inner_product(target: Target, rows: int, columns: int, unpacking: int) -> Ti
     return Tile(*min(shapes, key=cycles))
 
 
-def block(
-    target: Target, tile: Tile, shape: tuple[int, int, int], row_bytes: int, cell_bytes: int
-) -> Tile:
-    """The block with which the busiest thread is done soonest.
+@dataclass(frozen=True)
+class Work:
+    """Some products of one shape, and what a block of them holds."""
 
-    `shape` is the batch, the rows and the columns. The left operand's `row_bytes` for each row, and
-    the sums' `cell_bytes` for each element, must fit in half of a core's own cache.
-    """
-    batch, rows, columns = shape
+    matrices: int
+    rows: int
+    columns: int
+    depth: int
+    block_depth: int
+    operand_bytes: int  # of an element of the left operand or of a weight, over all the products
+    sum_bytes: int  # likewise
+    copies_left: bool
+    copies_right: bool
 
-    def sizes(extent: int, step: int, most: int) -> list[int]:
-        counts = range(-(-extent // most), -(-extent // step) + 1)
-        even = (_rounded_up(-(-extent // count), step) for count in counts[:64])
-        return list(dict.fromkeys([*even, step]))
+    @property
+    def has_columns_outside(self) -> bool:
+        """A thread takes a range of the grid, so it reads only its share of the larger operand."""
+        return self.columns > self.rows
 
-    def time(size: tuple[int, int]) -> float:
-        row_blocks = -(-rows // size[0])
-        column_blocks = -(-columns // size[1])
-        items = batch * row_blocks * column_blocks
-        each = (size[0] + _COLUMN_COST) * (size[1] + _ROW_COST)
-        filled = (rows * columns / (row_blocks * size[0] * column_blocks * size[1]) + 1) / 2
-        return -(-items // target.threads) * each * (filled if items > target.threads else 1)
 
-    candidates = itertools.product(
-        sizes(rows, tile.rows, _MOST_BLOCK_ROWS), sizes(columns, tile.columns, _MOST_BLOCK_COLUMNS)
+def _sizes(extent: int, step: int, most: int) -> list[int]:
+    """Multiples of `step` that cut an extent evenly."""
+    counts = range(-(-extent // most), -(-extent // step) + 1)
+    even = (_rounded_up(-(-extent // count), step) for count in counts[:_CUTS_TRIED])
+    return list(
+        dict.fromkeys([*even, *(step * n for n in (8, 4, 2, 1) if step * n < extent), step])
     )
-    room = target.cache_bytes // 2
-    fitting = (s for s in candidates if s[0] * (row_bytes + s[1] * cell_bytes) <= room)
-    return Tile(*min(fitting, key=time, default=(tile.rows, tile.columns)))
+
+
+def _keeps_weights(target: Target, work: Work, block: Tile) -> bool:
+    """Whether a block's weights are still in the cache when the next block of rows needs them."""
+    between = block.columns if work.has_columns_outside else work.columns
+    return work.depth * between * work.operand_bytes <= target.cache_bytes // 2
+
+
+def _time(target: Target, work: Work, block: Tile) -> float:
+    """Of the busiest thread, in multiplies for each step of the depth."""
+    column_cost = _CACHED_COLUMN if _keeps_weights(target, work, block) else _COLUMN
+    column_cost += _COPIED_COLUMN if work.copies_right else 0
+    row_cost = _COPIED_ROW if work.copies_left else _ROW
+    is_near = block.rows * block.columns * work.sum_bytes <= _NEAREST_CACHE // 2
+    sum_cost = (_NEAR_SUM if is_near else _FAR_SUM) / work.block_depth
+    row_blocks = -(-work.rows // block.rows)
+    column_blocks = -(-work.columns // block.columns)
+    items = work.matrices * row_blocks * column_blocks
+    each = block.rows * block.columns * (1 + sum_cost) + _BLOCK / work.depth
+    each += block.rows * row_cost + block.columns * column_cost
+    filled = work.rows * work.columns / (row_blocks * block.rows * column_blocks * block.columns)
+    turns = -(-items // target.threads)
+    return each * max(turns * filled, (turns - 1) * filled + 1)
+
+
+def block(target: Target, tile: Tile, work: Work) -> Tile:
+    """The block, of whole tiles, with which the busiest thread is done soonest."""
+    row_counts = _sizes(work.rows, tile.rows, _MOST_BLOCK_ROWS)
+    column_counts = _sizes(work.columns, tile.columns, _MOST_BLOCK_COLUMNS)
+    row_bytes = work.block_depth * work.operand_bytes
+    fitting = (
+        Tile(rows, columns)
+        for rows, columns in itertools.product(row_counts, column_counts)
+        if rows * (row_bytes + columns * work.sum_bytes) <= target.cache_bytes // 2
+    )
+    return min(fitting, key=functools.partial(_time, target, work), default=tile)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fxmlir.backends.llvm import control, narrow
 from fxmlir.backends.llvm.blocks.places import LANE, Array, Place
 from fxmlir.backends.llvm.instructions import Instructions
-from fxmlir.backends.llvm.lanes import Lanes, constant
+from fxmlir.backends.llvm.lanes import Lanes, constant, make
 from fxmlir.backends.llvm.position import Indices
 from fxmlir.dialects import kernel
 from fxmlir.dialects.core import attributes, expr
@@ -89,6 +89,10 @@ class Values:
     def _compute(
         self, place: Place, definition: _Definition, operands: Sequence[Lanes], resolved: list[Size]
     ) -> Lanes:
+        if definition.name == "arith.select" and not operands[0].width:  # it can be a branch
+            width = max(x.width for x in operands)
+            arms = [x.spread(width).ir for x in operands[1:]]
+            return make("arith.select", operands[1].dtype, width, operands[0].ir, *arms)
         if not definition.name.startswith("kernel."):
             return self.instructions.emit(definition.op, operands)
         indices = _named(operands)
