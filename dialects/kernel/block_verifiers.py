@@ -187,6 +187,9 @@ def _verify_tile(dot: Dot, axes: dict[str, blocks.Axis]) -> None:
     require(is_whole and rows * columns <= _MOST_ACCUMULATORS * step, "needs a tile of registers")
     divides = axes[dot.rows].size % rows == axes[dot.columns].size % columns == 0
     require(divides, "needs a tile that divides the sizes of its block")
+    if dot.run:
+        is_whole = dot.run > 0 and dot.run % step == columns % dot.run == 0
+        require(is_whole and dot.placement is Placement.IN_PLACE, "needs runs that divide its tile")
     for axis in dot.unrolled:
         is_short = axis in axes and axes[axis].extent == axes[axis].size <= 16
         require(is_short and axis != dot.lane_axis, f"cannot unroll {axis!r:.80}")

@@ -148,6 +148,8 @@ class Dot(OpView):
     lane_axis = Declared(string)  # the columns, or an axis of the depth
     lanes = Declared(integer)  # of one accumulator
     tile = Declared(pair)  # the rows and the columns whose sums are in registers together
+    # If it is set, a tile's columns are runs of this length that lie far apart in the block.
+    run = Declared(integer, default=0)
     unrolled = Declared(list_of(string), default=())
     placement = Declared(one_of(Placement, "a placement"), default=Placement.IN_PLACE)
 

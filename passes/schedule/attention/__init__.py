@@ -25,7 +25,7 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import program
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import Axis, Placement
-from fxmlir.dialects.kernel.views import ExpOp
+from fxmlir.dialects.kernel.views import AddressedOp, ExpOp
 from fxmlir.passes.schedule import grids, scalars
 from fxmlir.passes.schedule.attention.masks import Mask
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
@@ -37,6 +37,8 @@ from fxmlir.passes.schedule.matmul.tiles import Tile
 from fxmlir.passes.space import Point
 
 _KEYS = {"cpu": 128, "gpu": 32}  # in a block
+_MASKED_KEYS = 64  # smaller blocks follow the edge of a mask more closely
+_KEYS_AHEAD = 16
 _GPU_ROWS = 8
 _MOST_COLUMNS = 256
 
@@ -54,7 +56,10 @@ class _Attention:
         products = self.mixing.space.products
         self.scoring = {x: Operands.of(x.definition, subgraph, factored=False) for x in products}
         self.keys = self.mixing.space.extents[self.mixing.depth[0]]
+        self.mask = Mask(self.mixing.space, self.mixing.left)
         self.keys_in_block = _KEYS[self.target.processor]
+        if self.mask.conditions:
+            self.keys_in_block = min(self.keys_in_block, _MASKED_KEYS)
         if isinstance(self.keys, int):
             self.keys_in_block = min(self.keys_in_block, max(power_of_two(self.keys), self.lanes))
         self.key_axis = builder.fresh("j")
@@ -96,12 +101,21 @@ class _Attention:
         return grids.stage(queries, [ROWS, axis]), axis
 
     def skip_if_hidden(self, lowering: BlockLowering) -> None:
-        visible = Mask(lowering).visible(self.mixing.left)
+        visible = self.mask.visible(lowering)
         if visible is not None:
             any_visible = grids.reduce(
                 scalars.cast(visible, BOOL, I32), "max", [ROWS, self.key_axis]
             )
             ops.create(blocks.CONTINUE_IF, [], [scalars.apply("le", any_visible, 0)])
+
+    def prefetch(self, lowering: BlockLowering, operands: Operands, key_axis: str) -> None:
+        """With few queries, a cache is read once, from memory, and not in its own order."""
+        load = operands.weight
+        step = load and expr.stride_of(load.offset, key_axis)
+        is_streamed = self.target.processor == "cpu" and self.rows <= self.score_tile.rows
+        if load and is_streamed and isinstance(step, int) and step > 1:
+            ahead = _KEYS_AHEAD * step * load.definition.type.dtype.bytes
+            AddressedOp(lowering.of(load).owner.operation).prefetch = ahead
 
     def exponential(self, x: ir.Value) -> ir.Value:
         result = scalars.apply("exp", x)
@@ -124,7 +138,9 @@ class _Attention:
         self.skip_if_hidden(lowering)
         for product, operands in self.scoring.items():
             left, depth = queries[product]
-            right = self.lowering(operands, batch, row, key, expr.symbol(depth)).of(operands.right)
+            of_keys = self.lowering(operands, batch, row, key, expr.symbol(depth))
+            right = of_keys.of(operands.right)
+            self.prefetch(of_keys, operands, COLUMN)
             how = self.how_to_multiply(operands, self.score_tile, keys)
             with product.definition.op.location:
                 lowering.values[product] = grids.dot(
@@ -140,6 +156,7 @@ class _Attention:
         decay = grids.stage(self.exponential(scalars.apply("sub", top, shift)), [ROWS])
         new_total = scalars.apply("fma", total, decay, grids.reduce(shares, "sum", [keys]))
         values = lowering.of(self.mixing.right)
+        self.prefetch(lowering, self.mixing, self.mixing.depth[0])
         earlier = scalars.apply("mul", mixed, decay)
         how = self.how_to_multiply(self.mixing, self.mix_tile, COLUMNS)
         new_mixed = grids.dot(

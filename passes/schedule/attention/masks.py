@@ -1,12 +1,13 @@
 """Finds, in the ops on attention's scores, the conditions that hide a key from a query."""
 
-import functools
 import math
+from typing import NamedTuple
 
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.dtypes import BOOL
 from fxmlir.passes.schedule import scalars
 from fxmlir.passes.schedule.grids import BlockLowering
-from fxmlir.passes.space import Point
+from fxmlir.passes.space import Point, Space
 
 
 def _is(point: Point, name: str) -> bool:
@@ -21,39 +22,44 @@ def _is_minus_infinity(point: Point) -> bool:
     return passes_on and any(map(_is_minus_infinity, point.operands))
 
 
+class _Condition(NamedTuple):
+    """A key can be seen only where the point does not have this value."""
+
+    point: Point
+    hiding: float
+
+
 class Mask:
-    def __init__(self, lowering: BlockLowering) -> None:
-        self.lowering = lowering
-        self.from_product = set(lowering.space.products)
-        for point in lowering.space.unique_points():
+    def __init__(self, space: Space, score: Point) -> None:
+        self.from_product = set(space.products)
+        for point in space.unique_points():
             if not self.from_product.isdisjoint(point.operands):
                 self.from_product.add(point)
+        self.conditions = self._find(score)
 
-    def _conditions(self, score: Point) -> list[ir.Value]:
-        """Each is true wherever the score can be above -inf, and needs no product."""
+    def _find(self, score: Point) -> list[_Condition]:
+        """Those that need no product."""
         if score not in self.from_product or not score.definition.type.dtype.is_float:
             return []
         operands = score.operands
         if _is(score, "fx.cast"):
-            return self._conditions(operands[0])
+            return self._find(operands[0])
         if _is(score, "fx.add"):
-            biases = (self.lowering.of(x) for x in operands if x not in self.from_product)
-            found = [scalars.apply("ne", bias, -math.inf) for bias in biases]
-            return found + [condition for x in operands for condition in self._conditions(x)]
+            biases = [_Condition(x, -math.inf) for x in operands if x not in self.from_product]
+            return biases + [condition for x in operands for condition in self._find(x)]
         if _is(score, "fx.select") and operands[0] not in self.from_product:
             condition, if_true, if_false = operands
             if _is_minus_infinity(if_false):
-                return [self.lowering.of(condition), *self._conditions(if_true)]
+                return [_Condition(condition, hiding=False), *self._find(if_true)]
             if _is_minus_infinity(if_true):
-                opposite = scalars.apply("xor", self.lowering.of(condition), 1)
-                return [opposite, *self._conditions(if_false)]
+                return [_Condition(condition, hiding=True), *self._find(if_false)]
         return []
 
-    def visible(self, score: Point) -> ir.Value | None:
+    def visible(self, lowering: BlockLowering) -> ir.Value | None:
         """False where a key is hidden. None if none is known to be."""
-        conditions = self._conditions(score)
-        return (
-            functools.reduce(functools.partial(scalars.apply, "and"), conditions)
-            if conditions
-            else None
-        )
+        found = None
+        for point, hiding in self.conditions:
+            is_bool = point.definition.type.dtype is BOOL
+            test = scalars.apply("xor" if is_bool else "ne", lowering.of(point), hiding)
+            found = test if found is None else scalars.apply("and", found, test)
+        return found

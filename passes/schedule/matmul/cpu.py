@@ -23,6 +23,7 @@ from fxmlir.dialects.core.dtypes import I8, I16, I32, U8, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.multiplies import Multiply
 from fxmlir.dialects.fx import program
+from fxmlir.dialects.fx.products import PANEL
 from fxmlir.dialects.kernel.blocks import Placement
 from fxmlir.dialects.kernel.views import AddressedOp
 from fxmlir.passes.schedule import grids, scalars
@@ -220,6 +221,14 @@ class _Product:
         apart = (expr.stride_of(left.offset, ROW) or 1) * left.definition.type.dtype.bytes
         return self.tile.rows > _ROWS_IN_A_SET and expr.mod(apart, _CACHE_WAY) == 0
 
+    @property
+    def run(self) -> int | None:
+        """A core reads several long streams fastest, so few rows take panels that lie far apart."""
+        is_streamed = self.streams and self.placement is Placement.IN_PLACE
+        has_panels = self.sum.lane_axis == COLUMNS and self.tile.columns % PANEL == 0
+        is_packed = placement.is_in_panels(self.sum.operands, self.sum.lanes)
+        return PANEL if is_streamed and has_panels and is_packed else None
+
     def in_left_order(self, axes: Sequence[str]) -> list[str]:
         return sorted(self.sum.depth.in_order(axes), key=lambda axis: axis == self.sum.lane_axis)
 
@@ -229,7 +238,7 @@ class _Product:
         is_packed = placement.is_in_panels(self.sum.operands, self.sum.lanes)
         if weight is None or self.sum.lane_axis != COLUMNS or not is_packed:
             return
-        ahead: Size = _STREAM_AHEAD
+        ahead: Size = _STREAM_AHEAD if self.tile.rows > 1 else 0  # one row waits for little else
         if not self.streams:
             offset = lowering.renamed(weight.offset)
             step = self.tile.columns + -self.tile.columns % 16
@@ -274,6 +283,7 @@ class _Product:
             lane_axis=order.lane_axis,
             lanes=order.lanes,
             tile=[self.tile.rows, self.tile.columns],
+            run=self.run,
             unrolled=[axis for axis in order.unrolled if axis not in self.loops],
             placement=None if self.placement is Placement.IN_PLACE else str(self.placement),
         )

@@ -139,7 +139,9 @@ class DotEmitter:
         whole = expr.floordiv(extent, self.tile_columns)
         if whole != 0:
             with place.loop(0, whole, size // self.tile_columns) as (inside, tile):
-                starts = [self.tile_columns * tile + lanes * v for v in range(self.vectors)]
+                run = self.dot.run or self.tile_columns
+                runs = (run * (tile + whole * n) for n in range(self.tile_columns // run))
+                starts = [first + at for first in runs for at in range(0, run, lanes)]
                 columns = list(map(vector, starts))
                 self.column_tile(columns[0](inside), starts, columns, columns, result)
         if places.remainders(extent, self.tile_columns) == {0}:
