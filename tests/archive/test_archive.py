@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
-from archives import every_op, newer_ops, released
+from archives import attending, every_op, newer_ops, released
 from archives.writing_blocks import WritingBlocks
 from harness import assert_same, build, compare, natively, report_of
 from torch.export import Dim, export
@@ -147,12 +147,20 @@ def test_every_format_still_loads(version):
 
 def test_each_op_is_in_an_archive():
     held = set()
-    for version, name in enumerate(["every-op-format-1.pt2", "newer-ops-format-2.pt2"], 1):
+    names = "every-op-format-1.pt2", "newer-ops-format-2.pt2", "attending-format-3.pt2"
+    for version, name in enumerate(names, 1):
         with zipfile.ZipFile(ARCHIVES / name) as file:
             manifest = json.loads(file.read("archive/extra/fxmlir.json"))
         assert manifest["format"] == version
         held |= set(re.findall(r'"(fx\.\w+)"\(', "".join(manifest["kernels"])))
     assert held == {*fx.CHECKS, *fx.WRITES}
+
+
+def test_format_3_with_attention_and_packed_weights():
+    loaded = fxmlir.load(ARCHIVES / "attending-format-3.pt2")
+    assert report_of(loaded).calls and not report_of(loaded).native
+    with torch.no_grad():
+        compare(loaded, attending.Attending(), attending.inputs(9))
 
 
 def test_format_2_with_the_newer_ops():

@@ -114,8 +114,9 @@ class _Attention:
         step = load and expr.stride_of(load.offset, key_axis)
         is_streamed = self.target.processor == "cpu" and self.rows <= self.score_tile.rows
         if load and is_streamed and isinstance(step, int) and step > 1:
-            ahead = _KEYS_AHEAD * step * load.definition.type.dtype.bytes
-            AddressedOp(lowering.of(load).owner.operation).prefetch = ahead
+            op = ops.producer(lowering.of(load), "kernel.load")
+            if op is not None:
+                AddressedOp(op).prefetch = _KEYS_AHEAD * step * load.definition.type.dtype.bytes
 
     def exponential(self, x: ir.Value) -> ir.Value:
         result = scalars.apply("exp", x)

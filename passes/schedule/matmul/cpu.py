@@ -17,7 +17,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fxmlir.dialects.core import expr, multiplies
+from fxmlir.dialects.core import expr, multiplies, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import I8, I16, I32, U8, DType
 from fxmlir.dialects.core.expr import Size
@@ -232,21 +232,26 @@ class _Product:
     def in_left_order(self, axes: Sequence[str]) -> list[str]:
         return sorted(self.sum.depth.in_order(axes), key=lambda axis: axis == self.sum.lane_axis)
 
+    def bytes_ahead(self, lowering: OperandLowering, weight: Point) -> Size:
+        """To the weights of the next tile of columns, or to those later in each stream."""
+        element = weight.definition.type.dtype.bytes
+        if self.sum.lane_axis != COLUMNS:  # bytes would ask for each line many times
+            return _STREAM_AHEAD if element > 1 else 0
+        if not placement.is_in_panels(self.sum.operands, self.sum.lanes):
+            return 0
+        if self.streams:  # for one row, the processor's own prefetcher keeps up
+            return _STREAM_AHEAD if self.tile.rows > 1 else 0
+        offset = lowering.renamed(weight.offset)
+        step = self.tile.columns + -self.tile.columns % PANEL
+        later = expr.substitute(offset, {COLUMNS: expr.symbol(COLUMNS) + step})
+        return (later - offset) * element
+
     def prefetch(self, lowering: OperandLowering) -> None:
-        """Asks for the weights of the next tile of columns, or for those later in each stream."""
-        weight = self.sum.operands.weight
-        is_packed = placement.is_in_panels(self.sum.operands, self.sum.lanes)
-        if weight is None or self.sum.lane_axis != COLUMNS or not is_packed:
-            return
-        ahead: Size = _STREAM_AHEAD if self.tile.rows > 1 else 0  # one row waits for little else
-        if not self.streams:
-            offset = lowering.renamed(weight.offset)
-            step = self.tile.columns + -self.tile.columns % 16
-            ahead = expr.substitute(offset, {COLUMNS: expr.symbol(COLUMNS) + step}) - offset
-            ahead *= weight.definition.type.dtype.bytes
-        load = lowering.of(weight).owner.operation
-        if load.name == "kernel.load" and isinstance(ahead, int) and ahead > 0:
-            AddressedOp(load).prefetch = ahead
+        if (weight := self.sum.operands.weight) is not None:
+            ahead = self.bytes_ahead(lowering, weight)
+            load = ops.producer(lowering.of(weight), "kernel.load")
+            if load is not None and isinstance(ahead, int) and ahead > 0:
+                AddressedOp(load).prefetch = ahead
 
     def without_sign(
         self, left: ir.Value, right: ir.Value, total: ir.Value
