@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import HERE, MACHINES, assert_as_accurate, check, on_machine, randn
+from accuracy import HERE, MACHINES, assert_as_accurate, check, codes, on_machine, randn
 from harness import assert_same, build, report_of
 from torch.export import Dim
 
@@ -146,3 +146,22 @@ def test_a_log_sum_exp_that_is_used_keeps_the_op_native():
     (entry,) = report_of(build(attend, given, native=None, products="fused")).native
     assert "log-sum-exp" in entry.reason
     check(lambda *x: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*x)[0], *given)
+
+
+def test_a_softmax_over_no_keys_mixes_to_zeros():
+    def attend(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    def inputs(keys):
+        return randn(2, 5, 8), randn(2, keys, 8), randn(2, keys, 8)
+
+    keys = {1: Dim("keys")}
+    fast = check(attend, *inputs(7), dynamic_shapes=(None, keys, keys))
+    assert_same(fast(*inputs(0)), attend(*inputs(0)))
+
+
+def test_a_simulated_gpu_attends_over_quantised_values():
+    def attend(scores, values, hidden):
+        return scores.masked_fill(hidden, -math.inf).softmax(-1) @ (values.float() / 64)
+
+    check(attend, randn(2, 3, 70), codes(2, 70, 24), torch.arange(70) > 20, target="simulate")

@@ -364,3 +364,38 @@ def test_every_index_along_a_products_depth_is_checked(wrong):
     index[wrong] = 300
     with pytest.raises(IndexError):
         fast(x, index, weight)
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpret"])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_every_size_may_be_dynamic_or_empty(target, is_transposed):
+    def product(a, b):
+        return torch.bmm(a, b.mT if is_transposed else b) + 1
+
+    def inputs(batch, rows, columns, depth):
+        right = (columns, depth) if is_transposed else (depth, columns)
+        return codes(batch, rows, depth).float(), codes(batch, *right, low=-3, high=4).float()
+
+    shapes = (dict.fromkeys(range(3), Dim.DYNAMIC),) * 2
+    fast = build(product, inputs(2, 9, 20, 33), target, products="fused", dynamic_shapes=shapes)
+    sizes = [
+        (2, 9, 20, 33),
+        (1, 7, 1, 1),
+        (2, 5, 3, 0),
+        (0, 5, 3, 2),
+        (2, 6, 0, 4),
+        (1, 11, 37, 530),
+    ]
+    for each in sizes + ([(3, 101, 530, 2100)] if target == "cpu" else []):
+        assert_same(fast(*inputs(*each)), product(*inputs(*each)), exact=True)
+
+
+def test_an_index_that_a_product_gives_is_checked():
+    def look_up(a, b, table):
+        return table[torch._int_mm(a, b).long()]
+
+    given = codes(5, 8, low=0, high=2), codes(8, 24, low=0, high=2), randn(9)
+    fast = build(look_up, given, products="fused")
+    assert_same(fast(*given), look_up(*given), exact=True)
+    with pytest.raises(IndexError):
+        fast(given[0] + 5, *given[1:])

@@ -88,14 +88,14 @@ def _grid(function: ir.Operation, grid: Grid, externals: Externals) -> None:
     source = grid.function
     outside = Position(_sizes(block, source), grid.ranges)
     body = grid.body
-    stored = {op.operands[0] for op in body if op.name == "kernel.store"}
-    loaded = {op.operands[0] for op in body if op.name == "kernel.load"}
-    touched = [x for x in source.arguments if x in stored | loaded]
+    accesses = (op for op in body if op.name in ("kernel.load", "kernel.store"))
+    touched = dict.fromkeys(op.operands[0] for op in accesses)
+    read_only = {x for x in touched if source.roles[x.arg_number] == "in"}
     addresses = {
         x: control.load_pointer(control.element(block, I64, x.arg_number)) for x in touched
     }
     instructions = Instructions(body, externals, fast=source.has_fast_numerics)
-    values = Values(instructions, addresses, read_only=loaded - stored)
+    values = Values(instructions, addresses, read_only)
     share = loops.share(outside.index(grid.programs), *(Lanes(n, I64, 0) for n in numbers))
     with workspace.provided(function, status, externals) as arrays:
         blocks.GridEmitter(grid, arrays, values, status).emit(outside, *share)

@@ -181,9 +181,12 @@ class _Attention:
         carried = [(lowest, [ROWS]), (zero, [ROWS]), (zero, [ROWS, COLUMNS])]
         step = functools.partial(self.step, [batch, row, column, key], queries)
         _, total, mixed = builder.loop(axis, count, carried, step)
+        one = scalars.constant(1, self.dtype)
         if self.point.definition.attrs["masked"] == "zero":
-            one = scalars.constant(1, self.dtype)
             total = scalars.select(scalars.apply("eq", total, 0), one, total)
+        elif not builder.ranges.nonnegative(self.keys - 1):  # a sum over no keys is 0
+            has_keys = scalars.addressed("kernel.when", BOOL, [], {}, when=[self.keys - 1])
+            total = scalars.select(has_keys, total, one)
         return scalars.apply("div", mixed, total)
 
 

@@ -42,7 +42,7 @@ _LONG_ROW = 96  # elements: lanes along a shorter depth would spend their time o
 _DEPTH_IN_LANES = 2048  # the most in one block
 _STREAMED_DEPTH = 8192  # the most in one block of few rows
 _LEAST_SCALED = 8  # terms that must share a scale, for it to multiply their sum
-_MOST_FIELDS = 8  # of one element of a weight
+_MOST_FIELDS = 16  # of one element of a weight
 _FEW_ROWS = (1, 2, 4)  # a dynamic number gets code of its own up to each of these
 _DYNAMIC_ROWS = 96  # in a block, for any more
 _STREAM_AHEAD = 1024  # bytes
@@ -110,6 +110,13 @@ def _choose_instruction(
     raise AssertionError(f"no instruction accumulates in {accumulator}")
 
 
+def _fields(operands: Operands) -> list[str]:
+    """The axes of the depth that choose a part of one element of the weight, as of a byte of int4."""
+    found = [axis for axis in operands.depth if operands.stride(axis) == 0]
+    count = operands.space.volume(found)
+    return found if isinstance(count, int) and count <= _MOST_FIELDS else []
+
+
 def _order_sum(builder: GridBuilder, operands: Operands) -> _Sum:
     depth = Depth(builder, operands)
     extents = operands.space.extents
@@ -118,10 +125,7 @@ def _order_sum(builder: GridBuilder, operands: Operands) -> _Sum:
     scaled = [axis for axis in operands.depth if scale is not None and axis in scale.axes]
     plain = [axis for axis in operands.depth if axis not in scaled]
 
-    def is_short(axis: str) -> bool:
-        return isinstance(extent := extents[axis], int) and extent <= _MOST_FIELDS
-
-    fields = [axis for axis in operands.depth if operands.stride(axis) == 0 and is_short(axis)]
+    fields = _fields(operands)
     contiguous = next((axis for axis in plain if operands.stride(axis) == 1), None)
     is_long = program.typical(operands.space.volume(operands.depth), {}) >= _LONG_ROW
     along_depth = contiguous is not None and is_long and not operands.has_columns_in_lanes(lanes)
