@@ -114,7 +114,10 @@ def check(spaces: Sequence[Space], roots: Container[ir.Value]) -> None:
     subgraph = spaces[0].subgraph if spaces else None
     written = {store.output.target for space in spaces for store in space.stores}
     for space in (space for space in spaces if space.products):
-        starts = Epilogue.of(space).first_columns()
+        epilogue = Epilogue.of(space)
+        if epilogue.mixes_dimensions():
+            raise Illegal("a matrix product's rows and columns would be interleaved")
+        starts = epilogue.first_columns()
         if starts is None or any(expr.exact_quotient(start, PANEL) is None for start in starts):
             raise Illegal("a matrix product's columns would be needed out of order")
         if len({point.definition.name for point in space.products}) > 1:

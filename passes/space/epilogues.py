@@ -47,6 +47,11 @@ class Epilogue:
         index = self.space.subgraph.sizes.unravel(position, [self.space.extents[a] for a in axes])
         return dict(zip(axes, index, strict=True))
 
+    def mixes_dimensions(self) -> bool:
+        """Whether an axis of the batch also moves along the rows or the columns."""
+        within = (index for point in self.space.products for index in point.index[1:])
+        return not self.space.axes_of(within).isdisjoint(self.batch)
+
     def first_columns(self) -> list[Size] | None:
         """Where each product's columns start, if they are all taken in order from there."""
         strides = types.contiguous_strides([self.space.extents[axis] for axis in self.columns])

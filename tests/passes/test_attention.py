@@ -162,6 +162,6 @@ def test_a_softmax_over_no_keys_mixes_to_zeros():
 
 def test_a_simulated_gpu_attends_over_quantised_values():
     def attend(scores, values, hidden):
-        return scores.masked_fill(hidden, -math.inf).softmax(-1) @ (values.float() / 64)
+        return scores.masked_fill(hidden, -math.inf).softmax(-1) @ (values.to(scores.dtype) / 64)
 
     check(attend, randn(2, 3, 70), codes(2, 70, 24), torch.arange(70) > 20, target="simulate")

@@ -22,7 +22,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.graph import PythonCode
 
-from fxmlir import torch_internals
+from fxmlir import options, torch_internals
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.freezing import watches
 from fxmlir.frontend import autocast
@@ -144,6 +144,8 @@ class Boundary:
         states = self.module.meta[AUTOCAST], autocast.current()
         traced, now = map(autocast.describe, states)
         problem = f"this module was compiled with {traced}, and is called with {now}"
+        if states[0] and self.module.meta.get(options.KEY, {}).get("freeze"):
+            raise RuntimeError(f"{problem}; freeze=True has cast its weights for the former")
         if now not in self._accepted:
             self._accepted[now] = self._runs_alike(states, args, kwargs)
             if not self._accepted[now] and self.original:

@@ -111,7 +111,7 @@ def _choose_instruction(
 
 
 def _fields(operands: Operands) -> list[str]:
-    """The axes of the depth that choose a part of one element of the weight, as of a byte of int4."""
+    """The axes of the depth that choose a part of one element, such as a half of a byte."""
     found = [axis for axis in operands.depth if operands.stride(axis) == 0]
     count = operands.space.volume(found)
     return found if isinstance(count, int) and count <= _MOST_FIELDS else []
