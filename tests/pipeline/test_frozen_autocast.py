@@ -107,5 +107,5 @@ def test_a_call_outside_autocast_is_an_error():
     x = torch.randn(2, 20, 32)
     with in_bfloat16():
         fast = build(Encoder(), (x,), freeze=True)
-    with pytest.raises(RuntimeError, match="compiled with bfloat16.*freeze=True has cast"):
+    with pytest.raises(RuntimeError, match=r"compiled with bfloat16.*freeze=True has cast"):
         fast(x)
