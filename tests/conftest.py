@@ -21,6 +21,7 @@ COSTLY = re.compile(
       | test_verify_checks_each_of_the_more_patterns\[clipped
       | test_scans_fuse_with_both_neighbours\[logcumsumexp-shape1-0-simulate
       | test_backward\[adaptive-simulate
+      | test_attention_is_one_kernel\[(1-1|1-256)-(None|causal|float)-dtype1
       | test_gradients\[(gpt2|vit)
       | test_generate_with_a_static_cache\[(?!llama_eager)
       | test_matches_eager\[gemma2-torch.(float32-True-(cpu|simulate)|bfloat16-False-simulate)

@@ -187,6 +187,12 @@ class Rewriter:
         attributes.put(op, native.REWRITES, (*earlier, self._pass_name))
         self._has_changed = True
 
+    def record_change(self, op: ir.Operation) -> None:
+        """Like `record`, but an op that only helps a match to its result counts as none."""
+        self._has_changed = True
+        if native.MADE_FOR not in op.attributes or native.REWRITES in op.attributes:
+            self.record(op)
+
     def replace(self, op: ir.Operation, elements: ir.Value) -> None:
         """Replaces an op with a new one's result in the old shape, which takes its identity."""
         self.record(elements.owner.operation)

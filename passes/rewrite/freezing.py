@@ -203,7 +203,7 @@ def _cast_weights(rewriter: Rewriter, function: ir.Operation, settings: program.
                     made = rewriter.make("_to_copy.default", "cast", narrow, [weight], **arguments)
                 casts[weight] = made
             op.operands[at] = casts[weight]
-        rewriter.record(op)
+        rewriter.record_change(op)
 
 
 def _transpose_filters(
@@ -225,4 +225,4 @@ def _transpose_filters(
             taps = rewriter.permute(layer.weight, [*range(1, last + 1), 0], "taps")
             taps = rewriter.contiguous(taps, "taps")
             op.operands[1] = rewriter.permute(taps, [last, *range(last)], "filters")
-        rewriter.record(op)
+        rewriter.record_change(op)

@@ -10,8 +10,7 @@ not count: a table that is tied to the output head is packed, and its rows are r
 
 from __future__ import annotations
 
-from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fxmlir.dialects.core import expr, ops, types
 from fxmlir.dialects.core.bindings import ir
@@ -43,6 +42,7 @@ class _Weight:
     order: list[int]  # the dimension of the columns, and then those of the depth
     is_direct: bool  # whether only views lie between it and its product
     uses: set[tuple[ir.Value, ir.Value]] = field(default_factory=set)  # a value, and its user's
+    products: set[ir.Value] = field(default_factory=set)
 
 
 def _is_transpose(op: ir.Operation) -> bool:
@@ -52,54 +52,74 @@ def _is_transpose(op: ir.Operation) -> bool:
     return both is not None and len(both[0].shape) == 2 and both[0].strides != both[1].strides
 
 
+@dataclass(frozen=True)
+class _Path:
+    """From a product back towards its weight."""
+
+    product: ir.Value
+    uses: frozenset[tuple[ir.Value, ir.Value]]
+    has_columns_first: bool
+    is_filter: bool
+    is_direct: bool = True
+
+
+def _path_from(op: ir.Operation, settings: program.Settings) -> tuple[ir.Value, _Path] | None:
+    """For a product whose weight could lie in panels: that operand."""
+    if convolution := Convolution.match(op, settings):
+        shape = types.tensor_of(convolution.weight).shape
+        groups = convolution.options["groups"]
+        is_aligned = groups == 1 or expr.mod(shape[0], groups * PANEL) == 0
+        if convolutions.is_depthwise(shape, groups) or not is_aligned:
+            return None
+        weight = convolution.weight
+        has_columns_first = True
+    elif (name := building.packet(op)) in _WEIGHTS and building.tensors(*op.operands):
+        position, has_columns_first = _WEIGHTS[name]
+        weight = op.operands[position]
+        if len(types.tensor_of(weight).shape) != 2:
+            return None
+    else:
+        return None
+    uses = frozenset({(weight, op.result)})
+    return weight, _Path(op.result, uses, has_columns_first, is_filter=convolution is not None)
+
+
 class _Finder:
     def __init__(self, function: ir.Operation, settings: program.Settings) -> None:
         self.settings = settings
-        self.fixed: Container[ir.Value] = constants.fixed(function)
-        self.constant: Container[ir.Value] = constants.of_weights(function)
+        self.fixed = constants.fixed(function)
+        self.constant = constants.of_weights(function)
         self.weights: dict[ir.Value, _Weight] = {}
 
     def visit(self, op: ir.Operation) -> None:
-        convolution = Convolution.match(op, self.settings)
-        position, is_first = (
-            (1, True) if convolution else _WEIGHTS.get(building.packet(op) or "", (0, 0))
-        )
-        if not position or op.result in self.constant or op.operands[position] not in self.constant:
+        if (found := _path_from(op, self.settings)) is None:
             return
-        type_ = types.tensor_of(op.operands[position])
-        if self.settings.target_of(type_.device).arithmetic != "cpu":
-            return
-        if convolution is not None:
-            groups = convolution.options["groups"]
-            is_aligned = groups == 1 or expr.exact_quotient(type_.shape[0], groups * PANEL)
-            if convolutions.is_depthwise(type_.shape, groups) or not is_aligned:
-                return
-        elif len(type_.shape) != 2:
-            return
-        if decompose.accepts(op, self.settings):
-            uses = {(op.operands[position], op.result)}
-            self.follow(op.operands[position], uses, bool(is_first), convolution is not None, True)
+        weight, path = found
+        is_for_cpu = self.settings.target_of(types.tensor_of(weight).device).arithmetic == "cpu"
+        is_held = weight in self.constant and op.result not in self.constant
+        if is_for_cpu and is_held and decompose.accepts(op, self.settings):
+            self.follow(weight, path)
 
-    def follow(
-        self,
-        value: ir.Value,
-        uses: set[tuple[ir.Value, ir.Value]],
-        has_columns_first: bool,
-        is_filter: bool,
-        is_direct: bool,
-    ) -> None:
+    def follow(self, value: ir.Value, path: _Path) -> None:
         """Back through views and dequantisation, to the tensors that will be held."""
         op = value.owner.operation
         is_view = native.is_view(op) and op.name != native.INNER_TENSOR
         if value not in self.fixed or is_view:
-            has_columns_first ^= _is_transpose(op)
             for operand in (x for x in op.operands if x in self.constant):
-                along = uses | {(operand, value)}
-                self.follow(operand, along, has_columns_first, is_filter, is_direct and is_view)
+                further = replace(
+                    path,
+                    uses=path.uses | {(operand, value)},
+                    has_columns_first=path.has_columns_first ^ _is_transpose(op),
+                    is_direct=path.is_direct and is_view,
+                )
+                self.follow(operand, further)
         elif (rank := len(types.tensor_of(value).shape)) > 1:
-            order = list(range(rank)) if has_columns_first else [rank - 1, *range(rank - 1)]
-            order = [0, *range(2, rank), 1] if is_filter else order
-            self.weights.setdefault(value, _Weight(order, is_direct)).uses |= uses
+            order = list(range(rank)) if path.has_columns_first else [rank - 1, *range(rank - 1)]
+            if path.is_filter:
+                order = [0, *range(2, rank), 1]
+            weight = self.weights.setdefault(value, _Weight(order, path.is_direct))
+            weight.uses |= path.uses
+            weight.products.add(path.product)
 
 
 def _has_no_other_reader(weight: _Weight) -> bool:
@@ -131,7 +151,8 @@ def _pack(rewriter: Rewriter, value: ir.Value, weight: _Weight) -> None:
         whole = rewriter.call(native.UNPACK_PANELS, "unpacked", type_, [packed], **layout, **how)
     for use in uses:
         use.owner.operands[use.operand_number] = whole
-    rewriter.record(whole.owner.operation)
+    for product in weight.products:
+        rewriter.record_change(product.owner.operation)
 
 
 def pack(rewriter: Rewriter, function: ir.Operation, settings: program.Settings) -> None:

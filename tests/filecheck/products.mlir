@@ -41,8 +41,8 @@ func.func @a_prologue_and_an_epilogue(%x: !x, %w: !w) -> !y {
 
 // CHECK-LABEL: @many_rows_take_the_depth_in_blocks
 // CHECK: kernel.for
-// CHECK: %[[LEFT:.+]] = "kernel.stage"
-// CHECK: "kernel.dot"(%[[LEFT]]{{.*}}lane_axis = "n"{{.*}}placement = "copied"{{.*}}tile = [6, 16]
+// CHECK-NOT: kernel.stage
+// CHECK: kernel.dot{{.*}}lane_axis = "n"{{.*}}placement = "copied"{{.*}}tile = [6, 16]
 // CHECK: carries = {{\[\[}}"m", "n"]], extent = 2
 module attributes {fx.vector_bits = 256} {
   func.func @many_rows_take_the_depth_in_blocks(%x: !x, %w: !w) -> !y {

@@ -5,7 +5,7 @@
 !apart = tensor<1x64x3x5xf32, {strides = [960, 1, 320, 64]}>
 
 // CHECK-LABEL: @overlapping_windows_are_computed_together
-// CHECK: extents = [4, 2, 64]{{.*}}lanes = {i2 = 16 : i64}
+// CHECK: extents = [1, 512]{{.*}}lanes = {i2 = 16 : i64}
 // CHECK: extents = [3, 5, 64]{{.*}}lanes = {i2 = 64 : i64}
 func.func @overlapping_windows_are_computed_together(%x: !image) -> !sliding {
   %y = "aten.max_pool2d.default"(%x) {kernel_size = [3, 3], stride = [1, 1]} : (!image) -> !sliding

@@ -25,13 +25,20 @@ def rms_norm(x, weight):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float16, torch.float64])
-@pytest.mark.parametrize("shape", [(1, 64, 96), (3, 37, 101), (7, 10, 5), (131, 43, 801)])
+@pytest.mark.parametrize("shape", [(1, 64, 96), (3, 37, 101), (7, 10, 5), (32, 19, 300)])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_linear(dtype, shape, is_transposed):
     rows, columns, depth = shape
     weight = randn(columns, depth, dtype=dtype)
     weight = weight.t().contiguous().t() if is_transposed else weight
     check(F.linear, randn(rows, depth, dtype=dtype), weight, randn(columns, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.float16])
+def test_many_rows_and_a_long_depth(dtype):
+    x = randn(131, 801, dtype=dtype)
+    weight = randn(43, 801, dtype=dtype)
+    check(lambda x, a, b: (F.linear(x, a), x @ b), x, weight, weight.t().contiguous())
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,7 @@ def test_products_of_one_input_are_merged(rows):
     assert not native_ops(fast)
     assert_runs_natively(fast, block, x)
     shapes = sorted(tuple(weight.shape) for weight in fast.state_dict().values())
-    assert shapes == [(64,), (64, 96), (128,), (128, 64), (192, 64)]
+    assert shapes == [(4, 96, 16), (8, 64, 16), (12, 64, 16), (64,), (128,)]
     report, held = report_of(fast), sum(weight.nbytes for weight in block.parameters())
     assert report.folded_bytes == report.dropped_bytes == held
 

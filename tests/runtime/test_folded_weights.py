@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import assert_same, natively
+from harness import assert_same
 from test_arguments import compiled, reloaded
 from torch import nn
 
@@ -99,12 +99,12 @@ def test_a_model_made_under_inference_mode():
         assert_refused(fast, x)
 
 
-def test_a_packed_weight_is_packed_again():
+def test_a_weight_that_is_only_packed_is_watched():
     model, x = network(), images()
     fast = frozen(model, x)
     model[3].weight.data[0, 0] += 1
-    with natively():
-        assert_same(fast(x), model(x), **CLOSE)
+    with pytest.raises(RuntimeError, match=r"'3\.weight' changed"):
+        fast(x)
 
 
 def test_an_array_from_before_is_watched():
