@@ -20,7 +20,16 @@ COSTLY = re.compile(
       | test_more_patterns\[clipped_adam_step-(.*simulate|torch.bfloat16)
       | test_verify_checks_each_of_the_more_patterns\[clipped
       | test_scans_fuse_with_both_neighbours\[logcumsumexp-shape1-0-simulate
-      | test_backward\[adaptive-simulate
+      | test_backward\[(adaptive(.max)?|max,.large)-simulate
+      | test_sample_of_entries\[simulate
+      | test_the_command\[flags1
+      | test_a_kernels_code_is_freed_with_its_last_module\[(load|fuse)
+      | test_an_optimizers_step\[(adamw-False|sgd-True|rmsprop-False)
+      | test_matches_eager\[gemma2-torch.bfloat16-True-simulate
+      | test_gradients_of_the_whole_zoo\[bert-simulate
+      | test_one_compile_serves_every_size\[looped.rows-simulate
+      | test_schedule\[nested.and.wide-simulate
+      | test_long_sums_of_equal_terms_do_not_drift\[shape[13].*simulate
       | test_attention_is_one_kernel\[(1-1|1-256)-(None|causal|float)-dtype1
       | test_gradients\[(gpt2|vit)
       | test_generate_with_a_static_cache\[(?!llama_eager)

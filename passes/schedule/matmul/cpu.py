@@ -83,12 +83,17 @@ class _Sum:
     def unpacking(self) -> int:
         """Roughly how many instructions make a loaded vector of weights an operand."""
         weight = self.operands.weight
-        if weight is None or weight is self.right:
+        if weight is None:
             return 0
-        bits = weight.definition.type.dtype.bits // math.prod(map(self.size, self.unrolled))
-        if bits == self.instruction.operand.bits == 16:
+        bits = weight.definition.type.dtype.bits
+        instruction = self.instruction
+        if instruction.depth > 1 and self.lane_axis == COLUMNS:  # it takes a word of each column
+            return (
+                0 if self.unrolled and bits == instruction.operand.bits * instruction.depth else 2
+            )
+        if weight is self.right and bits == instruction.operand.bits:
             return 0
-        return 1 if bits >= 16 else 2
+        return 1 if bits // math.prod(map(self.size, self.unrolled)) >= 16 else 2
 
     def size(self, axis: str) -> int:
         return max(self.depth.size(axis) or 1, 1)
