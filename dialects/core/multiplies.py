@@ -19,6 +19,7 @@ class Multiply:
     depth: int = 1  # how many products each lane of the accumulator takes in
     feature: str | None = None  # that a processor must have for it
     has_unsigned_right: bool = False  # whether it reads its right operand's bits with no sign
+    temporaries: int = 0  # registers for taking its operands apart, which pays only along the depth
 
 
 # The best first. `backends/llvm/blocks/multiplies.py` has the code of each.
@@ -26,6 +27,7 @@ TABLE = (
     Multiply("dot-bf16", BF16, F32, depth=2, feature=BFLOAT16_DOT),
     Multiply("dot-i8", I8, I32, depth=4, feature=INT8_DOT, has_unsigned_right=True),
     Multiply("dot-i16", I16, I32, depth=2),
+    Multiply("fma-bf16-pairs", BF16, F32, depth=2, temporaries=4),
     Multiply("fma-f32", F32, F32),
     Multiply("fma-f64", F64, F64),
     Multiply("multiply-add-i32", I32, I32),

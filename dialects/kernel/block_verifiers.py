@@ -187,7 +187,10 @@ def _verify_tile(dot: Dot, axes: dict[str, blocks.Axis]) -> None:
     require(is_whole and rows * columns <= _MOST_ACCUMULATORS * step, "needs a tile of registers")
     divides = axes[dot.rows].size % rows == axes[dot.columns].size % columns == 0
     require(divides, "needs a tile that divides the sizes of its block")
-    if dot.run:
+    if dot.lane_axis != dot.columns:
+        is_storable = dot.run == 1 or (not dot.run and _is_power_of_two(columns))
+        require(is_storable and columns <= dot.lanes, "needs a row of its tile to fit a vector")
+    elif dot.run:
         is_whole = dot.run > 0 and dot.run % step == columns % dot.run == 0
         require(is_whole and dot.placement is Placement.IN_PLACE, "needs runs that divide its tile")
     for axis in dot.unrolled:

@@ -100,7 +100,7 @@ class _Sum:
 
 
 def _choose_instruction(
-    builder: GridBuilder, operands: Operands, together: int
+    builder: GridBuilder, operands: Operands, together: int, *, along_depth: bool
 ) -> tuple[Multiply, Point, Point]:
     """With the operands as it takes them. It may take up to so many steps of the depth at once."""
     accumulator = operands.left.definition.type.dtype
@@ -110,7 +110,8 @@ def _choose_instruction(
             return row, operands.left, operands.right
         left = _narrowed(operands.left, row.operand)
         right = _narrowed(operands.right, row.operand)
-        if left and right and row.depth <= together:
+        fits = row.depth <= together and (along_depth or not row.temporaries)
+        if left and right and fits and not operands.is_quantised:
             return row, left, right
     raise AssertionError(f"no instruction accumulates in {accumulator}")
 
@@ -138,7 +139,7 @@ def _order_sum(builder: GridBuilder, operands: Operands) -> _Sum:
     together = next(n for n in (4, 2, 1) if expr.mod(extents[plain[-1]], n) == 0)
     together = together if fields in ([], plain[-1:]) else 1
     instruction, left, right = _choose_instruction(
-        builder, operands, 4 if along_depth else together
+        builder, operands, 4 if along_depth else together, along_depth=along_depth
     )
 
     names = depth.names
@@ -187,7 +188,8 @@ class _Product:
         self.placement = self.choose_placement(-(-rows // self.tile.rows))
         if self.placement is Placement.IN_PLACE:
             self.tile = self.choose_tile(rows, columns, self.sum.unpacking)
-        self.streams = rows <= self.tile.rows
+        self.row_tiles = -(-rows // self.tile.rows)
+        self.streams = self.row_tiles == 1
         most = _STREAMED_DEPTH // self.tile.rows if self.streams else _GROUP
         if self.sum.lane_axis != COLUMNS:
             most = _DEPTH_IN_LANES
@@ -199,7 +201,8 @@ class _Product:
         target = self.builder.context.target
         if self.sum.lane_axis == COLUMNS:
             return tiles.outer_product(target, rows, columns, self.sum.lanes, unpacking)
-        return tiles.inner_product(target, rows, columns, unpacking)
+        spare = self.sum.instruction.temporaries
+        return tiles.inner_product(target, rows, columns, self.sum.lanes, unpacking + spare)
 
     def choose_placement(self, row_tiles: int) -> Placement:
         order = self.sum
@@ -223,20 +226,29 @@ class _Product:
         left = order.left
         steps = [expr.stride_of(left.offset, axis) for axis in order.operands.depth]
         is_plain = left.buffer is not None and not left.may_be_out_of_range and steps[-1] == 1
-        if not is_plain or None in steps or order.instruction.depth > 1:
+        if (
+            not is_plain
+            or None in steps
+            or left.definition.type.dtype is not order.instruction.operand
+        ):
             return True
-        if order.lane_axis != COLUMNS and len(steps) > 1:
+        if len(steps) > 1 if order.lane_axis != COLUMNS else order.instruction.depth > 1:
             return True
         apart = (expr.stride_of(left.offset, ROW) or 1) * left.definition.type.dtype.bytes
         return self.tile.rows > _ROWS_IN_A_SET and expr.mod(apart, _CACHE_WAY) == 0
 
     @property
     def run(self) -> int | None:
-        """A core reads several long streams fastest, so few rows take panels that lie far apart."""
-        is_streamed = self.streams and self.placement is Placement.IN_PLACE
-        has_panels = self.sum.lane_axis == COLUMNS and self.tile.columns % PANEL == 0
+        """A core reads several long streams fastest, so few rows take columns far apart."""
+        if self.sum.lane_axis != COLUMNS:
+            return 1 if self.row_tiles <= tiles.WAITS_FOR_MEMORY else None
+        has_panels = self.tile.columns % PANEL == 0
         is_packed = placement.is_in_panels(self.sum.operands, self.sum.lanes)
-        return PANEL if is_streamed and has_panels and is_packed else None
+        return (
+            PANEL
+            if self.streams and self.placement is Placement.IN_PLACE and has_panels and is_packed
+            else None
+        )
 
     def in_left_order(self, axes: Sequence[str]) -> list[str]:
         return sorted(self.sum.depth.in_order(axes), key=lambda axis: axis == self.sum.lane_axis)
@@ -244,8 +256,8 @@ class _Product:
     def bytes_ahead(self, lowering: OperandLowering, weight: Point) -> Size:
         """To the weights of the next tile of columns, or to those later in each stream."""
         element = weight.definition.type.dtype.bytes
-        if self.sum.lane_axis != COLUMNS:  # bytes would ask for each line many times
-            return _STREAM_AHEAD if element > 1 else 0
+        if self.sum.lane_axis != COLUMNS:
+            return _STREAM_AHEAD if self.run and element > 1 else 0  # bytes would ask too often
         if not placement.is_in_panels(self.sum.operands, self.sum.lanes):
             return 0
         if self.streams:  # for one row, the processor's own prefetcher keeps up

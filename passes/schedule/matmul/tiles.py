@@ -22,6 +22,7 @@ _WEIGHT_CYCLES = (
 _MOST_ROWS = 8  # each may need a pointer
 _VECTORS = (1, 2, 3, 4, 6, 8)
 _STREAMS = 4  # rows of a weight that are read along their depth together
+WAITS_FOR_MEMORY = 8  # tiles of rows; with more, the multiplies take the time
 # What a block pays besides its multiplies, as so many more of them: for each element of its left
 # operand, of its weights and of its sums, and once.
 _ROW, _COPIED_ROW = 2, 4
@@ -81,14 +82,19 @@ def outer_product(
     return Tile(tile_rows, vectors * lanes)
 
 
-def inner_product(target: Target, rows: int, columns: int, unpacking: int) -> Tile:
+def inner_product(target: Target, rows: int, columns: int, lanes: int, unpacking: int) -> Tile:
     """For lanes along the depth."""
 
     def cycles(shape: tuple[int, int]) -> float:
         tiles = -(-rows // shape[0]) * -(-columns // shape[1])
-        return tiles * _step_cycles(*shape, unpacking)
+        return tiles * (_step_cycles(*shape, min(unpacking, 2)) + sum(shape) * _WEIGHT_CYCLES)
 
-    shapes = (s for s in _fitting(target, rows, min(unpacking, 2)) if s[1] <= _STREAMS)
+    def is_usable(shape: tuple[int, int]) -> bool:
+        """Neighbouring columns are stored as one vector."""
+        is_stored = shape[1].bit_count() == 1 or rows <= shape[0] * WAITS_FOR_MEMORY
+        return is_stored and shape[1] <= min(_STREAMS, lanes)
+
+    shapes = filter(is_usable, _fitting(target, rows, unpacking))
     return Tile(*min(shapes, key=cycles))
 
 

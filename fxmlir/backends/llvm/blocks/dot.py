@@ -27,7 +27,7 @@ from fxmlir.backends.llvm.blocks import multiplies, places
 from fxmlir.backends.llvm.blocks.places import Array, Place
 from fxmlir.backends.llvm.blocks.values import Values
 from fxmlir.backends.llvm.control import FirstLanes
-from fxmlir.backends.llvm.lanes import Lanes, constant, fma, make, transposed, where
+from fxmlir.backends.llvm.lanes import Lanes, constant, fma, make, shuffle, transposed, where
 from fxmlir.backends.llvm.workspace import Workspace
 from fxmlir.dialects.core import attributes, expr, ops
 from fxmlir.dialects.core.bindings import ir
@@ -60,6 +60,22 @@ class Register:
 def _clamped(at: Size, extent: Size, step: int) -> Size:
     """A row or column of a tile. Only a last tile can reach past the extent."""
     return at if places.remainders(extent, step) == {0} else expr.minimum(at, extent - 1)
+
+
+def _fold_together(vectors: Sequence[Lanes]) -> Lanes:
+    """The sum of each, as a lane. It adds halves as `Lanes.fold` does, in fewer instructions."""
+    while len(vectors).bit_count() > 1:
+        vectors = [*vectors, vectors[0]]
+    length = vectors[0].width  # of what is left of each, in the vectors that hold several
+    while length > 1:
+        half = length // 2
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]
+        lanes = vectors[0].width * min(len(vectors), 2)
+        low = [lane for lane in range(lanes) if lane % length < half]
+        high = [lane + half for lane in low]
+        vectors = [shuffle(a, b, low) + shuffle(a, b, high) for a, b in pairs]
+        length = half
+    return vectors[0]
 
 
 class DotEmitter:
@@ -158,18 +174,25 @@ class DotEmitter:
             self.column_tile(masked, [start], columns, columns, result)
 
     def over_single_columns(self, place: Place, result: Array) -> None:
-        """A tile's columns lie far apart, since a core reads several long streams fastest."""
+        """The sums of a row of a tile end as the lanes of one short vector."""
         name, extent, size = self.columns
         extent = place.resolve(extent)
-        tiles = expr.ceildiv(extent, self.tile_columns)
+        count = self.tile_columns
+        tiles = expr.ceildiv(extent, count)
 
         def column(at: Size) -> Locate:
-            return lambda here: here.at(**{name: at})
+            return lambda here: here.at(**{name: _clamped(at, extent, count)})
 
-        with place.loop(0, tiles, size // self.tile_columns) as (inside, tile):
-            starts = [tile + c * tiles for c in range(self.tile_columns)]
-            read = [column(_clamped(at, extent, self.tile_columns)) for at in starts]
-            self.column_tile(inside, starts, read, list(map(column, starts)), result)
+        with place.loop(0, tiles, size // count) as (inside, tile):
+            first, step = (tile, tiles) if self.dot.run else (count * tile, 1)
+            starts = [first + c * step for c in range(count)]
+
+            def all_columns(here: Place) -> Place:
+                width = 1 << (count - 1).bit_length()
+                tail = FirstLanes(count, width) if count < width else None
+                return here.scope().in_lanes(name, first, width, tail, step)
+
+            self.column_tile(inside, starts, list(map(column, starts)), [all_columns], result)
 
     def column_tile(
         self,
@@ -192,7 +215,7 @@ class DotEmitter:
             clamped = list(rows)
             if self.padded_left is None:
                 clamped[1:] = (_clamped(at, extent, self.tile_rows) for at in rows[1:])
-            sums = self.tile(inside, clamped, read)
+            sums = self.tile(inside, clamped, read, stored)
             for (row, column), x in zip(itertools.product(rows, stored), sums, strict=True):
                 result.store(column(inside.at(**{self.rows.name: row})), x)
 
@@ -296,8 +319,14 @@ class DotEmitter:
         source = ops.producer(self.dot.total, "arith.constant")
         return source is not None and attributes.get(source, "value") == 0
 
-    def tile(self, place: Place, rows: Sequence[Size], columns: Sequence[Locate]) -> list[Lanes]:
-        """Its results, row by row."""
+    def tile(
+        self,
+        place: Place,
+        rows: Sequence[Size],
+        columns: Sequence[Locate],
+        stored: Sequence[Locate],
+    ) -> list[Lanes]:
+        """Its results, row by row: one for each of `stored`."""
         cells = list(itertools.product(rows, columns))
 
         def given(row: Size, column: Locate) -> Lanes | None:
@@ -326,6 +355,7 @@ class DotEmitter:
             sums = [self.add_group(place, cell[1], x, start(*cell)) for cell, x in pairs]
         if self.is_outer_product:
             return sums
-        folded = [x.fold(Lanes.__add__) for x in sums]
-        earlier = (given(*cell) for cell in cells)
+        count = len(columns)
+        folded = [_fold_together(sums[at : at + count]) for at in range(0, len(sums), count)]
+        earlier = (given(row, stored[0]) for row in rows)
         return [x if y is None else y + x for x, y in zip(folded, earlier, strict=True)]

@@ -15,6 +15,12 @@ def _fma(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
     return fma(a, b, total)
 
 
+def _fma_pairs(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
+    """Each half of a word becomes a float32 in one instruction."""
+    total = fma((a << 16).as_float(), (b << 16).as_float(), total)
+    return fma((a & 0xFFFF0000).as_float(), (b & 0xFFFF0000).as_float(), total)
+
+
 def _multiply_add(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
     return a * b + total
 
@@ -46,6 +52,7 @@ BY_NAME: dict[str, Callable[[Lanes, Lanes, Lanes], Lanes]] = {
     "dot-bf16": _dot_bfloat16,
     "dot-i8": _dot_int8,
     "dot-i16": _dot_int16,
+    "fma-bf16-pairs": _fma_pairs,
     "fma-f32": _fma,
     "fma-f64": _fma,
     "multiply-add-i32": _multiply_add,

@@ -71,14 +71,16 @@ class Place:
         """For the body of a branch, whose values cannot be used after it."""
         return replace(self, emitted=self.emitted.new_child())
 
-    def in_lanes(self, axis: str, first: Size, width: int, mask: FirstLanes | None = None) -> Place:
+    def in_lanes(
+        self, axis: str, first: Size, width: int, mask: FirstLanes | None = None, step: Size = 1
+    ) -> Place:
         """With `width` lanes along an axis. Vectors of another width or mask need another scope."""
         here = self.position
         if (here.width, here.mask) != (width, mask):
             names = {**here.names, LANE: constant(0, I64)}
             ranges = here.ranges.with_indices({LANE: width})
             here = Position(names, ranges, axis=LANE, width=width, mask=mask)
-        return Place(here, {**self.axes, axis: first + expr.symbol(LANE)}, self.emitted)
+        return Place(here, {**self.axes, axis: first + step * expr.symbol(LANE)}, self.emitted)
 
     def naming(self, name: str, value: Lanes, limit: Size | None) -> Place:
         """A scope with one more name, which is below `limit`."""
@@ -211,11 +213,16 @@ class Array:
         return narrow.from_bits(bits, self.dtype)
 
     def store(self, place: Place, x: Lanes) -> None:
-        """Any lanes must run along its last axis."""
         step, first = self._locate(place)
-        require(step in (0, 1), "a block cannot be held across its lanes")
-        x = x.spread(place.position.width) if step else x
-        control.store(self._address(place, first), narrow.to_bits(x, self.dtype))
+        address = self._address(place, first)
+        bits = narrow.to_bits(x.spread(place.position.width) if step else x, self.dtype)
+        if step in (0, 1):
+            control.store(address, bits.first() if bits.width and not step else bits)
+        else:
+            apart = place.index(step)
+            tail = place.position.mask
+            lanes = control.lane_addresses(address, bits.dtype, apart, bits.width, tail)
+            control.store_lanes(lanes, bits)
 
 
 def unrolled(place: Place, axes: Sequence[Axis]) -> Iterator[Place]:
