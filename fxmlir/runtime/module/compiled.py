@@ -18,6 +18,7 @@ from fxmlir.frontend import copies, modes
 from fxmlir.report import REPORT, Report
 from fxmlir.runtime.module import preconditions
 from fxmlir.runtime.module.guarded import RECOVERABLE, Boundary, GuardedModule, HasMode
+from fxmlir.runtime.plan.binding import Binding
 from fxmlir.runtime.plan.planning import Plan, plan_of
 from fxmlir.runtime.plan.runs import RunSite
 from fxmlir.torch_internals import is_any_autocast_enabled, is_watched
@@ -50,8 +51,15 @@ def _methods(
     build_result = convention.result_builder()
     hooks = torch_internals.call_hooks(owner)
     attributes = vars(owner)
+    pick_operands = plan.pick_operands
+    unused = (
+        [None] if plan.omits_guards else []
+    )  # the register of the guards comes before the results
+    # Of a plan that is one run: a test for inputs like the last, and the native call for those.
+    last: tuple[Callable[..., bool], Binding] | None = None
 
     def run(module: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal last
         may_differ = boundary.has_preconditions or is_any_autocast_enabled()
         if may_differ and not boundary.check_preconditions():
             return plain(module, *args, **kwargs)
@@ -61,9 +69,24 @@ def _methods(
             if not boundary.matches_last(*inputs):
                 guards = getattr(module, torch_internals.GUARDS) if plan.omits_guards else None
                 boundary.check_and_remember(guards, inputs)
-            return build_result(table.run([module, *inputs, *table.blank]))
+            result = build_result(table.run([module, *inputs, *table.blank]))
         except RECOVERABLE as error:
             return boundary.recover(error, args, kwargs)
+        if pick_operands and is_flat and not may_differ:
+            matches = boundary.matches_last
+            binding = plan.runs[0].binding_for(pick_operands([*args])) if matches(*args) else None
+            last = (matches, binding) if binding else None
+        return result
+
+    def finish(
+        module: GraphModule, binding: Binding, args: tuple[Any, ...], operands: list[Any], stop: Any
+    ) -> Any:
+        """A native call that has stopped."""
+        try:
+            results = plan.runs[0].take_over(binding, operands, *stop)
+        except RECOVERABLE as error:
+            return boundary.recover(error, args, {})
+        return build_result(table.read_result([module, *args, *unused, *results]))
 
     @functools.wraps(plain)
     def forward(module: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +97,15 @@ def _methods(
     def call(module: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
         if is_watched() or any(hooks) or "forward" in attributes:
             return torch.nn.Module.__call__(module, *args, **kwargs)
-        return run(module, args, kwargs)
+        known = last
+        if not known or kwargs or len(args) != positional_count or not known[0](*args):
+            return run(module, args, kwargs)
+        if is_any_autocast_enabled():
+            return run(module, args, kwargs)
+        results = known[1].execute(operands := pick_operands([*args]))  # type: ignore[misc]
+        if type(results) is not tuple:
+            return finish(module, known[1], args, operands, results)
+        return build_result(table.read_result([module, *args, *unused, *results]))
 
     return forward, call
 

@@ -2,8 +2,9 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -33,6 +34,8 @@ class Plan:
     runs: Sequence[RunSite]
     host_steps: tuple[NativeOp, ...]  # for the report
     omits_guards: bool  # whether its caller must run export's guards on the inputs
+    # If it is nothing but one run on its inputs: what picks that run's operands from them.
+    pick_operands: Callable[[list[Any]], list[Any]] | None = None
 
 
 def plan_of(
@@ -73,7 +76,9 @@ def _plan(graph: GraphIR, dumps: Dumps, *, verify: bool, owns_inputs: bool) -> P
     builder = _PlanBuilder(function, origins, owns_inputs=owns_inputs)
     table = builder.build()
     del code  # from here on the table's call sites hold it
-    return Plan(table, builder.runs, _host_steps(function, origins), builder.omits_guards)
+    host_steps = _host_steps(function, origins)
+    pick_operands = builder.pick_operands if len(table.steps) == len(builder.runs) == 1 else None
+    return Plan(table, builder.runs, host_steps, builder.omits_guards, pick_operands)
 
 
 def _note_overwrites(graph: GraphIR) -> list[kernels.Code]:
@@ -194,6 +199,7 @@ class _PlanBuilder(_TableBuilder):
         self.borrowed = set() if owns_inputs else set(self.inputs)  # which no step can free
         self.runs: list[RunSite] = []
         self.omits_guards = False
+        self.pick_operands: Callable[[list[Any]], list[Any]] | None = None
 
     def build(self) -> Table:
         *body, end = ops.children(self.function)
@@ -282,6 +288,9 @@ class _PlanBuilder(_TableBuilder):
             self.device,
         )
         self.runs.append(site)
+        is_next = self.size == self.first_blank + self.omits_guards  # as its results' registers
+        if is_next and operands and all(x in self.inputs and not _is_integer(x) for x in operands):
+            self.pick_operands = steps.gather(list(map(self.inputs.index, operands)))
         self.steps.append(
             site.step(
                 self.registers([*others, *weights]),

@@ -96,6 +96,12 @@ class RunSite:
             results = self._execute(state, binding, tensors)
         return results if type(results) is tuple else self.take_over(binding, tensors, *results)
 
+    def binding_for(self, tensors: Sequence[Any]) -> Binding | None:
+        """After a call with these operands: its binding, if executing that was all it did."""
+        state = self._states[0]
+        is_plain = state.only_executes and not state.requires_grad and state.matches(*tensors)
+        return state.bindings.get(()) if is_plain else None
+
     def warm(self, integers: tuple[int, ...]) -> None:
         """Does what a first call at these sizes would do once, and runs nothing."""
         device = torch.empty(0, device=self.device).device

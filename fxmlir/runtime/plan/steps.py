@@ -77,6 +77,9 @@ def reader(argument: Any, register_of: Mapping[Node, int]) -> Reader:
         values = reader(list(argument.values()), register_of)
         return lambda registers: dict(zip(argument, values(registers), strict=True))
     if isinstance(argument, tuple):
+        if all(isinstance(item, Node) for item in argument):
+            pick = operator.itemgetter(*(register_of[item] for item in argument))
+            return pick if len(argument) > 1 else lambda registers: (pick(registers),)
         items = reader(list(argument), register_of)
         return lambda registers: tuple(items(registers))
     if all(isinstance(item, Node) for item in argument):
