@@ -47,12 +47,18 @@ def _model_cases(args: argparse.Namespace) -> list[Step]:
     contenders = list(results.CONTENDERS) if args.against is None else args.against
     _require_known("contender", contenders, list(results.CONTENDERS))
     choices = models.Choices(args.device, contenders, args.rounds, args.onnx)
-    cases: dict[str, Callable[[], object]] = {}
+    # A name may be both the zoo's and a pretrained model's. Given alone, it stands for both.
+    cases: list[tuple[str, Callable[[str, models.Choices], object]]] = []
     for given in args.only or ("zoo", *workloads.GROUPS):
         for name in members.get(given, [given]):
-            measure = models.from_zoo if name in zoo.MODELS else models.pretrained
-            cases[name] = functools.partial(measure, name, choices)
-    return [Step(name, function, _LIMIT) for name, function in cases.items()]
+            if name in zoo.MODELS and given not in workloads.GROUPS:
+                cases.append((name, models.from_zoo))
+            if name in workloads.WORKLOADS and given != "zoo":
+                cases.append((name, models.pretrained))
+    return [
+        Step(name, functools.partial(measure, name, choices), _LIMIT)
+        for name, measure in dict.fromkeys(cases)
+    ]
 
 
 def _product_cases(args: argparse.Namespace) -> list[Step]:
