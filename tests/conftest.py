@@ -65,6 +65,15 @@ def same_draws():
     torch.default_generator.manual_seed(0)
 
 
+@pytest.fixture
+def inference():
+    """No gradients, and nothing left of an earlier test's `torch.compile`."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def no_cuda_faults(request):
     """Under the stand-in for a GPU: a call that CUDA would refuse, or a use of freed memory."""

@@ -22,12 +22,7 @@ on_both_routes = pytest.mark.parametrize(
     "route", [{"freeze": True}, {"products": "fused"}], ids=str
 )
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def check_layer(layer, x, tolerance=CLOSE, **options):

@@ -21,13 +21,7 @@ from fxmlir.tools.bench import workloads
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def norm(channels, kind=nn.BatchNorm2d, **options):

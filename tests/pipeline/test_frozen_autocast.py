@@ -10,13 +10,7 @@ from torch import nn
 
 import fxmlir
 
-
-@pytest.fixture(autouse=True)
-def _inference():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def in_bfloat16():

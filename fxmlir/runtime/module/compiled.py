@@ -52,9 +52,8 @@ def _methods(
     hooks = torch_internals.call_hooks(owner)
     attributes = vars(owner)
     pick_operands = plan.pick_operands
-    unused = (
-        [None] if plan.omits_guards else []
-    )  # the register of the guards comes before the results
+    # The register of the guards comes before the results.
+    unused = [None] if plan.omits_guards else []
     # Of a plan that is one run: a test for inputs like the last, and the native call for those.
     last: tuple[Callable[..., bool], Binding] | None = None
 
