@@ -53,9 +53,7 @@ def _simplify(op: ir.Operation) -> None:
 
 
 def erase_dead(function: ir.Operation) -> None:
-    for op in reversed(ops.children(function)):
-        if _is_pure(op) and not any(map(ops.is_used, op.results)):
-            op.erase()
+    ops.erase_unused(ops.children(function), _is_pure)
 
 
 def _is_pure(op: ir.Operation) -> bool:

@@ -128,6 +128,13 @@ def is_used(value: ir.Value) -> bool:
     return next(iter(value.uses), None) is not None
 
 
+def erase_unused(found: Sequence[ir.Operation], is_pure: Callable[[ir.Operation], bool]) -> None:
+    """Of ops in program order. It goes backwards, so that a whole unused chain is erased."""
+    for op in reversed(found):
+        if is_pure(op) and not any(map(is_used, op.results)):
+            op.erase()
+
+
 def node_name(location: ir.Location) -> str | None:
     """The name of the FX node that an op at this location came from."""
     return str(location.name_str) if isinstance(location, ir.NameLoc) else None

@@ -123,7 +123,7 @@ class GridBuilder:
         found |= {"block_axes": list(names), "block_extents": list(extents)}
         for name, value in {**found, "block_sizes": sizes, **self.attributes}.items():
             attributes.put(op, name, value)
-        _erase_unused(op)
+        ops.erase_unused(blocks.Grid(op).body, _only_computes)
 
     def loop(
         self,
@@ -152,10 +152,8 @@ class GridBuilder:
             lowering.store(store, owners=1)
 
 
-def _erase_unused(grid: ir.Operation) -> None:
-    for op in reversed(blocks.Grid(grid).body):
-        if op.results and not op.regions and not ops.is_used(op.result):
-            op.erase()
+def _only_computes(op: ir.Operation) -> bool:
+    return bool(op.results) and not op.regions
 
 
 def stage(x: ir.Value, axes: Sequence[str]) -> ir.Value:

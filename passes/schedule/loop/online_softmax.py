@@ -72,9 +72,7 @@ def _rewrite(nest: NestAnalysis, sums: list[tuple[ir.Operation, CenteredSum]]) -
             replacements.append((op.result, _online_sum(nest, centered)))
     for old, new in replacements:
         old.replace_all_uses_with(new)
-    for op in reversed(ops.children(nest.op)):
-        if op.results and not ops.is_used(op.result):
-            op.erase()
+    ops.erase_unused(ops.children(nest.op), lambda op: bool(op.results))
 
 
 def run(module: ir.Operation) -> None:
