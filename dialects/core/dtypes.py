@@ -27,6 +27,10 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        """There is one of each."""
+        return named, (self.name,)
+
     @property
     def bytes(self) -> int:
         return max(self.bits // 8, 1)

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 
 from fxmlir.dialects import fx
-from fxmlir.dialects.core import attributes, expr, ops, types
+from fxmlir.dialects.core import attributes, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.dialects.core.ranges import Ranges
+from fxmlir.dialects.core.regions import UNKNOWN_SIZE as UNKNOWN_SIZE
+from fxmlir.dialects.core.regions import typical as typical
 from fxmlir.dialects.core.target import CPU, Target, select
 from fxmlir.dialects.fx import traits
 
@@ -26,17 +28,12 @@ WRITTEN = "fx.written"  # on a call: the nodes whose writes it does
 WRITTEN_TO = "fx.written_to"  # likewise: the position of the operand that each of them writes
 HOLDS = "fx.holds"  # like RESULTS, for a result that has a node's value in a layout of its own
 DEVICE = "fx.device"  # on a primitive or a call, unless it is the module's
-UNKNOWN_SIZE = 256  # what a size with no example is taken to be
 
 Symbols = Mapping[str, Mapping[str, int]]  # each with any of `min`, `max` and `example`
 
 
 def ranges_of(symbols: Symbols) -> Ranges:
     return Ranges({name: (facts.get("min"), facts.get("max")) for name, facts in symbols.items()})
-
-
-def typical(size: Size, examples: Mapping[str, int]) -> int:
-    return expr.evaluate(size, {n: examples.get(n, UNKNOWN_SIZE) for n in expr.symbols(size)})
 
 
 @dataclass(frozen=True)
