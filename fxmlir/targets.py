@@ -13,7 +13,6 @@ from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.core.errors import CompileError, PassError
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.fx import program
-from fxmlir.passes import manager
 
 # For each kind of target, its back end in `fxmlir.backends`. One is imported when first used.
 _BACK_ENDS = {
@@ -52,6 +51,8 @@ def _verify(scheduled: ir.Operation) -> None:
 def _scheduled(
     text: str, target: Target, contiguous: Collection[int], examples: Mapping[str, int]
 ) -> Iterator[ir.Operation]:
+    from fxmlir.passes import manager  # which a process with a filled cache does not need
+
     with ir_context():
         parsed = ir.Module.parse(text)
         module = parsed.operation

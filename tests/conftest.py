@@ -2,6 +2,8 @@ import faulthandler
 import os
 import re
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,6 +59,23 @@ def pytest_cmdline_main(config):
 def pytest_itemcollected(item):
     if COSTLY.match(item.name):
         item.add_marker(pytest.mark.sweep)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cache_of_the_session(tmp_path_factory):
+    """Not the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FXMLIR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("FXMLIR_CACHE_MB", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(cache_of_the_session):
+    """Each test starts with an empty one, since another may have patched the compiler."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FXMLIR_CACHE_DIR", folder)
+        yield Path(folder)
 
 
 @pytest.fixture(autouse=True)

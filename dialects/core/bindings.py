@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +20,7 @@ class _StringRef(ctypes.Structure):
     _fields_ = (("data", ctypes.c_char_p), ("length", ctypes.c_size_t))
 
 
-def _string(text: str | Path) -> _StringRef:
+def _string(text: str) -> _StringRef:
     return _StringRef(data := os.fsencode(text), len(data))
 
 
@@ -63,8 +64,26 @@ class ExecutionEngine:
             raise RuntimeError("LLVM could not generate code")
         return int(found)
 
-    def write_object(self, path: Path) -> None:
-        _engine_function("DumpToObjectFile")(self._engine, _string(path))
+    def object_file(self) -> bytes:
+        """After a lookup. LLVM writes it to a pipe, since a full disk would make it abort."""
+        reader, writer = os.pipe()
+        end = os.urandom(16)  # a forked child could keep the pipe from closing
+        found = bytearray()
+
+        def read() -> None:
+            while not found.endswith(end) and (part := os.read(reader, 1 << 16)):
+                found.extend(part)
+
+        thread = threading.Thread(target=read)
+        try:
+            thread.start()
+            _engine_function("DumpToObjectFile")(self._engine, _string(f"/dev/fd/{writer}"))
+            os.write(writer, end)
+            thread.join()
+        finally:
+            os.close(writer)
+            os.close(reader)
+        return bytes(found.removesuffix(end))
 
 
 def llvm_ir(module: ir.Module) -> str:

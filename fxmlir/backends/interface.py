@@ -43,7 +43,7 @@ class Interface:
     symbols: program.Symbols
     requires: tuple[tuple[Size, ...], ...]
     launches: int  # one for each phase
-    tuned_for: tuple[Size, ...]  # each of these is at least 0
+    tuned_for: tuple[Size, ...]  # where its schedule is a good one; it is a correct one anywhere
     overwrites: tuple[tuple[int, int], ...]  # see `FunctionOp`
 
     @classmethod
@@ -63,19 +63,18 @@ class Interface:
             view.overwrites,
         )
 
-    def is_tuned_for(self, sizes: Mapping[str, int]) -> bool:
-        """Whether its schedule is a good one at these sizes. It is a correct one at any."""
-        return all(program.typical(room, sizes) >= 0 for room in self.tuned_for)
-
 
 class Program(Protocol):
-    """A compiled kernel."""
+    """A compiled kernel. The cache keeps it as a pickle."""
 
     interface: Interface
     alignment: int  # in bytes, of every buffer's address
 
-    def wait(self) -> None:
-        """Returns once its code is made, which may go on in another thread, or raises."""
+    def wait(self, *, for_any_sizes: bool = False) -> None:
+        """Returns once its code is made, which may go on in another thread, or raises.
+
+        After `for_any_sizes`, no `bind` compiles.
+        """
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
         """Prepares launches at these sizes."""

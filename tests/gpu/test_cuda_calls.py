@@ -67,9 +67,9 @@ def test_autotuning_is_remembered_and_never_runs_under_capture(tmp_path, monkeyp
     fast = build(lambda x: x * 2 + 1, (x,), "cuda", autotune=True)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         fast(x)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("*.tuning"))
     assert torch.equal(fast(x), x * 2 + 1)
-    (record,) = tmp_path.iterdir()
+    (record,) = tmp_path.glob("*.tuning")
     written = record.stat().st_mtime_ns
     assert torch.equal(build(lambda x: x * 2 + 1, (x,), "cuda", autotune=True)(x), x * 2 + 1)
     assert record.stat().st_mtime_ns == written
@@ -86,7 +86,7 @@ def test_autotuning_beside_a_thread_that_allocates(last, tmp_path, monkeypatch):
         while not wait([result], timeout=0.005).done and len(held) < 200:
             held.append(torch.empty(4 << 20, dtype=torch.int8, device=x.device))
     assert torch.equal(result.result(), x * 3 + 1)
-    assert len(list(tmp_path.iterdir())) == 1
+    assert len(list(tmp_path.glob("*.tuning"))) == 1
 
 
 def test_cpu_tensor_beside_gpu_tensors_is_named():

@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[2]
 # A part may import only parts on earlier lines. docs/architecture.md says what each is.
 LAYERS = [
     {"dialects", "files", "torch_internals"},
-    {"torch_types", "machine", "library_ops", "weights"},
+    {"cache", "torch_types", "machine", "library_ops", "weights"},
     {"frontend", "backends", "options", "report"},
     {"passes", "viewer", "freezing"},
     {"targets", "dumps"},

@@ -37,7 +37,8 @@ def _measure(compiler: str, layers: int, device: str) -> dict[str, float]:
 
 def cold(compiler: str, layers: int, device: str) -> CompileTime:
     with tempfile.TemporaryDirectory() as empty:
-        caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), empty)
+        names = "FXMLIR_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"
+        caches = dict.fromkeys(names, empty)
         command = [sys.executable, "-m", __name__, compiler, str(layers), device]
         output = subprocess.check_output(command, env=os.environ | caches, text=True)
     return CompileTime(compiler, layers, **json.loads(output.splitlines()[-1]))

@@ -6,6 +6,7 @@ instruction. So a model's plan takes no time to compile, however deep it is, and
 only a table of numbers.
 """
 
+import contextlib
 import ctypes
 import functools
 import inspect
@@ -14,16 +15,18 @@ from typing import Any
 
 import torch
 
+from fxmlir import cache
 from fxmlir.backends.executor import symbols
 from fxmlir.backends.executor.routines import ROUTINES, Routine
-from fxmlir.backends.executor.words import Words, from_pointer, word
+from fxmlir.backends.executor.words import Words, declare_externals, from_pointer, word
 from fxmlir.backends.interface import Launch
-from fxmlir.backends.llvm import control, jit
+from fxmlir.backends.llvm import control, host, jit
 from fxmlir.backends.llvm.lanes import Lanes, lanes_type
 from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.core.dtypes import I64
+from fxmlir.dialects.core.errors import Unsupported
 
 _METH_O = 8  # a method that takes one argument
 _never_freed: list[object] = []
@@ -40,8 +43,7 @@ def _function(name: str, write: Routine) -> ir.Operation:
     return function
 
 
-@functools.cache
-def _routines() -> dict[str, int]:
+def _compile() -> jit.MachineCode:
     with ir_context():
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
@@ -53,8 +55,26 @@ def _routines() -> dict[str, int]:
                 return 0
 
             jit.export(_function("table", list_addresses))
+        externals: dict[str, int | None] = {
+            name: symbols.address(name) for name in declare_externals(module)
+        }
         jit.lower(module)
-        _never_freed.append(code := jit.start(module, {}, opt_level=0).result())
+        return jit.start(module, externals, opt_level=0).result()
+
+
+def _machine_code() -> jit.MachineCode:
+    key = "executor", host.identity()
+    if (image := cache.get(key)) is not None:
+        with contextlib.suppress(Unsupported):
+            return jit.MachineCode.load(image, symbols.address)
+    code = _compile()
+    cache.put(key, code.image)
+    return code
+
+
+@functools.cache
+def _routines() -> dict[str, int]:
+    _never_freed.append(code := _machine_code())
     code.entry(table := ctypes.create_string_buffer(8 * len(ROUTINES)))
     return dict(zip(ROUTINES, memoryview(table).cast("B").cast("q"), strict=True))
 

@@ -15,6 +15,7 @@ from fxmlir.backends.executor.words import (
     copy,
     counting_to,
     differs,
+    external,
     status_of,
     unless,
     when,
@@ -63,8 +64,8 @@ def _first_handles(frame: Words, count: Lanes, kind: str) -> Lanes:
         with when(handle):
             call(f"Py{kind}_SetItem", tensors, index, call(torch_internals.WRAP_TENSOR, handle))
         with unless(handle):
-            call("Py_IncRef", id(None))
-            call(f"Py{kind}_SetItem", tensors, index, id(None))
+            call("Py_IncRef", external("_Py_NoneStruct"))
+            call(f"Py{kind}_SetItem", tensors, index, external("_Py_NoneStruct"))
     return tensors
 
 
@@ -113,8 +114,8 @@ def borrow(handle: Words, operands: Lanes, position: Lanes) -> Word:
 
 @routine
 def drop(operands: Lanes, position: Lanes) -> Word:
-    call("Py_IncRef", id(None))
-    return call("PyList_SetItem", operands, position, id(None))
+    call("Py_IncRef", external("_Py_NoneStruct"))
+    return call("PyList_SetItem", operands, position, external("_Py_NoneStruct"))
 
 
 @routine

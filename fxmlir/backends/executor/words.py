@@ -8,7 +8,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from fxmlir.backends.executor import symbols
 from fxmlir.backends.llvm import control, lanes
 from fxmlir.backends.llvm.lanes import Lanes
 from fxmlir.dialects.core import ops
@@ -19,6 +18,7 @@ Word: TypeAlias = Lanes | int
 
 
 def word(x: Word) -> Lanes:
+    assert not isinstance(x, int) or x < 1 << 32, "code is cached, so it must hold no address"
     return lanes.constant(x, I64) if isinstance(x, int) else x
 
 
@@ -28,6 +28,21 @@ def _pointer(address: Word) -> ir.Value:
 
 def from_pointer(pointer: ir.Value) -> Lanes:
     return lanes.make("llvm.ptrtoint", I64, 0, pointer)
+
+
+def external(name: str) -> Lanes:
+    """The address of a C function or variable, which is filled in when the code is loaded."""
+    attrs = {"global_name": ir.FlatSymbolRefAttr.get(name)}
+    address = ops.create("llvm.mlir.addressof", [control.pointer_type()], attrs=attrs)
+    return from_pointer(address.result)
+
+
+def declare_externals(module: ir.Module) -> list[str]:
+    uses = (op for op in ops.walk(module.operation) if op.name == "llvm.mlir.addressof")
+    names = sorted({op.attributes["global_name"].value for op in uses})
+    for name in names:
+        module.body.append(ir.Operation.parse(f"llvm.func @{name}(...) -> i64"))
+    return names
 
 
 class Words:
@@ -64,7 +79,7 @@ class Words:
 
 def call(function: str | Lanes, *arguments: Word) -> Lanes:
     """Calls a C function, by its name or at an address."""
-    address = symbols.address(function) if isinstance(function, str) else function
+    address = external(function) if isinstance(function, str) else function
     return lanes.make(
         "llvm.call",
         I64,

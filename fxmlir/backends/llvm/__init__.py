@@ -3,41 +3,28 @@
 A kernel is one function of an array of 64-bit words: the address of each buffer, the value of each
 symbol and, if it can be large enough to use threads, their number.
 
-`emitter` walks a nest's stages. It leaves loops to `loops`, indices to `position`, loads and stores
-to `memory` and `cached`, reductions to `reductions`, and arithmetic to `instructions`. `blocks`
-emits a grid, with the same arithmetic.
+`entry` writes its functions. `emitter` walks a nest's stages. It leaves loops to `loops`, indices
+to `position`, loads and stores to `memory` and `cached`, reductions to `reductions`, and arithmetic
+to `instructions`. `blocks` emits a grid, with the same arithmetic. A program that comes from the
+cache imports none of those.
 """
 
-import contextlib
 import ctypes
-import itertools
-import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from fxmlir.backends.interface import Interface, Launch
-from fxmlir.backends.llvm import blocks, control, host, jit, loops, processor, tables, workspace
-from fxmlir.backends.llvm.blocks.values import Values
-from fxmlir.backends.llvm.control import Externals, pointer_type
-from fxmlir.backends.llvm.emitter import NestEmitter
-from fxmlir.backends.llvm.instructions import Instructions
-from fxmlir.backends.llvm.lanes import Lanes, apply, constant, lanes_type
-from fxmlir.backends.llvm.memory import Buffers
-from fxmlir.backends.llvm.position import Position
-from fxmlir.dialects.core import attributes, bindings, expr, ops
+from fxmlir.backends.llvm import host, jit, processor
+from fxmlir.backends.llvm.control import Externals
+from fxmlir.dialects.core import bindings, expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.context import ir_context
-from fxmlir.dialects.core.dtypes import I32, I64
 from fxmlir.dialects.core.target import Target
-from fxmlir.dialects.fx import program, traits
-from fxmlir.dialects.kernel import analysis
-from fxmlir.dialects.kernel.analysis import NestAnalysis
-from fxmlir.dialects.kernel.blocks import Grid, grids
-from fxmlir.dialects.kernel.views import FunctionOp
+from fxmlir.dialects.fx import program
 
 _WORTH_THREADS = 1 << 19  # scalar ops, which take about as long as waking the pool does
 _NO_OPENMP = (
@@ -46,171 +33,38 @@ _NO_OPENMP = (
 )
 
 
-def _shared_function(name: str) -> ir.Operation:
-    """`name(block, status, thread, threads)`, which is to do one thread's share of some work."""
-    word = lanes_type(I64, 0)
-    function = ops.create_function(name, [pointer_type(), pointer_type(), word, word])
-    attributes.put(function, "llvm.passthrough", ["noinline"])
-    return function
-
-
-def _read_only(source: ir.Operation, nest: NestAnalysis) -> set[ir.Value]:
-    """The nest's buffers that are inputs, in every row of its table."""
-    roles, arguments = FunctionOp(source).roles, ops.body(source).arguments
-    own = {op.operands[0].arg_number for op in nest.accesses}
-    columns = zip(*nest.table.buffers, strict=True) if nest.table else ([at] for at in own)
-    return {arguments[x[0]] for x in columns if all(roles[at] == "in" for at in x)}
-
-
-def _sizes(block: ir.Value, source: FunctionOp) -> dict[str, Lanes]:
-    slots = (control.element(block, I64, i) for i in itertools.count(len(source.arguments)))
-    return {symbol: control.load(next(slots), I64) for symbol in source.symbols}
-
-
-def _nest(function: ir.Operation, nest: NestAnalysis, externals: Externals) -> None:
-    block, status, *numbers = ops.body(function).arguments
-    thread, threads = (Lanes(number, I64, 0) for number in numbers)
-    outside = Position(_sizes(block, nest.function), nest.ranges)
-    instructions = Instructions(nest.body, externals, fast=nest.function.has_fast_numerics)
-    with (
-        workspace.provided(function, status, externals) as arrays,
-        tables.over_rows(nest, function, outside, thread, threads) as row,
-    ):
-        places = {x: control.element(block, I64, at) for x, at in row.positions.items()}
-        addresses = {x: control.load_pointer(place) for x, place in places.items()}
-        buffers = Buffers(nest, addresses, _read_only(nest.function.op, nest), threads)
-        NestEmitter(nest, arrays, buffers, status, instructions).emit(row.outside, *row.items)
-        buffers.finish(row.outside)
-
-
-def _grid(function: ir.Operation, grid: Grid, externals: Externals) -> None:
-    block, status, *numbers = ops.body(function).arguments
-    source = grid.function
-    outside = Position(_sizes(block, source), grid.ranges)
-    body = grid.body
-    accesses = (op for op in body if op.name in ("kernel.load", "kernel.store"))
-    touched = dict.fromkeys(op.operands[0] for op in accesses)
-    read_only = {x for x in touched if source.roles[x.arg_number] == "in"}
-    addresses = {
-        x: control.load_pointer(control.element(block, I64, x.arg_number)) for x in touched
-    }
-    instructions = Instructions(body, externals, fast=source.has_fast_numerics)
-    values = Values(instructions, addresses, read_only)
-    share = loops.share(outside.index(grid.programs), *(Lanes(n, I64, 0) for n in numbers))
-    with workspace.provided(function, status, externals) as arrays:
-        blocks.GridEmitter(grid, arrays, values, status).emit(outside, *share)
-
-
-def _step(name: str, step: NestAnalysis | Grid, externals: Externals) -> None:
-    function = _shared_function(name)
-    with ir.InsertionPoint(ops.body(function)):
-        if isinstance(step, Grid):
-            _grid(function, step, externals)
-        else:
-            _nest(function, step, externals)
-    ops.finish_function(function, [])
-
-
-def _phase(name: str, steps: Sequence[NestAnalysis | Grid], externals: Externals) -> None:
-    """Each step is a function of its own, so that the arrays on their stacks do not add up."""
-    if len(steps) == 1:
-        _step(name, steps[0], externals)
-        return
-    function = _shared_function(name)
-    for number, step in enumerate(steps):
-        _step(f"{name}_{number}", step, externals)
-        with ir.InsertionPoint(ops.body(function)):
-            control.call(f"{name}_{number}", [], *ops.body(function).arguments)
-    ops.finish_function(function, [])
-
-
-def _unless_failed(frame: ir.Value, *, writes: bool) -> contextlib.AbstractContextManager[Any]:
-    """Around a phase. A kernel that `writes` to its arguments must not go on after a failure."""
-    if not writes:
-        return contextlib.nullcontext()
-    return control.only_if(apply("eq", control.load(frame, I64), 0))
-
-
-def _worker(
-    name: str, phases: Sequence[str], externals: Externals, *, writes: bool
-) -> ir.Operation:
-    """What OpenMP calls on each thread. Its frame holds the status, then the block's address.
-
-    The phases share one parallel region, since a barrier costs less than a fork and a join.
-    """
-    function = ops.create_function(name, [pointer_type()])
-    (frame,) = ops.body(function).arguments
-    with ir.InsertionPoint(ops.body(function)):
-        team = [
-            Lanes(externals.call(f"omp_get_{what}", [lanes_type(I32, 0)]).result, I32, 0)
-            for what in ("thread_num", "num_threads")
-        ]
-        block = control.load_pointer(control.element(frame, I64, 1))
-        share = [x.convert("extui", I64).ir for x in team]
-        for number, phase in enumerate(phases):
-            if number:
-                externals.call("GOMP_barrier", [])
-            with _unless_failed(frame, writes=writes):
-                control.call(phase, [], block, frame, *share)
-    ops.finish_function(function, [])
-    return function
-
-
-def emit(source: ir.Operation, *, threaded: bool) -> Externals:
-    """A module whose function `address` returns that of the kernel's entry point."""
-    externals, interface = Externals(ir.Module.create()), Interface.read(source)
-    writes = "inout" in interface.roles
-    with ir.InsertionPoint(externals.module.body):
-        entry = ops.create_function("entry", [pointer_type()])
-        (block,), inside = ops.body(entry).arguments, ir.InsertionPoint(ops.body(entry))
-        with inside:
-            frame = control.allocate(entry, I64, 2)
-            control.store(frame, constant(0, I64))
-            ops.create("llvm.store", [], [block, control.element(frame, I64, 1)])
-            last = len(interface.buffers) + len(interface.symbols)
-            threads = (
-                control.load(control.element(block, I64, last), I64)
-                if threaded
-                else constant(1, I64)
-            )
-        phases = {f"phase{n}": nests for n, nests in enumerate(analysis.phases(source))}
-        for name, nests in phases.items():
-            _phase(name, nests, externals)
-        with inside, control.only_if(threads < 2):
-            for name in phases:
-                with _unless_failed(frame, writes=writes):
-                    alone = constant(0, I64).ir, constant(1, I64).ir
-                    control.call(name, [], block, frame, *alone)
-        if threaded:
-            worker = _worker("worker", list(phases), externals, writes=writes)
-            with inside, control.only_if(threads > 1):
-                team = (threads.convert("trunci", I32).ir, constant(0, I32).ir)
-                externals.call("GOMP_parallel", [], control.address_of(worker), frame, *team)
-        with inside:
-            status = control.load(frame, I64)
-        ops.finish_function(entry, [status.ir])
-        jit.export(entry)
-    return externals
-
-
 class CpuProgram:
     alignment = 1
 
     def __init__(self, function: ir.Operation, target: Target, examples: Mapping[str, int]) -> None:
+        from fxmlir.backends.llvm import entry
+
         self._text = ops.to_text(function, locations=False)
         self._target = target
         self.interface = Interface.read(function)
-        nests = analysis.nests(function)
-        self._work = sum(_work(nest) for nest in nests) + sum(map(blocks.work, grids(function)))
+        self._work = entry.work(function)
         most = program.ranges_of(self.interface.symbols).upper(self._work)
         self._can_pay = most is None or most >= _WORTH_THREADS
         self._threaded = self._can_pay and host.address("GOMP_parallel") is not None
-        with processor.emitting_for(target):
-            externals = emit(function, threaded=self._threaded)
+        externals = self._emit(function)
         jit.lower(module := externals.module)
         self._code = jit.start(module, {name: host.address(name) for name in externals})
 
-    def wait(self) -> None:
+    def _emit(self, function: ir.Operation) -> Externals:
+        from fxmlir.backends.llvm import entry
+
+        with processor.emitting_for(self._target):
+            return entry.emit(function, threaded=self._threaded)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_code": self._code.result().image}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._code = Future()
+        self._code.set_result(jit.MachineCode.load(state["_code"]))
+
+    def wait(self, *, for_any_sizes: bool = False) -> None:
         self._code.result()
 
     def _uses_threads(self, sizes: Mapping[str, int]) -> bool:
@@ -227,22 +81,9 @@ class CpuProgram:
         return Launch(entry, tuple(words), owners=(self,))
 
     def listings(self) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory() as folder, ir_context():
+        with ir_context():
             source = ir.Module.parse(self._text)
-            with processor.emitting_for(self._target):
-                vectors = emit(program.kernels(source.operation)[0], threaded=self._threaded).module
-            path = Path(folder) / "kernel.o"
-            self._code.result().engine.write_object(path)
-            found = {"vector.mlir": str(vectors), "o": path.read_bytes()}
+            vectors = self._emit(program.kernels(source.operation)[0]).module
+            found = {"vector.mlir": str(vectors), "o": self._code.result().image}
             jit.lower(vectors)
             return found | {"ll": bindings.llvm_ir(vectors)}
-
-
-def _work(nest: NestAnalysis) -> expr.Size:
-    """Roughly how many scalar ops a nest performs."""
-    costs = {op: traits.of(op.name).cost for op in nest.body}
-    costs |= dict.fromkeys(nest.named("arith.truncf"), 4)
-    for op in nest.accesses:
-        costs[op] = 4 if nest.lane_stride(op) in (0, 1) else 32
-    each = sum(nest.reach(op) * cost for op, cost in costs.items() if nest.axes[op])
-    return sum(nest.for_each_row(each))

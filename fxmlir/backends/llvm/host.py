@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import itertools
+import platform
 from pathlib import Path
 
 import torch
@@ -18,6 +20,21 @@ def address(symbol: str) -> int | None:
     """Of the function that torch itself calls by this name, such as one of its OpenMP runtime."""
     functions = (getattr(library, symbol, None) for library in _libraries())
     return next((ctypes.cast(f, ctypes.c_void_p).value for f in functions if f is not None), None)
+
+
+@functools.cache
+def _model_and_features() -> tuple[str, ...]:
+    found = [platform.machine(), repr(sorted(torch.cpu.get_capabilities().items()))]
+    if Path("/proc/cpuinfo").exists():
+        with open("/proc/cpuinfo") as lines:
+            first = itertools.takewhile(str.strip, lines)
+            found += [x for x in first if x.startswith(("vendor", "cpu family", "model", "flags"))]
+    return tuple(found)
+
+
+def identity() -> tuple[object, ...]:
+    """What decides a CPU kernel's code besides its `Target`. LLVM compiles for the very model."""
+    return _model_and_features(), address("GOMP_parallel") is not None
 
 
 @functools.cache

@@ -2,20 +2,22 @@
 
 import contextlib
 import ctypes
-import gc
 import io
 import threading
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm import control, host
+from fxmlir.backends.llvm.objects import LoadedObject
 from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ExecutionEngine, ir, passmanager
+from fxmlir.dialects.core.errors import Unsupported
+
+Resolver = Callable[[str], int | None]  # the address of a symbol that a module only declares
 
 _LOWERING = (
     "cse,arith-expand,convert-scf-to-cf,convert-vector-to-llvm,"
@@ -26,19 +28,46 @@ _thread = threading.local()
 
 @dataclass(frozen=True)
 class MachineCode:
-    engine: ExecutionEngine
-    entry: Any  # a ctypes function of the block of words, which keeps the engine alive
+    image: bytes  # its object file
+    entry: Any  # a ctypes function of the block of words, which keeps the code alive
+
+    @classmethod
+    def load(cls, image: bytes, resolve: Resolver | None = None) -> "MachineCode":
+        loaded = LoadedObject(image, resolve or host.address)
+        return cls(image, _entry(loaded.symbols["_mlir_address"], loaded))
+
+
+def _entry(locate: int, owner: object) -> Any:
+    """`locate` is the JIT's wrapper of `address`, which gives its result by reference."""
+    found = ctypes.c_void_p()
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(locate)(ctypes.byref(ctypes.pointer(found)))
+    entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(found.value or 0)
+    entry.owner = owner  # type: ignore[attr-defined]
+    return entry
 
 
 @contextlib.contextmanager
 def on_other_cores() -> Iterator[None]:
     """Within it, LLVM works on one kernel while this thread emits the next. It waits at its end."""
+    outer = getattr(_thread, "pool", None), getattr(_thread, "actions", None)
+    actions: list[Callable[[], None]] = []
     with ThreadPoolExecutor(torch.get_num_threads(), "fxmlir-llvm") as pool:
-        outer, _thread.pool = getattr(_thread, "pool", None), pool
+        _thread.pool = pool
+        _thread.actions = actions
         try:
             yield
         finally:
-            _thread.pool = outer
+            _thread.pool, _thread.actions = outer
+    for action in actions:
+        action()
+
+
+def afterwards(action: Callable[[], None]) -> None:
+    """Calls it once all that this thread has started is compiled."""
+    if getattr(_thread, "pool", None) is None:
+        action()
+    else:
+        _thread.actions.append(action)
 
 
 def export(entry: ir.Operation) -> None:
@@ -56,30 +85,17 @@ def lower(module: ir.Module) -> None:
     manager.run(module.operation)
 
 
-def _trim_heap(phase: str, _: object) -> None:
-    if phase == "stop":
-        gc.callbacks.remove(_trim_heap)
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
-
-
-def _trim_after_this_collection() -> None:
-    """An engine is 0.7 MiB of small blocks, which glibc would keep from the system for good."""
-    if _trim_heap not in gc.callbacks:
-        gc.callbacks.append(_trim_heap)
-
-
-def _compile(module: ir.Module, externals: Mapping[str, int | None], opt_level: int) -> MachineCode:
+def _compile(module: ir.Module, externals: dict[str, int | None], opt_level: int) -> MachineCode:
+    """An engine takes 0.7 MiB, so it is kept only for code that we cannot load."""
     engine = ExecutionEngine(module, opt_level)
-    weakref.finalize(engine, _trim_after_this_collection).atexit = False
     for name, address in externals.items():
         engine.define(name, address)
-    # The engine exposes only wrappers that take their arguments and results by reference.
-    found = ctypes.c_void_p()
-    locate = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.lookup("address"))
-    locate(ctypes.byref(ctypes.pointer(found)))
-    entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(found.value or 0)
-    entry.engine = engine  # type: ignore[attr-defined]
-    return MachineCode(engine, entry)
+    locate = engine.lookup("address")
+    image = engine.object_file()
+    try:
+        return MachineCode.load(image, lambda name: externals.get(name) or host.address(name))
+    except Unsupported:
+        return MachineCode(image, _entry(locate, engine))
 
 
 def _in_own_context(module: ir.Module) -> ir.Module:
@@ -91,7 +107,7 @@ def _in_own_context(module: ir.Module) -> ir.Module:
 
 
 def start(
-    module: ir.Module, externals: Mapping[str, int | None], opt_level: int = 2
+    module: ir.Module, externals: dict[str, int | None], opt_level: int = 2
 ) -> Future[MachineCode]:
     """`externals` has the address of each function that the lowered module only declares."""
     pool: ThreadPoolExecutor | None = getattr(_thread, "pool", None)

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import triton
 
-from fxmlir import files
+from fxmlir import cache, files
 from fxmlir.backends.interface import Launch, Program
 from fxmlir.backends.triton import capture
 from fxmlir.backends.triton.programs import GpuProgram, Variant
@@ -30,8 +30,7 @@ def _record(name: str, sizes: Mapping[str, int], device: torch.device) -> Path:
     """The file for a kernel on a GPU model, at sizes rounded to powers of two."""
     magnitudes = [size.bit_length() for size in sizes.values()]
     key = repr((torch.cuda.get_device_name(device), triton.__version__, magnitudes))
-    folder = Path(os.environ.get("FXMLIR_CACHE_DIR") or Path.home() / ".cache" / "fxmlir")
-    return folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.tuning"
+    return cache.root() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.tuning"
 
 
 def _time(launch: Callable[[], object]) -> float:

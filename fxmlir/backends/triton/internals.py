@@ -2,7 +2,10 @@
 
 import hashlib
 import linecache
+import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -12,11 +15,14 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fxmlir import cache
 from fxmlir.dialects.core.errors import CompileError, describe
 from fxmlir.dialects.core.locks import ForkSafeLock
 
 # The interpreter patches `triton.language` while it runs, and keeps its position in a global.
 _lock = ForkSafeLock()
+# How the environment variables start that may change its code.
+_KNOBS = ("TRITON_", "LLVM_", "MLIR_", "PTXAS_", "NVPTX_", "AMDGCN_", "DISABLE_", "USE_IR_LOC")
 
 
 def load(source: str, names: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,7 +34,32 @@ def load(source: str, names: Mapping[str, Any]) -> dict[str, Any]:
     return namespace
 
 
+@dataclass(frozen=True, eq=False)
+class Binary:
+    """What is kept of a kernel that Triton has compiled."""
+
+    asm: dict[str, Any]  # its code at each stage
+    metadata: SimpleNamespace
+
+
 def compile_for(
+    arch: str,
+    function: Any,
+    signature: Mapping[str, str],
+    multiples_of_16: Sequence[str],
+    **options: Any,
+) -> Binary:
+    knobs = sorted(item for item in os.environ.items() if item[0].startswith(_KNOBS))
+    source = function.fn.__code__.co_filename, function.__name__  # `load` names it by its hash
+    key = triton.__version__, repr((knobs, arch, source, signature, multiples_of_16, options))
+    if (binary := cache.get(key)) is None:
+        compiled = _compile(arch, function, signature, multiples_of_16, **options)
+        binary = Binary(dict(compiled.asm), SimpleNamespace(**compiled.metadata._asdict()))
+        cache.put(key, binary)
+    return binary
+
+
+def _compile(
     arch: str,
     function: Any,
     signature: Mapping[str, str],

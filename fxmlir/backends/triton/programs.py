@@ -1,6 +1,7 @@
 """Kernels in Triton, ready to launch."""
 
 import ctypes
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class _TritonProgram:
             module = ir.Module.parse(self._text)
             yield program.kernels(module.operation)[0]
 
-    def wait(self) -> None:
+    def wait(self, *, for_any_sizes: bool = False) -> None:
         """Triton compiles in the caller's thread."""
 
     def spans(self, sizes: Mapping[str, int]) -> list[int]:
@@ -104,6 +105,20 @@ class GpuProgram(_TritonProgram):
         self._loaded: dict[tuple[Variant, driver.Gpu], list[driver.Function]] = {}
         self._usual = self.variant({s: examples.get(s, _ANY_SIZE) for s in self.interface.symbols})
         self.compile(self._usual)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`compile_for` keeps its binaries."""
+        return vars(self) | {"_compiled": {}, "_loaded": {}}
+
+    def wait(self, *, for_any_sizes: bool = False) -> None:
+        self.compile(self._usual)
+        if for_any_sizes:
+            symbols = self.interface.symbols
+            largest = {name: facts.get("max", _MAX_PROGRAMS) for name, facts in symbols.items()}
+            choices = ([(), (name,)] for name in self._lengths)
+            widths = {False, self.variant(largest).wide}
+            for wide, *multiples in itertools.product(widths, *choices):
+                self.compile(Variant(wide, frozenset().union(*multiples)))
 
     def compile(self, variant: Variant) -> tuple[TritonCode, list[Any]]:
         if variant not in self._compiled:

@@ -9,14 +9,13 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from fxmlir import targets, torch_internals, torch_types
-from fxmlir.backends.interface import Interface, Program
+from fxmlir import torch_internals, torch_types
+from fxmlir.backends.interface import Program
 from fxmlir.dialects import kernel as kernel_form
 from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ir
@@ -25,6 +24,7 @@ from fxmlir.dialects.fx import calls, names, sources
 from fxmlir.passes.fuse.outline import kernel_name
 from fxmlir.runtime.kernel.calls import CallSite
 from fxmlir.runtime.kernel.signature import Signature
+from fxmlir.runtime.kernel.variants import Variants
 
 CODE = "fxmlir_code"  # in a module's `meta`: that of the kernels that it calls
 
@@ -52,21 +52,18 @@ class _NoBackward(torch.autograd.Function):
         )
 
 
-@dataclass(frozen=True)
-class _Variant:
-    """A kernel as it was scheduled for some sizes."""
-
-    interface: Interface
-    program: Callable[[], Program]  # compiles it, the first time
-
-
 class Code:
     """A kernel's compiled programs. The modules that call it hold this, and the kernel does not."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self._variants: dict[tuple[Target, frozenset[int]], list[_Variant]] = {}
+        self._variants: dict[tuple[Target, frozenset[int]], Variants] = {}
         self.shared_site = functools.cache(self.site)
+
+    def variants(self, target: Target, contiguous: frozenset[int] = frozenset()) -> Variants:
+        if (found := self._variants.get((target, contiguous))) is None:
+            found = Variants(self.kernel.signature.name, self._text(target), target, contiguous)
+        return self._variants.setdefault((target, contiguous), found)
 
     def program(
         self,
@@ -75,26 +72,7 @@ class Code:
         examples: Mapping[str, int],
         overwrites: Collection[tuple[int, int]] = (),
     ) -> Program:
-        """One that is tuned for these values of its symbols. It is built if need be.
-
-        A plan that relies on `overwrites` gets the program that promised them, if this does not.
-        """
-        variants = self._variants.setdefault((target, contiguous), [])
-        tuned = next((v for v in variants if v.interface.is_tuned_for(examples)), None)
-        if tuned is None:
-            built = targets.build(self._text(target), target, contiguous, examples)
-            tuned = _Variant(built.interface, lambda: built)
-            variants.append(tuned)
-        able = (v for v in (tuned, *variants) if set(overwrites) <= set(v.interface.overwrites))
-        return next(able, tuned).program()
-
-    def overwrites(self, target: Target, call: Node) -> tuple[tuple[int, int], ...]:
-        """The results that may lie over inputs, each with its input. It compiles nothing."""
-        variants = self._variants.setdefault((target, frozenset()), [])
-        if not variants:
-            examples = self.kernel.example_sizes(call)
-            variants.append(_Variant(*targets.build_later(self._text(target), target, examples)))
-        return variants[0].interface.overwrites
+        return self.variants(target, contiguous).program(examples, overwrites)
 
     def _text(self, target: Target) -> str:
         """A GPU's profilers show the function's name, so there it starts with its main ops."""

@@ -93,7 +93,7 @@ def _note_overwrites(graph: GraphIR) -> list[kernels.Code]:
         kernel = kernels.behind(origin.node.target)
         if kernel is not None and origin.node.kwargs.get("target", "cpu") == "cpu":
             held.append(code := kernel.code())
-            pairs = code.overwrites(target, origin.node)
+            pairs = code.variants(target).overwrites(kernel.example_sizes(origin.node))
             if pairs != known_overwrites(op, functions):
                 attributes.put(op, plan.OVERWRITES, pairs)
     return held

@@ -1,4 +1,4 @@
-"""Does ahead of a module's first call what that call would do once.
+"""Does ahead of a module's first call what a call at any sizes would do once.
 
 The module is not run, so no buffer changes, no random number is drawn and no custom op is called.
 """
@@ -31,17 +31,15 @@ def _examples(root: GraphModule) -> dict[str, int]:
 
 
 def _programs(node: Node, kernel: kernels.Kernel) -> Iterator[Program]:
-    """For the example's sizes, for sizes of 1 and for large ones. Often one program serves all."""
+    """For all sizes within its ranges. Often one program serves them all."""
     values: Any = torch.fx.map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
     args, kwargs = values
     source = kernel.signature.device_source
     named = kwargs["device"] if source is None else calls.flat(args)[source].device
     device = torch.empty(0, device=named).device  # with its index
     if device.type != "meta":
-        site = kernel.direct_site(**kwargs)
-        yield site.compile_for(device, kernel.example_sizes(node))
-        yield site.compile_for(device, dict.fromkeys(kernel.signature.bindings, 1))
-        yield site.compile_for(device, {})
+        target = kernel.direct_site(**kwargs).target_for(device)
+        yield from kernel.code().variants(target).for_every_size(kernel.example_sizes(node))
 
 
 def warm(root: GraphModule, runs: Sequence[RunSite]) -> None:
@@ -50,7 +48,7 @@ def warm(root: GraphModule, runs: Sequence[RunSite]) -> None:
     with jit.on_other_cores():
         started = [each for node, kernel in called if kernel for each in _programs(node, kernel)]
     for each in started:
-        each.wait()
+        each.wait(for_any_sizes=True)
     examples = _examples(root)
     for run in runs:
         integers = tuple(program.typical(size, examples) for size in run.assembly.integers)
