@@ -50,6 +50,7 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     numerics: Literal["eager", "fast"] = "eager"
     products: Literal["native", "fused"] = "native"
     freeze: bool = False
+    unfrozen: tuple[str, ...] = ()
     bypass_ops: tuple[Annotated[str, pydantic.BeforeValidator(_op_name)], ...] = ()
     implicit_fallbacks: bool = True
     strict: bool = False
@@ -79,7 +80,8 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     @property
     def portable(self) -> dict[str, Any]:
         """Those by which a graph is fused again for another device, if they are not the default."""
-        names = {"numerics", "products", "freeze", "bypass_ops", "autotune", "cuda_graphs"}
+        names = {"numerics", "products", "freeze", "unfrozen", "bypass_ops"}
+        names |= {"autotune", "cuda_graphs"}
         return self.model_dump(mode="json", include=names, exclude_defaults=True)
 
     @property

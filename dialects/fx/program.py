@@ -52,6 +52,7 @@ class Settings:
     numerics: str = "eager"
     products: str = "native"
     frozen: bool = False
+    unfrozen: tuple[str, ...] = ()  # the paths of the weights that may change all the same
     default_dtype: str = "float32"  # in which an integer tensor meets a Python float
     bypass_ops: tuple[str, ...] = ()
     implicit_fallbacks: bool = True

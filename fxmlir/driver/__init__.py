@@ -23,6 +23,7 @@ from fxmlir.driver.fusion import Fusion
 from fxmlir.driver.open_graph import OpenGraph, Step
 from fxmlir.driver.untyped import with_untyped_nodes
 from fxmlir.dumps import Dumps
+from fxmlir.freezing import folding
 from fxmlir.frontend import autocast, copies, effects, exporter, inference, overlap, strides
 from fxmlir.options import Options
 from fxmlir.report import Report
@@ -44,6 +45,11 @@ class _Fused:
 def _has_values(root: GraphModule) -> bool:
     calls = [node for node in root.graph.nodes if node.op.startswith("call_")]
     return not calls or any("val" in node.meta for node in root.graph.nodes)
+
+
+def unfrozen_paths(root: GraphModule, options: Options) -> tuple[str, ...]:
+    """Under `torch.compile` such weights stay inputs, and the others have lost their names."""
+    return () if FROM_DYNAMO in root.meta else folding.unfrozen(root, options.unfrozen)
 
 
 def _nested_graphs(module: Module, prefix: str = "") -> Iterator[tuple[str, GraphModule]]:
@@ -111,8 +117,13 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
     def _step(self, root: GraphModule, path: str, options: Options) -> Step:
         if path not in self._autocast:
             self._autocast[path] = autocast.of_graph(root)
-        facts = {"autocast": self._autocast[path], "inputs_are_guarded": FROM_DYNAMO in root.meta}
-        return Step(options, dataclasses.replace(options.settings, **facts))  # type: ignore[arg-type]
+        settings = dataclasses.replace(
+            options.settings,
+            autocast=self._autocast[path],
+            inputs_are_guarded=FROM_DYNAMO in root.meta,
+            unfrozen=unfrozen_paths(root, options),
+        )
+        return Step(options, settings)
 
     def _dumps_for(self, path: str, graph: OpenGraph, folder: Path | None = None) -> Dumps:
         """A graph keeps its folder when it is exported and imported again."""

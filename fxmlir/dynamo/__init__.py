@@ -10,6 +10,7 @@ from fxmlir import pipeline
 from fxmlir.dynamo import saving, sharing
 from fxmlir.dynamo.caching import TracedGraph
 from fxmlir.dynamo.compiler import Compiler
+from fxmlir.freezing import folding
 from fxmlir.frontend import statistics, strides, upsampling
 from fxmlir.options import unknown
 from fxmlir.torch_internals import compilers
@@ -46,10 +47,16 @@ def backend(
     strides.before_tracing(graph_module)
     upsampling.before_tracing(graph_module)
     writes = []
+    names = compilers.input_names(graph_module)
+    unfrozen = {at for at, x in enumerate(names) if folding.matches(x, compiler.options.unfrozen)}
 
     def compile_traced(graph: GraphModule, inputs: Sequence[Any], *, kind: str) -> TracedGraph:
         writes.append(compilers.writes_inputs())
-        return TracedGraph(graph, inputs, compiler, kind=kind)
+        weights = None
+        if kind == "inference":
+            positions = compilers.dynamo_positions(graph)
+            weights = [at for at in compilers.static_inputs() if positions[at] not in unfrozen]
+        return TracedGraph(graph, weights, compiler, kind=kind)
 
     function = compilers.through_aot_autograd(
         graph_module,

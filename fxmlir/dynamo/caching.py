@@ -38,13 +38,13 @@ class TracedGraph(compilers.output_code_class()):  # type: ignore[misc]
     __repr__ = object.__repr__
 
     def __init__(
-        self, graph: GraphModule, inputs: Sequence[Any], compiler: Compiler, *, kind: str
+        self, graph: GraphModule, weights: Sequence[int] | None, compiler: Compiler, *, kind: str
     ) -> None:
-        """`kind` is "inference", "forward" or "backward"."""
+        """`weights` are for `Compiler`. `kind` is "inference", "forward" or "backward"."""
         super().__init__()
         compilers.takes_a_list(self)
         upsampling.after_tracing(graph)
-        self.weights = compilers.static_inputs() if kind == "inference" else None
+        self.weights = weights
         self.is_backward = kind == "backward"
         self.stored: tuple[bytes, bytes | None] | None = None  # the graph, and the settings
         self.start(graph, compiler)

@@ -3,6 +3,7 @@
 | file | job |
 |---|---|
 | `folding` | evaluates the nodes that the pass `fold-constants` marks, and stores them as buffers |
+| `sharing` | keeps one copy of a new weight for all the graphs of a model |
 | `codes` | stores a quantised weight's codes in less memory |
 | `watches` | makes a call fail if a weight has changed since it was folded |
 | `writes` | detects a write to one tensor |
@@ -44,10 +45,13 @@ def _is_packed(node: Node) -> bool:
     return any(user.target in unpackers for user in node.users)
 
 
-def freeze(root: GraphModule, marked: Container[str]) -> tuple[GraphModule, Report]:
+def freeze(
+    root: GraphModule, marked: Container[str], unfrozen: Container[str]
+) -> tuple[GraphModule, Report]:
     """A copy in which the marked nodes are weights, without the weights that only they read.
 
-    The report has only the bytes of the weights that were added and dropped.
+    `unfrozen` has the paths of those that may change. The report has only the bytes of the weights
+    that were added and dropped.
     """
     result: GraphModule = graphs.duplicate(root)
     before = {path: value for node, path, value in folding.weights(result) if node.users}
@@ -57,7 +61,7 @@ def freeze(root: GraphModule, marked: Container[str]) -> tuple[GraphModule, Repo
     folding.as_buffers(result, nodes, persistent=True)
     result = graphs.clean(result)
     folded = [value for _, _, value in folding.weights(result)]
-    codes.compact(result)
+    codes.compact(result, unfrozen)
     result = graphs.clean(result)
     result.recompile()
     after = {id(value): value for _, _, value in folding.weights(result)}

@@ -1,5 +1,6 @@
 """Packs quantised codes that fit in four bits, and drops zero points that are all 0."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from fxmlir import library_ops, torch_internals, torch_types
 from fxmlir.dialects.fx.products import INT4_BLOCK
-from fxmlir.freezing import folding
+from fxmlir.freezing import folding, sharing
 from fxmlir.frontend import effects
 from fxmlir.torch_internals import OpOverload
 
@@ -44,15 +45,14 @@ def _compact(root: GraphModule, name: str, codes: torch.Tensor) -> Node | None:
     fits = least >= -8 and most < (8 if codes.dtype.is_signed else 16)
     if not fits or codes.dim() not in (2, 3) or codes.shape[1] % INT4_BLOCK:
         return None
-    packed = folding.add_buffer(
-        root, f"packed_{name}", library_ops.pack_int4(codes), persistent=True
-    )
+    halves = sharing.shared(library_ops.pack_int4(codes), [codes])
+    packed = folding.add_buffer(root, f"packed_{name}", halves, persistent=True)
     return root.graph.call_function(torch.ops.fxmlir_library.unpack_int4.default, (packed,))
 
 
-def compact(root: GraphModule) -> None:
+def compact(root: GraphModule, unfrozen: Container[str]) -> None:
     """Changes the module. It also takes each inner tensor out of its subclass."""
-    used = (entry for entry in folding.weights(root) if entry[0].users)
+    used = (entry for entry in folding.weights(root) if entry[0].users and entry[1] not in unfrozen)
     held = [entry for entry in used if torch_types.is_ordinary(entry[2])]
     needed_as_is = {
         torch_internals.storage_id(x) for node, _, x in held if not _is_only_dequantised(node)

@@ -1,13 +1,14 @@
 """fxmlir's own transforms."""
 
 import functools
+import warnings
 from collections.abc import Callable
 
 from torch.fx import GraphModule
 
 from fxmlir import freezing
 from fxmlir import options as option_parsing
-from fxmlir.driver import Compilation
+from fxmlir.driver import FROM_DYNAMO, Compilation, unfrozen_paths
 from fxmlir.freezing import folding
 from fxmlir.frontend import effects, modes
 from fxmlir.options import Options
@@ -42,9 +43,13 @@ def _freeze(
     compilation: Compilation, root: GraphModule, path: str, options: Options
 ) -> tuple[GraphModule, Report]:
     folding.require_weights(root, "freeze=True")
+    for pattern in () if FROM_DYNAMO in root.meta else options.unfrozen:
+        if not folding.unfrozen(root, [pattern]):
+            warnings.warn(f"unfrozen: {pattern!r} matches no weight of the graph", stacklevel=2)
     compilation.rewrite(root, path, "freeze", options, lambda _: True)
     marked = _mark_constants(compilation, root, path, options).get(path, ())
-    frozen, report = freezing.freeze(compilation.export(root, path), marked)
+    unfrozen = unfrozen_paths(root, options)
+    frozen, report = freezing.freeze(compilation.export(root, path), marked, set(unfrozen))
     frozen.meta.pop(original.KEY, None)  # those ops read the weights that are gone
     return frozen, report
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Container, Sequence
 from typing import Any, cast
 
@@ -116,6 +117,29 @@ def static_inputs() -> list[int]:
     """While AOTAutograd compiles a graph: the positions of its parameters and buffers."""
     facts: Any = torch._guards.TracingContext.get().fw_metadata
     return list(facts.static_input_indices)
+
+
+def input_names(graph: torch.fx.GraphModule) -> list[str]:
+    """For a graph of Dynamo's. A weight's is its path in the module by which Dynamo reached it."""
+    names = []
+    for node in graph.graph.find_nodes(op="placeholder"):
+        source = getattr(getattr(node, "_dynamo_source", None), "name", node.name)
+        steps = re.findall(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", source)
+        names.append(".".join(steps) or source)
+    return names
+
+
+def dynamo_positions(graph: torch.fx.GraphModule) -> list[int | None]:
+    """For each input of AOTAutograd's graph, the input of Dynamo's that it is or lies inside."""
+    from torch._functorch._aot_autograd import descriptors
+
+    positions = []
+    for node in graph.graph.find_nodes(op="placeholder"):
+        origin = node.meta.get("desc")
+        while isinstance(origin, descriptors.SubclassGetAttrAOTInput):
+            origin = origin.base
+        positions.append(origin.idx if isinstance(origin, descriptors.PlainAOTInput) else None)
+    return positions
 
 
 def writes_inputs() -> bool:

@@ -52,13 +52,19 @@ class _Constant:
         return is_narrower and size(type_) > sum(map(size, sources))
 
 
-def _is_weight(op: ir.Operation) -> bool:
+def _path_of(op: ir.Operation) -> str | None:
+    """Of the weight that it reads, or reads a tensor inside of."""
     if op.name == native.INNER_TENSOR:
-        return (whole := ops.producer(op.operands[0])) is not None and _is_weight(whole)
-    return op.name in _WEIGHTS
+        whole = ops.producer(op.operands[0])
+        return None if whole is None else _path_of(whole)
+    return attributes.get(op, "py.target", "") if op.name in _WEIGHTS else None
 
 
-def _unwritten_weights(function: ir.Operation) -> Iterator[ir.Value]:
+def _is_weight(op: ir.Operation) -> bool:
+    return _path_of(op) is not None
+
+
+def _unchanging_weights(function: ir.Operation) -> Iterator[ir.Value]:
     body, aliasing = ops.children(function), Aliasing(function)
 
     def path(value: ir.Value) -> str | None:
@@ -66,18 +72,15 @@ def _unwritten_weights(function: ir.Operation) -> Iterator[ir.Value]:
         return None if op is None else attributes.get(op, "py.target")
 
     written = {path(value) for op in body for value in native.written(op)}
+    unfrozen = set(program.Settings.read(function.parent).unfrozen)
     for op in filter(_is_weight, body):
-        if isinstance(types.type_of(op.result), Tensor) and path(op.result) not in written:
+        may_change = path(op.result) in written or _path_of(op) in unfrozen
+        if isinstance(types.type_of(op.result), Tensor) and not may_change:
             yield op.result
 
 
-def weights(function: ir.Operation) -> set[ir.Value]:
-    """The tensors that its module holds, and that it never writes."""
-    return set(_unwritten_weights(function))
-
-
 def _constants(function: ir.Operation) -> dict[ir.Value, _Constant]:
-    found = {value: _Constant(frozenset({value})) for value in _unwritten_weights(function)}
+    found = {value: _Constant(frozenset({value})) for value in _unchanging_weights(function)}
     for op in ops.children(function):
         if _can_run_early(op) and all(value in found for value in op.operands):
             found[op.result] = _Constant(
