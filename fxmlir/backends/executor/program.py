@@ -27,19 +27,31 @@ class Cell:
         return Cell(self.index + words, self.is_address)
 
 
+@dataclass(frozen=True, eq=False)
+class _Text:
+    data: bytes
+
+    @property
+    def address(self) -> int:
+        return ctypes.cast(ctypes.c_char_p(self.data), ctypes.c_void_p).value or 0
+
+
 OPERANDS = Cell(routines.OPERANDS)
 THREAD = Cell(routines.THREAD)
 
 
 class Program:
-    """A constant is an integer, or any other key, which is looked up when a frame is made."""
+    """A constant is an integer, or any other key, which is looked up when a frame is made.
+
+    An address must be a key, since a program is pickled for other processes.
+    """
 
     def __init__(self) -> None:
         self._code = array("q")
         self._words = array("q", [0] * routines.HEADER)
         self._arrays: dict[tuple[Hashable, ...], Cell] = {}
         self._keys: dict[Hashable, list[int]] = defaultdict(list)  # the words that each is in
-        self._texts: dict[str, Any] = {}
+        self._texts: dict[str, _Text] = {}
         self._handles = 0
         self.results = 0  # how many of the first handles are
 
@@ -66,11 +78,9 @@ class Program:
                     self._keys[value].append(index)
         return first
 
-    def text(self, text: str) -> int:
-        """The address of a C string."""
-        if text not in self._texts:
-            self._texts[text] = ctypes.create_string_buffer(text.encode())
-        return ctypes.addressof(self._texts[text])
+    def text(self, text: str) -> _Text:
+        """A constant for the address of a C string."""
+        return self._texts.setdefault(text, _Text(text.encode()))
 
     def emit(self, function: Hashable, *arguments: Hashable) -> None:
         for item in (function, *arguments):
@@ -87,7 +97,7 @@ class Program:
         words[routines.HANDLES] = self._handles
         words[routines.RESULTS] = self.results
         for key, indices in self._keys.items():
-            value = look_up(key)
+            value = key.address if isinstance(key, _Text) else look_up(key)
             for index in indices:
                 words[index] = value
         return words.tobytes()

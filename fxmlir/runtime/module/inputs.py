@@ -2,13 +2,13 @@
 
 import enum
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph
 
 from fxmlir import torch_internals, torch_types
-from fxmlir.dialects.core import types
 from fxmlir.runtime.kernel.signature import ArgumentError
 
 _CONSTANTS = (type(None), bool, int, float, str, enum.Enum)
@@ -18,10 +18,28 @@ class InputError(RuntimeError, AssertionError):
     """Export's own guards raise the second."""
 
 
-def _describe(value: Any) -> str:
+@dataclass(frozen=True)
+class _Tensor:
+    dtype: torch.dtype
+    shape: tuple[str, ...]
+    device: torch.device
+
+
+class _AnyInt:
+    pass
+
+
+def example_of(value: Any) -> Any:
+    """All that `Inputs` reads of a `meta["val"]`, with no fake tensor or symbol in it."""
     if isinstance(value, torch.Tensor):
-        return f"{torch_types.dtype_from_torch(value.dtype)}{types.format_shape(value.shape)}"
-    if isinstance(value, torch.SymInt):
+        return _Tensor(value.dtype, tuple(map(str, value.shape)), value.device)
+    return _AnyInt() if isinstance(value, torch.SymInt) else value
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value := example_of(value), _Tensor):
+        return f"{torch_types.dtype_from_torch(value.dtype)}[{', '.join(value.shape)}]"
+    if isinstance(value, _AnyInt):
         return "any int"
     kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
     return repr(value) if isinstance(value, _CONSTANTS) else f"a {kind}"
@@ -44,10 +62,10 @@ class Inputs:
         nodes = list(graph.find_nodes(op="placeholder"))
         self.names = [node.name for node in nodes]
         self.examples = {
-            at: node.meta["val"] for at, node in enumerate(nodes) if "val" in node.meta
+            at: example_of(node.meta["val"]) for at, node in enumerate(nodes) if "val" in node.meta
         }
-        tensors = (x for x in self.examples.values() if isinstance(x, torch.Tensor))
-        self.all_floats = all(x.is_floating_point() for x in tensors)
+        tensors = (x for x in self.examples.values() if isinstance(x, _Tensor))
+        self.all_floats = all(x.dtype.is_floating_point for x in tensors)
         # Export's guards check the other constants.
         self.constants = [
             (at, x) for at, x in self.examples.items() if x is None or isinstance(x, enum.Enum)
@@ -63,10 +81,10 @@ class Inputs:
         return InputError(f"argument {position} ({self.names[position]!r}) {problem}")
 
     def _fits(self, value: Any, example: Any) -> bool:
-        if isinstance(example, torch.Tensor):
+        if isinstance(example, _Tensor):
             is_tensor = isinstance(value, torch.Tensor)
-            return is_tensor and (value.dtype, value.dim()) == (example.dtype, example.dim())
-        if isinstance(example, torch.SymInt):
+            return is_tensor and (value.dtype, value.dim()) == (example.dtype, len(example.shape))
+        if isinstance(example, _AnyInt):
             return not isinstance(value, torch.Tensor | float | bool) and hasattr(
                 value, "__index__"
             )
@@ -85,7 +103,7 @@ class Inputs:
     def blame(self, values: Sequence[Any], error: ArgumentError) -> InputError | None:
         """What a kernel said of its operand, as a statement about the input that is at fault."""
         for at, example in self.examples.items():
-            if isinstance(example, torch.Tensor) and not example.is_meta:  # noqa: SIM102
+            if isinstance(example, _Tensor) and example.device.type != "meta":  # noqa: SIM102
                 if error.problem.startswith("is on") and values[at].device != example.device:
                     problem = f"is on {values[at].device}, but its example was on {example.device}"
                     return self.error(at, problem)
