@@ -15,6 +15,7 @@ import logging
 import os
 import pickle
 import re
+import shutil
 import stat
 import sys
 from collections import defaultdict
@@ -112,7 +113,7 @@ def _as_a_miss(action: str) -> Iterator[None]:
 
 
 def open_file(key: Hashable) -> BinaryIO | None:
-    """An entry as `new_file` wrote it, for the caller to check and to close."""
+    """An entry as `add_file` wrote it, for the caller to check and to close."""
     if not limit():
         return None
     with _as_a_miss("read"), contextlib.ExitStack() as stack:
@@ -148,18 +149,33 @@ def _make_room(folder: Path, size: int) -> None:
     _allowance[folder] = spare
 
 
-def put_file(key: Hashable, content: bytes | memoryview, *, mode: int = 0o644) -> None:
-    """Keeps these bytes, if there is room. No entry may crowd out all the others."""
-    if len(content) > limit() * 3 // 4:
-        return
+@contextlib.contextmanager
+def _writing(key: Hashable, size: int, mode: int) -> Iterator[BinaryIO]:
+    path = _path(key)
+    if size > limit() * 3 // 4:
+        raise OSError(f"{size} bytes would crowd out all else under FXMLIR_CACHE_MB")
+    root().mkdir(0o755, parents=True, exist_ok=True)
+    path.parent.mkdir(0o755, exist_ok=True)
+    _require_trusted(path.parent.stat(), path.parent)
+    _make_room(path.parent, size)
+    with files.replacing(path, mode=mode) as stream:
+        yield stream
+
+
+def add_file(key: Hashable, source: BinaryIO, size: int, mode: int) -> None:
+    """Copies a stream. Of processes that do so at once the first wins, so all open one file."""
+    if limit():
+        with _as_a_miss("written"), _writing(key, size, mode) as stream:
+            shutil.copyfileobj(source, stream, 1 << 20)
+            stream.flush()
+            if (first := open_file(key)) is not None:
+                first.close()
+                raise FileExistsError("another process has done so")
+
+
+def remove_file(key: Hashable) -> None:
     with _as_a_miss("written"):
-        path = _path(key)
-        root().mkdir(0o755, parents=True, exist_ok=True)
-        path.parent.mkdir(0o755, exist_ok=True)
-        _require_trusted(path.parent.stat(), path.parent)
-        _make_room(path.parent, len(content))
-        with files.replacing(path, mode=mode) as stream:
-            stream.write(content)
+        _path(key).unlink()
 
 
 def _checksum(key: Hashable, content: bytes) -> bytes:
@@ -185,4 +201,5 @@ def put(key: Hashable, value: Any) -> None:
     if limit() and is_source_unchanged():
         with _as_a_miss("written"):
             content = pickle.dumps(value)
-            put_file(key, _checksum(key, content) + content)
+            with _writing(key, _CHECKSUM_BYTES + len(content), 0o644) as stream:
+                stream.write(_checksum(key, content) + content)

@@ -1,59 +1,126 @@
-"""An archive as a zip file. Torch's reader ignores checksums, so Python's goes over it first."""
+"""An archive as a zip file. Each file in it is uncompressed and aligned, so it can be mapped.
+
+Names are relative to the one folder that holds them all.
+"""
 
 import contextlib
-import shutil
 import stat
+import struct
 import zipfile
-from collections.abc import Iterator, Mapping
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, BinaryIO
 
-from fxmlir.archive import manifest
 from fxmlir.dialects.core import errors
 
-
-@contextlib.contextmanager
-def opened(stream: BinaryIO, path: str) -> Iterator[zipfile.ZipFile]:
-    """A failure within it is a ValueError, since a damaged header can raise almost anything."""
-    try:
-        with zipfile.ZipFile(stream) as archive:
-            yield archive
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise ValueError(
-            f"{path} is truncated, damaged or not an fxmlir archive: {errors.describe(error)}"
-        ) from error
+MANIFEST = "extra/fxmlir.json"
+CHUNK = 1 << 20  # the bytes that are read or written at a time
+_ALIGNMENT = 64  # as torch's allocator and its own archives have
+_PADDING = struct.Struct("<2sH")  # an extra field: torch's tag for it, and its length
+_LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of a file's name and of its extra fields
 
 
-def _damage(archive: zipfile.ZipFile) -> str | None:
-    for entry in archive.infolist():
-        # Torch's reader would skip its bytes, and give uninitialised memory in their place.
-        if entry.file_size and (
-            entry.is_dir() or entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY
-        ):
-            return f"{entry.filename} is marked as a folder"
-    failed = archive.testzip()
-    return failed and f"{failed} fails its checksum"
+class Reader:
+    """It has checked that every file is as it was written."""
+
+    def __init__(self, stream: BinaryIO, path: str) -> None:
+        self.stream = stream
+        self.path = path
+        with self._refusing():
+            self._zip = zipfile.ZipFile(stream)
+            self.entries = {e.filename.partition("/")[2]: e for e in self._zip.infolist()}
+            damage = self._damage() if MANIFEST in self.entries else None
+        if MANIFEST not in self.entries:
+            raise ValueError(f"{path} is truncated, or was not written by fxmlir.save")
+        if damage:
+            raise ValueError(f"{path} is damaged: {damage}")
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """A failure within it is a ValueError, since a damaged header can raise almost anything."""
+        try:
+            yield
+        except MemoryError:
+            raise
+        except Exception as error:
+            problem = "is truncated, damaged or not an fxmlir archive"
+            raise ValueError(f"{self.path} {problem}: {errors.describe(error)}") from error
+
+    def _damage(self) -> str | None:
+        for entry in self._zip.infolist():
+            # Torch's reader would skip its bytes, and give uninitialised memory in their place.
+            if entry.file_size and (
+                entry.is_dir() or entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY
+            ):
+                return f"{entry.filename} is marked as a folder"
+            if entry.compress_type == zipfile.ZIP_STORED and entry.compress_size != entry.file_size:
+                return f"{entry.filename} has two lengths"
+        failed = self._zip.testzip()
+        return failed and f"{failed} fails its checksum"
+
+    def size(self, name: str) -> int:
+        with self._refusing():
+            return self.entries[name].file_size
+
+    def read(self, name: str) -> bytes:
+        with self._refusing():
+            return self._zip.read(self.entries[name])
+
+    def read_into(self, name: str, memory: memoryview) -> None:
+        with self._refusing(), self._zip.open(self.entries[name]) as source:
+            for start in range(0, len(memory), CHUNK):
+                memory[start : start + CHUNK] = source.read(CHUNK)
+
+    def offset(self, name: str) -> int | None:
+        """Of a file's bytes in the stream, if a tensor can lie there."""
+        entry = self.entries[name]
+        self.stream.seek(entry.header_offset)
+        lengths = _LOCAL_HEADER.unpack(self.stream.read(_LOCAL_HEADER.size))
+        start: int = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        is_plain = entry.compress_type == zipfile.ZIP_STORED
+        return start if is_plain and start % _ALIGNMENT == 0 else None
 
 
-def read_checked(stream: BinaryIO, path: str) -> bytes:
-    """The manifest, if every file of the archive is as it was written."""
-    with opened(stream, path) as archive:
-        names = [name for name in archive.namelist() if name.endswith(f"/extra/{manifest.NAME}")]
-        damage = _damage(archive) if names else None
-        if names and not damage:
-            return archive.read(names[0])
-    if damage:
-        raise ValueError(f"{path} is damaged: {damage}")
-    raise ValueError(f"{path} is truncated, or was not written by fxmlir.save")
+class _Forwards:
+    """A stream that cannot seek, and that starts where the archive does."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.stream = stream
+        self.position = 0
+
+    def write(self, data: bytes) -> int:
+        self.stream.write(data)
+        self.position += len(data)
+        return len(data)
+
+    def tell(self) -> int:
+        return self.position
+
+    def flush(self) -> None:
+        """That is left to whoever opened the stream."""
 
 
-def copy(source: BinaryIO, target: BinaryIO, changed: Mapping[str, bytes]) -> None:
-    """Copies an archive, with new contents for some of its files."""
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
-        for name in old.namelist():
-            if name in changed:
-                new.writestr(name, changed[name])
-                continue
-            with old.open(name) as reader, new.open(name, "w", force_zip64=True) as writer:
-                shutil.copyfileobj(reader, writer)
+class Writer(contextlib.AbstractContextManager["Writer"]):
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream: Any = _Forwards(stream)
+        self._zip = zipfile.ZipFile(self._stream, "w")
+
+    def __exit__(self, *error: Any) -> None:
+        if error[0] is None:
+            self._zip.close()
+        else:
+            self._zip.fp = None  # or it would add the directory, and pass for a whole zip file
+
+    def write(self, name: str, content: bytes | str) -> None:
+        data = content.encode() if isinstance(content, str) else content
+        self.write_chunks(name, len(data), [data])
+
+    def write_chunks(self, name: str, size: int, chunks: Iterable[bytes]) -> None:
+        entry = zipfile.ZipInfo(f"archive/{name}")
+        entry.CRC = 0
+        is_large = size > 1 << 30
+        start = self._stream.tell() + len(entry.FileHeader(is_large)) + _PADDING.size
+        missing = -start % _ALIGNMENT
+        entry.extra = _PADDING.pack(b"FB", missing) + bytes(missing)
+        with self._zip.open(entry, "w", force_zip64=is_large) as target:
+            for chunk in chunks:
+                target.write(chunk)

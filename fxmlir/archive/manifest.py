@@ -1,7 +1,6 @@
-"""What an archive holds besides torch's own files.
+"""What an archive holds of a module besides torch's own files.
 
-Whatever changes the manifest or the IR of kernels needs a new `FORMAT`. Every older one must still
-load, so give a new field the default that describes them.
+A change needs a new `programs.FORMAT`. Give a new field the default that describes the older ones.
 """
 
 from typing import Any
@@ -12,15 +11,9 @@ from fxmlir.report import Report
 from fxmlir.runtime.module.original import Original
 from fxmlir.runtime.module.preconditions import Preconditions
 
-FORMAT = 3
-NAME = "fxmlir.json"
 
-
-class _Version(pydantic.BaseModel):
+class Manifest(pydantic.BaseModel):
     format: int
-
-
-class Manifest(_Version):
     kernels: list[str]
     report: Report
     # Since format 2:
@@ -35,10 +28,6 @@ class Manifest(_Version):
 
 def parse(text: bytes, path: str) -> Manifest:
     try:
-        if (version := _Version.model_validate_json(text).format) > FORMAT:
-            raise ValueError(
-                f"{path} has format {version}, and this fxmlir reads up to {FORMAT}; upgrade it"
-            )
         return Manifest.model_validate_json(text)
     except pydantic.ValidationError as error:
         raise ValueError(f"{path} is damaged or not an fxmlir archive: {error}") from None

@@ -7,13 +7,13 @@ import dataclasses
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fxmlir.archive.manifest import Manifest
+from fxmlir.archive.programs import Stored
 from fxmlir.runtime.module.original import Code
 
 _DEVICE = re.compile(r'\{"type": "(\w+)", "index": (null|\d+)\}')
@@ -21,12 +21,8 @@ _KERNEL = "torch.ops.fxmlir."
 _AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
 
 
-def resolve(device: str | torch.device | int) -> torch.device:
-    """With its index, if it has one."""
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise ValueError(f"device={device!r}: {str(error).splitlines()[0]}") from None
+def devices_in(graph: str) -> set[torch.device]:
+    return {torch.device(kind, json.loads(index)) for kind, index in _DEVICE.findall(graph)}
 
 
 def _autocast_blocks(graph: str) -> list[str]:
@@ -53,7 +49,7 @@ class Move:
     @classmethod
     def of(cls, graph: str, contents: Manifest, target: torch.device) -> "Move | None":
         """None if the archive is there already."""
-        named = {torch.device(kind, json.loads(index)) for kind, index in _DEVICE.findall(graph)}
+        named = devices_in(graph)
         sources = {device for device in named if device.type != "cpu"} or named
         left = {device.type for device in sources} - {target.type}
         if cast_on := left & {*(contents.autocast or ()), *_autocast_blocks(graph)}:
@@ -86,12 +82,20 @@ class Move:
 
         return json.dumps(json.loads(text, object_hook=visit))
 
-    def pickle(self, data: bytes) -> bytes:
-        """Of example inputs, or of a weight that is not a plain tensor. An archive is trusted."""
-        locations = {str(source): str(self.target) for source in self.sources}
-        value = torch.load(io.BytesIO(data), map_location=locations, weights_only=False)
-        torch.save(value, result := io.BytesIO())
-        return result.getvalue()
+    @property
+    def locations(self) -> dict[str, str]:
+        """As `torch.load` takes them."""
+        return {str(source): str(self.target) for source in self.sources}
+
+    def stored(self, old: Stored) -> Stored:
+        """But for its manifest. An archive is trusted, so its example inputs are unpickled."""
+        inputs = io.BytesIO()
+        if old.sample_inputs:
+            given = io.BytesIO(old.sample_inputs)
+            torch.save(torch.load(given, map_location=self.locations, weights_only=False), inputs)
+        graph = self.json(old.graph.decode()).encode()
+        tables = json.loads(self.json(json.dumps(old.tables)))
+        return Stored(old.manifest, graph, inputs.getvalue(), tables)
 
     def manifest(self, contents: Manifest) -> Manifest:
         """Its original ops are source, in which FX writes a device as its `repr`."""
@@ -109,11 +113,3 @@ class Move:
         }
         moved = dataclasses.replace(old, graphs=graphs, unread=unread)
         return contents.model_copy(update={"original": moved})
-
-
-def pickles(configs: Mapping[str, str]) -> Iterator[str]:
-    """The files that hold pickled tensors, given the text of each that lists weights."""
-    for name, text in configs.items():
-        for entry in json.loads(text)["config"].values():
-            if entry["use_pickle"] and entry["tensor_meta"] is not None:
-                yield f"{name.rpartition('/')[0]}/{entry['path_name']}"

@@ -1,4 +1,4 @@
-"""A path or a user's stream, as the kind of stream that torch and `zipfile` need."""
+"""A path or a user's stream, as the kind of stream that `zipfile` needs."""
 
 import contextlib
 import io
@@ -39,30 +39,12 @@ def reading(file: File) -> Iterator[BinaryIO]:
         yield stream
 
 
-class _Sink(io.BytesIO):
-    """Passes writes on, and keeps a failure from torch's writer, which would abort the process."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self.stream = stream
-        self.failure: BaseException | None = None
-
-    def write(self, data: Any) -> int:
-        try:
-            if self.failure is None:
-                self.stream.write(data)
-        except BaseException as error:
-            self.failure = error
-        return len(data)
-
-
 @contextlib.contextmanager
-def writing(file: File) -> Iterator[BinaryIO]:
+def writing(file: File) -> Iterator[IO[bytes]]:
     """A path gets the content whole or not at all. A stream is left open."""
     with contextlib.ExitStack() as stack:
         if isinstance(file, str | os.PathLike):
             file = stack.enter_context(files.replacing(Path(file), durable=True))
         elif isinstance(file, io.RawIOBase):  # which may take only a part of each write
             stack.callback((file := io.BufferedWriter(file)).detach)
-        yield (sink := _Sink(file))
-        if sink.failure is not None:
-            raise sink.failure
+        yield file

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from fxmlir.torch_internals.dispatch import *
 from fxmlir.torch_internals.exporting import *
 from fxmlir.torch_internals.modules import *
+from fxmlir.torch_internals.serializing import *
 from fxmlir.torch_internals.symbolic import *
 from fxmlir.torch_internals.tensors import *
 from fxmlir.torch_internals.trees import *

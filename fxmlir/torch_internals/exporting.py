@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import inspect
 import operator
 import threading
@@ -10,7 +11,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.export import _unlift
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree
 
@@ -19,6 +19,18 @@ from fxmlir.torch_internals.trees import leaves_by_path, tree_flatten
 
 GUARD_FAILED = "Guard failed: "  # how the message of an exported graph's guard starts
 GUARDS = "_guards_fn"  # the submodule with which an exported graph checks its inputs
+
+
+def _differ_only_in_order(a: Any, b: Any) -> bool:
+    """For two structures of inputs, and the keys of their dicts."""
+    if a.type is not b.type or a.num_children != b.num_children:
+        return False
+    ours, theirs = ([spec.child(at) for at in range(spec.num_children)] for spec in (a, b))
+    if a.type is dict and set(a.context) == set(b.context):
+        ours = [ours[a.context.index(key)] for key in b.context]
+    elif a.context != b.context:
+        return False
+    return all(map(_differ_only_in_order, ours, theirs))
 
 
 class CallingConvention:
@@ -42,7 +54,10 @@ class CallingConvention:
         leaves, spec = tree_flatten((args, kwargs))
         if spec == self._in:
             return leaves
-        _unlift._check_inputs_match(args, kwargs, self._in)
+        if not _differ_only_in_order(spec, self._in):  # the import brings Dynamo with it
+            from torch.export import _unlift
+
+            _unlift._check_inputs_match(args, kwargs, self._in)
         return fx_pytree.tree_flatten_spec((args, kwargs), self._in)
 
     def has_other_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -117,6 +132,7 @@ def annotating_only_this_thread() -> contextlib.AbstractContextManager[Any]:
 
     The annotations are in one global dict, so either thread could then fail with a KeyError.
     """
+    importlib.import_module("torch._dynamo")  # whose import must see torch's own function
     annotate = torch.fx.traceback.annotate
     thread = threading.get_ident()
 

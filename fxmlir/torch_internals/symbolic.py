@@ -1,6 +1,7 @@
 """Symbolic sizes, fake tensors, and tracing with them."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -32,6 +33,9 @@ def as_python(expression: Any, names: Mapping[Any, str]) -> str:
 
 
 def holds(condition: str, args: Sequence[Any]) -> bool:
+    """It imports sympy only for the rare condition that needs a function of that module's."""
+    with contextlib.suppress(NameError):
+        return bool(eval(condition, {"math": math, "torch": torch, "args": args}))
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
     return bool(eval(condition, {**SYMPY_INTERP, "args": args}))

@@ -231,9 +231,7 @@ def test_format_1_refuses_a_call_that_it_cannot_answer(is_saved_again, tmp_path)
         network(randn(4, 3, 6, 6))
 
 
-@pytest.mark.parametrize(
-    "step", ["zipfile.ZipFile.testzip", "fxmlir.torch_internals.load_exported"]
-)
+@pytest.mark.parametrize("step", ["zipfile.ZipFile.testzip", "fxmlir.torch_internals.deserialize"])
 def test_a_load_that_runs_out_of_memory_says_so(step):
     def allocate(*_):
         return bytearray(1 << 60) if "zip" in step else torch.empty(1 << 50)

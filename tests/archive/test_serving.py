@@ -12,7 +12,7 @@ from harness import CUDA, assert_same, build, natively
 from torch.export import Dim
 
 import fxmlir
-from fxmlir.archive import manifest, moving, patches
+from fxmlir.archive import manifest, moving
 from fxmlir.backends.llvm import CpuProgram
 from fxmlir.runtime.kernel import kernels
 
@@ -92,12 +92,12 @@ def as_if_from_a_gpu(archive):
     ):
         for name in old.namelist():
             data = old.read(name)
-            if name.endswith(manifest.NAME):
+            if name.endswith("/fxmlir.json"):
                 data = move.manifest(manifest.parse(data, name)).model_dump_json()
             elif name.endswith(".json"):
                 data = move.json(data.decode())
             out.writestr(name, data)
-    assert '"cpu"' not in patches.graph_of(new, "")
+    assert b'"cpu"' not in zipfile.ZipFile(new).read("archive/models/model.json")
     return new.getvalue()
 
 

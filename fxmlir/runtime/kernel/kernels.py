@@ -19,9 +19,9 @@ from fxmlir.backends.interface import Program
 from fxmlir.dialects import kernel as kernel_form
 from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.locks import ForkSafeLock
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.fx import calls, names, sources
-from fxmlir.passes.fuse.outline import kernel_name
 from fxmlir.runtime.kernel.calls import CallSite
 from fxmlir.runtime.kernel.signature import Signature
 from fxmlir.runtime.kernel.variants import Variants
@@ -31,6 +31,7 @@ CODE = "fxmlir_code"  # in a module's `meta`: that of the kernels that it calls
 _library = torch.library.Library("fxmlir", "FRAGMENT")
 _kernels: dict[str, Kernel] = {}
 _kept_for_good: list[Code] = []
+_defining = ForkSafeLock()
 
 
 class _NoBackward(torch.autograd.Function):
@@ -57,12 +58,15 @@ class Code:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
+        self.expected: list[Mapping[str, int]] = []  # the example sizes of loaded plans
         self._variants: dict[tuple[Target, frozenset[int]], Variants] = {}
         self.shared_site = functools.cache(self.site)
 
     def variants(self, target: Target, contiguous: frozenset[int] = frozenset()) -> Variants:
         if (found := self._variants.get((target, contiguous))) is None:
-            found = Variants(self.kernel.signature.name, self._text(target), target, contiguous)
+            name = self.kernel.signature.name
+            expected = () if contiguous else self.expected
+            found = Variants(name, self._text(target), target, contiguous, expected)
         return self._variants.setdefault((target, contiguous), found)
 
     def program(
@@ -95,12 +99,12 @@ class Kernel:
     op: torch_internals.OpOverload  # absent until `define_op` has finished
     label: str  # of the latest graph that has it
 
-    def __init__(self, function: ir.Operation) -> None:
-        self.signature = signature = Signature.read(function)
+    def __init__(self, signature: Signature, text: str) -> None:
+        self.signature = signature
         read = len(signature.inputs) - len(signature.written)
         are_last = not signature.takes_lists or min(signature.written, default=read) == read
         ops.require(are_last, "calls a kernel of many tensors that does not write its last ones")
-        self.text = ops.to_text(function, locations=True)
+        self.text = text
         self._code: Callable[[], Code | None] = lambda: None
 
     def code(self) -> Code:
@@ -187,6 +191,8 @@ class Kernel:
 
 def register(function: ir.Operation) -> Kernel:
     """The kernel with this IR. Whatever the function was called, it gets that kernel's name."""
+    from fxmlir.passes.fuse.outline import kernel_name  # `restore` needs no pass
+
     name = kernel_name(function)
     if name not in _kernels:
         # Kernel form has raw offsets and any op, and nothing checks that these are safe to run.
@@ -195,11 +201,19 @@ def register(function: ir.Operation) -> Kernel:
             "calls a function in kernel form, and not the kernel that it was scheduled from",
         )
         names.check_kernel(function)
-        _kernels[name] = Kernel(function)
-    _kernels[name].label = sources.kernel_labels([function])[name]
-    if not hasattr(_kernels[name], "op"):
-        _kernels[name].define_op()
-    return _kernels[name]
+        _kernels[name] = Kernel(Signature.read(function), ops.to_text(function, locations=True))
+    known = _kernels[name]
+    return restore(known.signature, known.text, sources.kernel_labels([function])[name])
+
+
+def restore(signature: Signature, text: str, label: str) -> Kernel:
+    """A kernel that `register` has checked, in this process or in another."""
+    with _defining:
+        kernel = _kernels.setdefault(signature.name, Kernel(signature, text))
+        kernel.label = label
+        if not hasattr(kernel, "op"):
+            kernel.define_op()
+    return kernel
 
 
 def named(name: str) -> Kernel:

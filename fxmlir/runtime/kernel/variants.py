@@ -1,6 +1,6 @@
 """One kernel's programs for one target. Each is scheduled for some sizes, and kept in the cache."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fxmlir import cache, targets
@@ -27,8 +27,20 @@ class _Variant:
 
 
 class Variants:
-    def __init__(self, name: str, text: str, target: Target, contiguous: frozenset[int]) -> None:
-        """`contiguous` lists the arguments to take as contiguous, whatever their types say."""
+    def __init__(
+        self,
+        name: str,
+        text: str,
+        target: Target,
+        contiguous: frozenset[int],
+        expected: Sequence[Sizes],
+    ) -> None:
+        """`contiguous` lists the arguments to take as contiguous, whatever their types say.
+
+        It is scheduled for each of the `expected` sizes, a list that may grow, before any other.
+        """
+        self._expected = expected
+        self._scheduled = 0  # how many of those
         self._text = text
         self._target = target
         self._contiguous = contiguous
@@ -68,6 +80,7 @@ class Variants:
 
     def _tuned(self, examples: Sizes) -> _Variant:
         """Only a call that needs a compile waits for another thread's."""
+        self._schedule_expected()
         if (found := self._find(examples)) is not None:
             return found
         if (found := self._from_cache(examples)) is None:
@@ -89,14 +102,29 @@ class Variants:
         able = (v for v in (tuned, *self._known) if set(overwrites) <= set(v.interface.overwrites))
         return next(able, tuned).program()
 
+    def _add(self, examples: Sizes) -> None:
+        """The variant for these very sizes. It compiles nothing."""
+        if (built := cache.get(self._entry(examples))) is not None:
+            self._known.append(_Variant(built.interface, built))
+        else:
+            interface, finish = targets.build_later(self._text, self._target, examples)
+            self._known.append(_Variant(interface, lambda: self._keep(finish(), examples)))
+
+    def _schedule_expected(self) -> None:
+        """Two threads may both add one. Then only the first is ever used."""
+        while (position := self._scheduled) < len(self._expected):
+            self._add(self._expected[position])
+            self._scheduled = position + 1
+
     def overwrites(self, examples: Sizes) -> tuple[tuple[int, int], ...]:
         """The results that may lie over inputs, each with its input. It compiles nothing."""
         if not self._known:
-            if (found := self._from_cache(examples)) is None:
-                interface, finish = targets.build_later(self._text, self._target, examples)
-                found = _Variant(interface, lambda: self._keep(finish(), examples))
-            self._known.append(found)
+            self._add(examples)
         return self._known[0].interface.overwrites
+
+    def can_overwrite(self, pairs: Collection[tuple[int, int]]) -> bool:
+        self._schedule_expected()
+        return any(set(pairs) <= set(variant.interface.overwrites) for variant in self._known)
 
     def for_every_size(self, examples: Sizes) -> Iterator[Program]:
         """Builds all that a call within the ranges of the kernel's symbols could ask for."""

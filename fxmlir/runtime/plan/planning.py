@@ -1,4 +1,4 @@
-"""From a graph's IR to the table of steps that a module runs. The IR is not needed afterwards."""
+"""From a graph's IR to the table of steps that a module runs. It holds no IR, and can be pickled."""
 
 import itertools
 import warnings
@@ -16,7 +16,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.core.target import CPU
 from fxmlir.dialects.fx import native, program
-from fxmlir.dialects.fx.solving import Bindings
+from fxmlir.dialects.fx.solving import Binding, Bindings
 from fxmlir.dumps import Dumps
 from fxmlir.passes import manager
 from fxmlir.passes.plan import known_overwrites
@@ -253,7 +253,8 @@ class _PlanBuilder(_TableBuilder):
                 others = {
                     other: self.symbols[other] for other in expr.symbols(binding.size) - {name}
                 }
-                self.steps.append(steps.solve_symbol(name, binding, holder, others, result))
+                without_ir = Binding(holder, binding.dim, binding.size, binding.is_stride)
+                self.steps.append(steps.solve_symbol(name, without_ir, holder, others, result))
                 self.symbols[name] = result
 
     def add_size(self, value: ir.Value) -> None:
