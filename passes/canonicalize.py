@@ -10,9 +10,9 @@ from collections.abc import Callable
 from fxmlir.dialects import fx
 from fxmlir.dialects.core import attributes, expr, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BOOL, F32, U8, Category, DType
+from fxmlir.dialects.core.dtypes import BF16, BOOL, F16, F32, I32, U8, Category, DType
 from fxmlir.dialects.core.types import Tensor, tensor_of, type_of
-from fxmlir.dialects.fx import native, program, traits, values
+from fxmlir.dialects.fx import bounds, native, program, traits, values
 from fxmlir.dialects.fx.traits import Kind
 from fxmlir.dialects.fx.values import Value
 
@@ -98,8 +98,11 @@ def skip_lossless_cast(op: ir.Operation) -> ir.Value | None:
     inner = ops.producer(op.operands[0], "fx.cast")
     if inner is None:
         return None
-    x, middle, result = Value(inner.operands[0]), tensor_of(inner.result), tensor_of(op.result)
-    return x.to(result.dtype).ir if holds(middle.dtype, x.dtype) else None
+    x = Value(inner.operands[0])
+    middle = tensor_of(inner.result).dtype
+    are_integers = bounds.is_integer(x.ir) and bounds.is_integer(inner.result)
+    is_lossless = holds(middle, x.dtype) or (are_integers and bounds.of(x.ir).fit(middle))
+    return x.to(tensor_of(op.result).dtype).ir if is_lossless else None
 
 
 def _fits(value: ir.Value, dtype: DType, depth: int = 6) -> bool:
@@ -229,3 +232,49 @@ def cancel_view_as_complex(op: ir.Operation) -> ir.Value | None:
 def select_known_arm(op: ir.Operation) -> ir.Value | None:
     condition = _constant(op.operands[0])
     return None if condition is None else op.operands[1 if condition else 2]
+
+
+@rule("fx.lt", "fx.le")
+def decide_comparison(op: ir.Operation) -> ir.Value | None:
+    """(x & 15) < 16 -> true, from the bounds of integers."""
+    if not bounds.is_integer(op.operands[0]):
+        return None
+    a, b = map(bounds.of, op.operands)
+    gap = 1 if op.name == "fx.lt" else 0
+    is_always = a.most + gap <= b.least
+    is_never = a.least + gap > b.most
+    shape = tensor_of(op.result).shape
+    return values.full(shape, is_always, BOOL).ir if is_always or is_never else None
+
+
+@rule("fx.and")
+def drop_true_condition(op: ir.Operation) -> ir.Value | None:
+    """x & true -> x."""
+    if tensor_of(op.result).dtype is not BOOL:
+        return None
+    a, b = op.operands
+    return a if _constant(b) else b if _constant(a) else None
+
+
+@rule("fx.check")
+def drop_passed_check(op: ir.Operation) -> ir.Value | None:
+    return op.operands[0] if _constant(op.operands[1]) else None
+
+
+@rule("fx.pow", "fx.exp2")
+def build_power_of_two(op: ir.Operation) -> ir.Value | None:
+    """2 ** n -> its bits, for an integer from -127 to 128, such as the exponent of an MX format."""
+    *base, exponent = op.operands
+    if tensor_of(op.result).dtype is not F32 or any(_constant(x) != 2 for x in base):
+        return None
+    while tensor_of(exponent).dtype in (BF16, F16, F32):  # each holds such an integer
+        if (cast := ops.producer(exponent, "fx.cast")) is None:
+            return None
+        exponent = cast.operands[0]
+    if not bounds.is_integer(exponent):
+        return None
+    least, most = bounds.of(exponent)
+    if least < -127 or most > 128:
+        return None
+    bits = values.apply("shl", Value(exponent).to(I32) + 127, 23)
+    return values.apply("max", bits, 1 << 22).bitcast(F32).ir  # 2^-127 is subnormal

@@ -36,6 +36,7 @@ INNER_TENSOR = "custom.export.access_subclass_inner_tensor.default"
 QUANTISERS = tuple(
     f"custom.torchao.{name}_affine.default" for name in ("quantize", "dequantize", "choose_qparams")
 )
+GROUPED_PRODUCTS = ("aten._grouped_mm.default", "custom.transformers.grouped_mm_fallback.default")
 UNPACK_INT4 = "custom.fxmlir_library.unpack_int4.default"
 PACK_PANELS = "custom.fxmlir_library.pack_panels.default"
 UNPACK_PANELS = "custom.fxmlir_library.unpack_panels.default"

@@ -6,7 +6,7 @@ from typing import Any
 
 from fxmlir.dialects.core import attributes, expr, multiplies, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BOOL
+from fxmlir.dialects.core.dtypes import BOOL, F32, I32
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.fx import traits
@@ -101,7 +101,8 @@ def verify_axes(grid: Grid) -> None:
             require_within(op, dot.left, (dot.rows, *dot.groups, *dot.depth))
             require_within(op, dot.right, (dot.columns, *dot.groups, *dot.depth))
             require_within(op, dot.total, (dot.rows, dot.columns))
-            require_within(op, dot.scale, (dot.columns, *dot.groups))
+            for value in dot.per_group:
+                require_within(op, value, (dot.rows, dot.columns, *dot.groups))
 
 
 def _verify_for(op: ir.Operation) -> None:
@@ -141,10 +142,11 @@ def _verify_stage(op: ir.Operation) -> None:
     )
     axes = blocks.Sweep(op).axes
     _require_block_axes(op, axes)
-    if blocks.Sweep(op).merged:
-        last = _grid_around(op).block_axes[axes[-1]]
-        is_short = last.extent == last.size and _is_power_of_two(last.size)
-        require(len(axes) > 1 and is_short, "can merge only a last axis of a power of two")
+    merged = blocks.Sweep(op).merged
+    require(0 < merged <= max(len(axes), 1), "cannot merge more axes than it has")
+    for low in map(_grid_around(op).block_axes.__getitem__, axes[len(axes) - merged + 1 :]):
+        is_short = low.extent == low.size and _is_power_of_two(low.size)
+        require(is_short, "can merge only a last axis of a power of two")
 
 
 def _verify_reduce(op: ir.Operation) -> None:
@@ -155,17 +157,19 @@ def _verify_reduce(op: ir.Operation) -> None:
 
 
 def _verify_dot(op: ir.Operation) -> None:
-    """`kernel.dot(left, right, total, scale)` adds a product of blocks to `total`.
+    """`kernel.dot(left, right, total, scale, correction, offset)` adds a product of blocks to `total`.
 
-    For each point of `groups` in turn, it sums `left * right` over `depth`, multiplies that by
-    `scale` if there is one, and adds it. No product is rounded.
+    For each point of `groups` in turn, it sums `left * right` over `depth`, and adds
+    `(sum + correction) * scale + offset`. Any of the last operands may be left out. No product is
+    rounded. With a scale in float32, a CPU may sum integers.
     """
-    require(len(op.operands) <= 4, "takes at most one scale")
+    require(len(op.operands) <= 6, "takes at most six operands")
+    require(len(op.operands) <= 4 or Dot(op).instruction, "can have a correction only on a CPU")
     dot = Dot(op)
     require(dot.depth, "needs an axis to sum over")
     _require_block_axes(op, (dot.rows, dot.columns, *dot.groups, *dot.depth))
     require(dot.left.type == dot.right.type, "needs operands of one type")
-    sums = (dot.total, *filter(None, [dot.scale]))
+    sums = (dot.total, *dot.per_group)
     require(all(x.type == op.result.type for x in sums), "needs its result's type in its total")
     if dot.instruction:
         _verify_tile(dot, _grid_around(op).block_axes)
@@ -175,10 +179,15 @@ def _verify_tile(dot: Dot, axes: dict[str, blocks.Axis]) -> None:
     known = multiplies.BY_NAME
     require(dot.instruction in known, f"needs an instruction among {tuple(known)}")
     instruction = known[dot.instruction]
-    dtypes = tuple(attributes.dtype_of(x.type) for x in (dot.left, dot.total))
-    require(
-        dtypes == (instruction.operand, instruction.accumulator), "lacks its instruction's types"
+    total = attributes.dtype_of(dot.total.type)
+    is_converted = total is F32 and dot.scale is not None and dot.lane_axis == dot.columns
+    has_types = attributes.dtype_of(dot.left.type) is instruction.operand
+    has_types &= total is instruction.accumulator or (
+        is_converted and instruction.accumulator is I32
     )
+    require(has_types, "lacks its instruction's types")
+    is_once = len(dot.per_group) < 2 or dot.lane_axis == dot.columns
+    require(is_once, "would add its correction to each lane of a sum")
     require(_is_power_of_two(dot.lanes), "needs a power of two of lanes")
     require(dot.lane_axis in (dot.columns, *dot.depth), "needs lanes along its columns or depth")
     rows, columns = dot.tile

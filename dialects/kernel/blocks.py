@@ -33,7 +33,6 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.declared import (
     Declared,
     OpView,
-    flag,
     integer,
     list_of,
     one_of,
@@ -131,7 +130,7 @@ class Sweep(OpView):
     axes = Declared(list_of(string))  # a stage's, outermost first, or those that a reduction folds
     kind = Declared(string)  # of a reduction
     own_lanes = Declared(optional(integer), name="lanes", default=None)
-    merged = Declared(flag, default=False)  # whether vectors run along the last two axes as one
+    merged = Declared(integer, default=1)  # how many of the last axes its vectors run along, as one
 
     def lanes(self, grid: Grid) -> int:
         return self.own_lanes or grid.lanes
@@ -155,8 +154,9 @@ class Dot(OpView):
 
     def __init__(self, op: ir.Operation) -> None:
         super().__init__(op)
-        self.left, self.right, self.total, *scale = op.operands
-        self.scale: ir.Value | None = scale[0] if scale else None
+        self.left, self.right, self.total, *self.per_group = op.operands
+        given: list[ir.Value | None] = [*self.per_group, None, None, None]
+        self.scale, self.correction, self.offset = given[:3]
 
 
 def expressions(op: ir.Operation) -> list[Size]:

@@ -6,7 +6,7 @@ They are views and shifts, so a kernel reads the packed weight where it lies.
 from collections.abc import Sequence
 
 from fxmlir.dialects.core import expr
-from fxmlir.dialects.core.dtypes import I16, I32, U8
+from fxmlir.dialects.core.dtypes import I16, I32, U8, DType
 from fxmlir.dialects.fx import native, values
 from fxmlir.dialects.fx.products import INT4_BLOCK, PANEL
 from fxmlir.dialects.fx.values import Value, apply, iota, position
@@ -28,17 +28,24 @@ def unpack_panels(
     size: Sequence[int],
     stride: Sequence[int],
     order: Sequence[int],
-    is_paired: bool,
+    columns: int,
+    per_word: int,
+    least: int,
+    dtype: DType,
 ) -> Value:
-    columns = packed.permute((0, 2, 1))
-    if is_paired:
-        shape = (*columns.shape, 2)
-        words = columns.reshape((*columns.shape, 1)).expand(shape)
-        halves = apply("shr", words, iota(shape, 16 * position(3)).to(I32))
-        columns = halves.to(I16).bitcast(site.dtype)
-    arranged = [size[dim] for dim in order]
-    columns = columns.reshape((PANEL * packed.shape[0], *arranged[1:])).slice(0, 0, arranged[0])
-    return columns.permute([order.index(dim) for dim in range(len(order))])
+    rows = packed.permute((0, 2, 1))
+    if per_word > 1:
+        bits = 32 // per_word
+        shape = (*rows.shape, per_word // 2, 2)
+        words = rows.reshape((*rows.shape, 1, 1)).expand(shape)
+        fields = apply("shr", words, iota(shape, bits * position(3) + 16 * position(4)).to(I32))
+        if dtype.is_float:
+            rows = fields.to(I16).bitcast(dtype)
+        else:
+            rows = ((fields & (1 << bits) - 1) + least).to(dtype)
+    rows = rows.reshape((PANEL * packed.shape[0], per_word * packed.shape[1])).slice(0, 0, columns)
+    arranged = rows.reshape([size[dim] for dim in order])
+    return arranged.permute([order.index(dim) for dim in range(len(order))])
 
 
 RULES[native.torch_name(native.UNPACK_INT4)] = unpack_int4

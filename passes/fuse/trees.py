@@ -38,6 +38,8 @@ from fxmlir.passes.space import Definition, Definitions, Output
 
 _CHEAP = 8  # the most work, in additions, that is repeated rather than shared
 _WORTH_HOISTING = 6  # the least work that is not repeated along a broadcast
+_WORTH_HOISTING_A_SCALE = 14  # likewise in a weight, where a product repeats it only for each group
+_FEW_ROWS = 4  # a lookup takes few if its table is so many times its size
 _NEAR = 8  # views between a value and what it views
 _HARMLESS_COMPLICATIONS = 3  # so few reshapes and concats cannot multiply an index by much
 _NEVER = 1 << 62
@@ -83,7 +85,7 @@ class _Demand:
     # several, so that the value would be computed more than once.
     path: int | None
     is_broadcast: bool = False  # whether a broadcast lies on any path
-    is_weight: bool = False  # whether each path ends as the right operand of a product
+    is_weight: bool = False  # whether each path ends as a product's right operand, or in a lookup
 
     def merged(self, other: _Demand) -> _Demand:
         path = self.path if self.path == other.path else None
@@ -245,7 +247,17 @@ class Forest:
                 if self._has_overlapping_windows(definition):
                     demand = replace(demand, path=None, is_weight=False)
                 for i, operand in enumerate(_value_operands(definition)):
-                    ask(operand, demand.through(definition, i))
+                    further = demand.through(definition, i)
+                    is_table = i == 0 and self._looks_up_few_rows(definition)
+                    ask(operand, replace(further, is_weight=True) if is_table else further)
+
+    def _looks_up_few_rows(self, definition: Definition) -> bool:
+        """As an embedding does. That is no reason to store its table, which a head may unpack."""
+        if definition.name != "fx.gather":
+            return False
+        table, index = (self.definitions[operand] for operand in definition.operands)
+        is_few = _FEW_ROWS * self._bytes(definition.type) <= self._bytes(table.type)
+        return is_few and not index.traits.is_generator
 
     def _has_overlapping_windows(self, definition: Definition) -> bool:
         if definition.name != "fx.gather":
@@ -277,7 +289,8 @@ class Forest:
             return True
         if _is_free(definition, self.definitions) or (demand.is_weight and not demand.is_broadcast):
             return False
-        if upstream.own_work >= _WORTH_HOISTING and demand.is_broadcast:
+        worth_hoisting = _WORTH_HOISTING_A_SCALE if demand.is_weight else _WORTH_HOISTING
+        if upstream.own_work >= worth_hoisting and demand.is_broadcast:
             return True
         loaded = sum(upstream.loads.values())
         cheap = upstream.work <= _CHEAP and loaded <= self._bytes(definition.type)

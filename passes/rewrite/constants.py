@@ -89,9 +89,9 @@ def _constants(function: ir.Operation) -> dict[ir.Value, _Constant]:
     return found
 
 
-def of_weights(function: ir.Operation) -> set[ir.Value]:
-    """The weights, and all that depends on them alone."""
-    return {x for x, constant in _constants(function).items() if constant.weights}
+def of_weights(function: ir.Operation) -> dict[ir.Value, frozenset[ir.Value]]:
+    """The weights, and all that depends on them alone, each with the weights that go into it."""
+    return {x: constant.weights for x, constant in _constants(function).items() if constant.weights}
 
 
 def fixed(function: ir.Operation) -> set[ir.Value]:

@@ -23,8 +23,9 @@ from fxmlir.dialects.core.dtypes import F16, F32
 from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx import native, program
 from fxmlir.passes.decompose import convolutions, policy
-from fxmlir.passes.rewrite import building, constants, matching, panels
+from fxmlir.passes.rewrite import building, constants, joining, matching, panels
 from fxmlir.passes.rewrite.building import Rewriter
+from fxmlir.passes.rewrite.joining import Joiner
 from fxmlir.passes.rewrite.matching import Convolution, Linear
 
 _BATCH_NORMS = ("aten.batch_norm.default", "aten._native_batch_norm_legit_no_training.default")
@@ -33,10 +34,30 @@ _BATCH_NORMS = ("aten.batch_norm.default", "aten._native_batch_norm_legit_no_tra
 def run(module: ir.Operation) -> None:
     settings = program.Settings.read(module)
     for function in program.graphs(module):
-        steps = _fold_batch_norms, _merge_linears, _cast_weights, _transpose_filters, panels.pack
-        for step in steps:
+        for step in (
+            _read_inner_tensors_once,
+            _fold_batch_norms,
+            _merge_linears,
+            _cast_weights,
+            _transpose_filters,
+            panels.pack,
+        ):
             with Rewriter(function, "freeze") as rewriter:
                 step(rewriter, function, settings)
+
+
+def _read_inner_tensors_once(
+    rewriter: Rewriter, function: ir.Operation, settings: program.Settings
+) -> None:
+    """Export reads a tied weight's codes again for each layer that has it."""
+    fixed = constants.fixed(function)
+    first: dict[tuple[ir.Value, str], ir.Value] = {}
+    for op in ops.children(function):
+        if op.name == native.INNER_TENSOR and op.result in fixed:
+            key = op.operands[0], attributes.get(op, "attr")
+            if first.setdefault(key, op.result) != op.result:
+                op.result.replace_all_uses_with(first[key])
+                op.erase()
 
 
 def _normalised(norm: ir.Operation) -> ir.Operation | None:
@@ -123,15 +144,24 @@ def _joined(rewriter: Rewriter, pieces: Sequence[ir.Value], role: str) -> ir.Val
     return rewriter.make("cat.default", role, type_, pieces, tensors=listed)
 
 
-def _merge(rewriter: Rewriter, layers: Sequence[Linear]) -> None:
+def _columns(layer: Linear) -> int:
+    return joining.LAST if layer.is_transposed else joining.FIRST
+
+
+def _merged_weight(rewriter: Rewriter, layers: Sequence[Linear], joiner: Joiner) -> ir.Value:
+    first = layers[0]
+    if first.weight in joiner.fixed:
+        return _joined(rewriter, [layer.rows_of_weight(rewriter) for layer in layers], "weights")
+    weight = joiner.join(rewriter, [layer.weight for layer in layers], _columns(first))
+    return replace(first, weight=weight).rows_of_weight(rewriter)
+
+
+def _merge(rewriter: Rewriter, layers: Sequence[Linear], joiner: Joiner) -> None:
     first, results = layers[0], [types.tensor_of(layer.op.result) for layer in layers]
     with rewriter.in_place_of(first.op):
         for value in (value for layer in layers for value in layer.parameters):
             rewriter.hoist(value, first.op)
-        operands = [
-            first.x,
-            _joined(rewriter, [x.rows_of_weight(rewriter) for x in layers], "weights"),
-        ]
+        operands = [first.x, _merged_weight(rewriter, layers, joiner)]
         if first.bias is not None:
             operands.append(_joined(rewriter, [x.parameters[1] for x in layers], "biases"))
         shape = (*results[0].shape[:-1], sum(result.shape[-1] for result in results))
@@ -164,20 +194,24 @@ def _input_of(layer: Linear) -> tuple[ir.Value, types.Shape]:
 def _merge_linears(rewriter: Rewriter, function: ir.Operation, settings: program.Settings) -> None:
     """A weight that has other users is left alone, since it would then be held twice."""
     fixed: Container[ir.Value] = constants.fixed(function)
+    joiner = Joiner(fixed, constants.of_weights(function))
     writes, body = building.Writes(function), ops.children(function)
     layers = [x for op in body if (x := Linear.match(op, settings)) and op.result not in fixed]
     uses = Counter(layer.weight for layer in layers)
     sharing: dict[Any, list[Linear]] = defaultdict(list)
     for layer in layers:
         is_own = uses[layer.weight] == 1 and building.has_one_user(layer.weight)
-        if is_own and all(value in fixed for value in layer.parameters):
+        if not is_own or (layer.bias is not None and layer.bias not in fixed):
+            continue
+        if form := "plain" if layer.weight in fixed else joiner.form(layer.weight, _columns(layer)):
             held_as = tuple(types.tensor_of(x).dtype for x in layer.parameters)
-            group = sharing[_input_of(layer), held_as]
+            group = sharing[_input_of(layer), held_as, form]
             group += [] if group and writes.change(layer.x, group[0].op, layer.op) else [layer]
     for group in sharing.values():
-        if len(group) > 1 or group[0].is_transposed:
+        if len(group) > 1 or (group[0].is_transposed and group[0].weight in fixed):
             # Again, since an earlier merge may have replaced their input.
-            _merge(rewriter, [x for layer in group if (x := Linear.match(layer.op, settings))])
+            layers = [x for layer in group if (x := Linear.match(layer.op, settings))]
+            _merge(rewriter, layers, joiner)
 
 
 def _cast_weights(rewriter: Rewriter, function: ir.Operation, settings: program.Settings) -> None:

@@ -1,8 +1,8 @@
 """Chooses the vectors with which a CPU stages, reduces or stores a block.
 
 They are as wide as they can be while each access stays a run of memory. A store into heads of 40
-elements takes 8 lanes and not 16. A last axis of 2, for the halves of a word, is merged with the
-one before it.
+elements takes 8 lanes and not 16. Short last axes, such as those for the fields of a word, are merged
+with the one before them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,34 +26,45 @@ def _are_runs(offsets: Sequence[Size], places: Mapping[str, Size], ranges: Range
     return all(expr.stride_of(offset, str(_LANE)) is not None for offset in resolved)
 
 
-def _can_merge(axes: Sequence[Axis], offsets: Sequence[Size], lanes: int, ranges: Ranges) -> bool:
-    if len(axes) < 3:  # the first is the rows, which are padded apart
-        return False
-    high, low = axes[-2:]
-    if not (low.extent == low.size < lanes and low.size.bit_count() == 1):
-        return False
+def _count_merged(axes: Sequence[Axis], lanes: int) -> int:
+    """How many of the last axes it takes to fill a vector, or as many as can be merged."""
+    count = 1
+    while count < len(axes):
+        low = axes[-count]
+        lanes //= low.size
+        if not (low.extent == low.size and low.size.bit_count() == 1 and lanes > 1):
+            break
+        count += 1
+    return count
+
+
+def _fits(axes: Sequence[Axis], offsets: Sequence[Size], lanes: int, ranges: Ranges) -> bool:
+    """Whether vectors can run along these axes as one."""
     ranges = ranges.with_indices({str(_LANE): lanes})
-    index = ranges.divmod(lanes * _VECTOR + _LANE, low.size)
-    return _are_runs(offsets, dict(zip((high.name, low.name), index, strict=True)), ranges)
+    index = ranges.unravel(lanes * _VECTOR + _LANE, [axis.size for axis in axes])
+    return _are_runs(offsets, {x.name: at for x, at in zip(axes, index, strict=True)}, ranges)
 
 
 def _choose(op: ir.Operation, axes: Sequence[Axis], grid: Grid, ranges: Ranges) -> None:
     sources = [x for x in map(ops.producer, blocks.cone(blocks.scalar_operands(op))) if x]
     accesses = (x for x in (op, *sources) if x.name in ("kernel.load", "kernel.store"))
     offsets = [blocks.expressions(access)[0] for access in accesses]
-    if op.name == blocks.REDUCE:  # of a staged block, it steps as the stage did
-        Sweep(op).merged = any(x.name == blocks.STAGE and Sweep(x).merged for x in sources)
-        return
-    if op.name == blocks.STAGE and _can_merge(axes, offsets, grid.lanes, ranges):
-        Sweep(op).merged = True
-        return
-    lanes = grid.lanes
-    while lanes >= _FEWEST_LANES:
-        narrowed = ranges.with_indices({str(_LANE): lanes})
-        if _are_runs(offsets, {axes[-1].name: lanes * _VECTOR + _LANE}, narrowed):
+    # A stage's first axis is the rows, which are padded apart.
+    mergeable = {blocks.STAGE: axes[1:], blocks.REDUCE: axes}.get(op.name, ())
+    stages = [Sweep(x).axes for x in sources if x.name == blocks.STAGE]
+    widths = [grid.lanes >> n for n in range(grid.lanes.bit_length())]
+    widths = [lanes for lanes in widths if lanes >= _FEWEST_LANES]
+    for lanes in widths:
+        count = _count_merged(mergeable, lanes)
+        names = tuple(axis.name for axis in axes[-count:])
+        lie_alike = all(tuple(held[-count:]) == names for held in stages)
+        if count > 1 and lie_alike and _fits(axes[-count:], offsets, lanes, ranges):
+            Sweep(op).merged = count
             Sweep(op).own_lanes = lanes if lanes < grid.lanes else None
             return
-        lanes //= 2
+    if op.name != blocks.REDUCE:  # whose lanes set the order of a sum
+        lanes = next((n for n in widths if _fits(axes[-1:], offsets, n, ranges)), grid.lanes)
+        Sweep(op).own_lanes = lanes if lanes < grid.lanes else None
 
 
 def _choose_all(grid: Grid) -> None:

@@ -165,8 +165,8 @@ def reduce(x: ir.Value, kind: str, axes: Sequence[str]) -> ir.Value:
 
 
 def dot(
-    left: ir.Value, right: ir.Value, total: ir.Value, scale: ir.Value | None, **attrs: Any
+    left: ir.Value, right: ir.Value, total: ir.Value, *per_group: ir.Value | None, **attrs: Any
 ) -> ir.Value:
-    operands = [left, right, total] if scale is None else [left, right, total, scale]
+    operands = [left, right, total, *filter(None, per_group)]
     given = {name: value for name, value in attrs.items() if value}
     return ops.create(blocks.DOT, [total.type], operands, given).result

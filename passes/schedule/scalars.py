@@ -1,6 +1,7 @@
 """Building scalar code in `arith` and `math`, for the primitives of `fx`."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fxmlir.dialects import fx, kernel
@@ -119,6 +120,14 @@ def reduce(x: ir.Value, kind: str, axes: Sequence[str], within: Sequence[str] = 
 
 def fold(kind: str, a: ir.Value, b: ir.Value) -> ir.Value:
     return apply(fx.POINTWISE[fx.REDUCTIONS[kind]].name, a, b)
+
+
+def product(factors: Iterable[ir.Value]) -> ir.Value:
+    return functools.reduce(functools.partial(apply, "mul"), factors)
+
+
+def total(terms: Iterable[ir.Value]) -> ir.Value:
+    return functools.reduce(functools.partial(apply, "add"), terms)
 
 
 def store(

@@ -25,7 +25,7 @@ func.func @plain_rows_take_all(%x: tensor<4096xf32>, %y: tensor<4096xf32>) attri
 // -----
 
 // CHECK-LABEL: @the_halves_of_words_are_merged
-// CHECK: "kernel.stage"{{.*}}merged = true
+// CHECK: "kernel.stage"{{.*}}merged = 2
 func.func @the_halves_of_words_are_merged(%x: tensor<4096xf32>, %y: tensor<4096xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
   "kernel.grid"() ({
     %a = "kernel.load"(%x) {at = "64*m + 2*n + k"} : (tensor<4096xf32>) -> f32

@@ -1,4 +1,4 @@
-"""Floats of fewer than 32 bits.
+"""Numbers of fewer than 32 bits.
 
 In registers a bfloat16 is the float32 of the same value, so widening it is free. The other narrow
 types are held as their bits.
@@ -8,8 +8,8 @@ import math
 
 from fxmlir.backends.interface import e4m3_saturates
 from fxmlir.backends.llvm import processor
-from fxmlir.backends.llvm.lanes import Lanes, apply, make, shuffle, where
-from fxmlir.dialects.core import dtypes
+from fxmlir.backends.llvm.lanes import Lanes, apply, lanes_type, make, shuffle, where
+from fxmlir.dialects.core import dtypes, ops
 from fxmlir.dialects.core.dtypes import BF16, E4M3, E5M2, F16, F32, I16, I32, DType
 
 
@@ -47,6 +47,20 @@ def to_bits(x: Lanes, dtype: DType) -> Lanes:
         return (x.bits() >> 16).convert("trunci", I16)
     halves = make("vector.bitcast", I16, 2 * x.width, x.ir)
     return shuffle(halves, halves, range(1, halves.width, 2))
+
+
+def extended(x: Lanes, *, signed: bool) -> Lanes:
+    """A narrow integer in 32 bits.
+
+    One that was cut from 32 bits never leaves them. LLVM would otherwise narrow the ops before the
+    cut, and then spend more instructions on moving lanes than on those ops.
+    """
+    cut = ops.producer(x.ir, "arith.trunci")
+    if cut is None or cut.operands[0].type != lanes_type(I32, x.width):
+        return x.convert("extsi" if signed else "extui", I32)
+    wide = Lanes(cut.operands[0], I32, x.width)
+    spare = 32 - x.dtype.bits
+    return apply("shr", wide << spare, spare) if signed else wide & (1 << x.dtype.bits) - 1
 
 
 def paired_order(width: int) -> list[int]:

@@ -1,11 +1,6 @@
 """The `matmul` kind on a CPU.
 
-How the weight lies decides where the vector lanes go, and so in what order an element is summed:
-
-- Along the *columns*, if those lie side by side, as in a frozen weight. The depth is summed in
-  groups of a few hundred terms, or of those that share a scale, which are then added in order.
-- Along the *depth*, if the weight has long contiguous rows, as `nn.Linear`'s has.
-
+`sums` chooses the instruction and the order of each sum, whatever the number of rows.
 The number of rows decides only what is copied. With many, a block of the left operand and a panel
 of the right are converted once, and used many times. With few, the weights stream past the rows.
 """
@@ -29,7 +24,7 @@ from fxmlir.dialects.kernel.views import AddressedOp
 from fxmlir.passes.schedule import grids, scalars
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import COLUMNS, ROWS, GridBuilder
-from fxmlir.passes.schedule.matmul import placement, tiles
+from fxmlir.passes.schedule.matmul import fixed_point, placement, sums, tiles
 from fxmlir.passes.schedule.matmul.depth import Depth
 from fxmlir.passes.schedule.matmul.dequantise import OperandLowering
 from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
@@ -37,129 +32,12 @@ from fxmlir.passes.schedule.matmul.tiles import Tile
 from fxmlir.passes.space import Point
 from fxmlir.passes.space.epilogues import Epilogue
 
-_GROUP = 384  # terms: a longer sum in one register loses digits, and its weights leave the cache
-_LONG_ROW = 96  # elements: lanes along a shorter depth would spend their time on the last fold
-_DEPTH_IN_LANES = 2048  # the most in one block
 _STREAMED_DEPTH = 8192  # the most in one block of few rows
-_LEAST_SCALED = 8  # terms that must share a scale, for it to multiply their sum
-_MOST_FIELDS = 16  # of one element of a weight
 _FEW_ROWS = (1, 2, 4)  # a dynamic number gets code of its own up to each of these
 _DYNAMIC_ROWS = 96  # in a block, for any more
 _STREAM_AHEAD = 1024  # bytes
 _CACHE_WAY = 4096  # bytes: rows so far apart share a set of the nearest cache
 _ROWS_IN_A_SET = 6
-
-
-def _narrowed(point: Point, dtype: DType) -> Point | None:
-    """What it is a widening of, if that is exact in this type."""
-    while point.definition.name == "fx.cast" and point.buffer is None:
-        wide = point.definition.type.dtype
-        (point,) = point.operands
-        source = point.definition.type.dtype
-        if source.bits >= wide.bits or source.is_float != wide.is_float:
-            return None
-        if source is dtype or (dtype is I16 and source in (I8, U8)):
-            return point
-    return None
-
-
-@dataclass(frozen=True)
-class _Sum:
-    """The order in which one product's terms are added. The number of rows has no part in it."""
-
-    operands: Operands
-    depth: Depth
-    instruction: Multiply
-    left: Point
-    right: Point
-    scale: Point | None
-    lanes: int
-    lane_axis: str
-    groups: list[str]
-    terms: list[str]  # the axes of one group, as the loops are nested
-    unrolled: list[str]
-
-    @property
-    def unpacking(self) -> int:
-        """Roughly how many instructions make a loaded vector of weights an operand."""
-        weight = self.operands.weight
-        if weight is None:
-            return 0
-        bits = weight.definition.type.dtype.bits
-        instruction = self.instruction
-        if instruction.depth > 1 and self.lane_axis == COLUMNS:  # it takes a word of each column
-            return (
-                0 if self.unrolled and bits == instruction.operand.bits * instruction.depth else 2
-            )
-        if weight is self.right and bits == instruction.operand.bits:
-            return 0
-        return 1 if bits // math.prod(map(self.size, self.unrolled)) >= 16 else 2
-
-    def size(self, axis: str) -> int:
-        return max(self.depth.size(axis) or 1, 1)
-
-
-def _choose_instruction(
-    builder: GridBuilder, operands: Operands, together: int, *, along_depth: bool
-) -> tuple[Multiply, Point, Point]:
-    """With the operands as it takes them. It may take up to so many steps of the depth at once."""
-    accumulator = operands.left.definition.type.dtype
-    usable = multiplies.available(builder.context.target.features)
-    for row in (row for row in usable if row.accumulator is accumulator):
-        if row.operand is accumulator:
-            return row, operands.left, operands.right
-        left = _narrowed(operands.left, row.operand)
-        right = _narrowed(operands.right, row.operand)
-        fits = row.depth <= together and (along_depth or not row.temporaries)
-        if left and right and fits and not operands.is_quantised:
-            return row, left, right
-    raise AssertionError(f"no instruction accumulates in {accumulator}")
-
-
-def _fields(operands: Operands) -> list[str]:
-    """The axes of the depth that choose a part of one element, such as a half of a byte."""
-    found = [axis for axis in operands.depth if operands.stride(axis) == 0]
-    count = operands.space.volume(found)
-    return found if isinstance(count, int) and count <= _MOST_FIELDS else []
-
-
-def _order_sum(builder: GridBuilder, operands: Operands) -> _Sum:
-    depth = Depth(builder, operands)
-    extents = operands.space.extents
-    lanes = builder.context.target.vector_bits // operands.left.definition.type.dtype.bits
-    codes, scale = operands.split_scale(_LEAST_SCALED)
-    scaled = [axis for axis in operands.depth if scale is not None and axis in scale.axes]
-    plain = [axis for axis in operands.depth if axis not in scaled]
-
-    fields = _fields(operands)
-    contiguous = next((axis for axis in plain if operands.stride(axis) == 1), None)
-    is_long = program.typical(operands.space.volume(operands.depth), {}) >= _LONG_ROW
-    along_depth = contiguous is not None and is_long and not operands.has_columns_in_lanes(lanes)
-    along_depth &= contiguous is not None and program.typical(extents[contiguous], {}) >= lanes // 2
-    together = next(n for n in (4, 2, 1) if expr.mod(extents[plain[-1]], n) == 0)
-    together = together if fields in ([], plain[-1:]) else 1
-    instruction, left, right = _choose_instruction(
-        builder, operands, 4 if along_depth else together, along_depth=along_depth
-    )
-
-    names = depth.names
-    unrolled = [names[axis] for axis in fields]
-    terms = sorted((names[axis] for axis in plain), key=unrolled.__contains__)
-    if along_depth:
-        assert contiguous is not None
-        lane_axis = names[contiguous]
-        terms.sort(key=lambda axis: (axis in unrolled, axis == lane_axis))
-        outer, terms = depth.take(terms, _DEPTH_IN_LANES, in_vectors=True)
-    else:
-        lane_axis = COLUMNS
-        if instruction.depth > 1 and depth.extents[terms[-1]] != instruction.depth:
-            terms.insert(-1, depth.split(terms[-1], instruction.depth))
-        outer, terms = depth.take(terms, _GROUP, in_vectors=True)
-    groups = [names[axis] for axis in scaled] + outer
-    right = codes if scale is not None else right
-    return _Sum(
-        operands, depth, instruction, left, right, scale, lanes, lane_axis, groups, terms, unrolled
-    )
 
 
 def count_rows(extent: Size, sizes: ExampleSizes) -> int:
@@ -181,18 +59,17 @@ class _Product:
     def __init__(self, builder: GridBuilder, point: Point, rows: int, columns: int) -> None:
         self.builder = builder
         self.point = point
-        self.sum = _order_sum(
-            builder, Operands.of(point.definition, builder.epilogue.space.subgraph)
-        )
+        operands = Operands.of(point.definition, builder.epilogue.space.subgraph)
+        self.sum = sums.choose(builder, operands)
         self.tile = self.choose_tile(rows, columns, unpacking=0)
         self.placement = self.choose_placement(-(-rows // self.tile.rows))
         if self.placement is Placement.IN_PLACE:
             self.tile = self.choose_tile(rows, columns, self.sum.unpacking)
         self.row_tiles = -(-rows // self.tile.rows)
         self.streams = self.row_tiles == 1
-        most = _STREAMED_DEPTH // self.tile.rows if self.streams else _GROUP
+        most = _STREAMED_DEPTH // self.tile.rows if self.streams else sums.GROUP
         if self.sum.lane_axis != COLUMNS:
-            most = _DEPTH_IN_LANES
+            most = sums.DEPTH_IN_LANES
         terms = math.prod(map(self.sum.size, self.sum.terms))
         self.loops, self.groups = self.sum.depth.take(self.sum.groups, most // terms)
         self.block_depth = terms * math.prod(map(self.sum.size, self.groups))
@@ -225,14 +102,12 @@ class _Product:
         order = self.sum
         left = order.left
         steps = [expr.stride_of(left.offset, axis) for axis in order.operands.depth]
-        is_plain = left.buffer is not None and not left.may_be_out_of_range and steps[-1] == 1
-        if (
-            not is_plain
-            or None in steps
-            or left.definition.type.dtype is not order.instruction.operand
-        ):
-            return True
-        if len(steps) > 1 if order.lane_axis != COLUMNS else order.instruction.depth > 1:
+        is_plain_load = left.buffer is not None and not left.may_be_out_of_range
+        is_contiguous = steps[-1] == 1 and None not in steps
+        is_converted = left.definition.type.dtype is not order.instruction.operand
+        # A vector along the depth, or a word of several steps, must be one run of memory.
+        needs_a_run = len(steps) > 1 if order.lane_axis != COLUMNS else order.instruction.depth > 1
+        if not (is_plain_load and is_contiguous) or is_converted or needs_a_run:
             return True
         apart = (expr.stride_of(left.offset, ROW) or 1) * left.definition.type.dtype.bytes
         return self.tile.rows > _ROWS_IN_A_SET and expr.mod(apart, _CACHE_WAY) == 0
@@ -283,16 +158,25 @@ class _Product:
         unsigned = scalars.build("arith.xori", I8, right, scalars.constant(-128, I8))
         return unsigned, scalars.apply("sub", total, excess)
 
+    def dot_operands(self, lowering: OperandLowering) -> fixed_point.DotOperands:
+        order = self.sum
+        axes = self.in_left_order([*self.groups, *order.terms])
+        if order.is_fixed_point:
+            x = lowering.of(order.left)
+            return fixed_point.operands(lowering, x, order.weight, axes, order.terms)
+        left = lowering.converted(order.left, order.instruction.operand)
+        if self.copies_left:
+            left = grids.stage(left, [ROWS, *axes])
+        right = lowering.converted(order.weight.codes, order.instruction.operand)
+        scales = [lowering.converted(x, order.operands.dtype) for x in order.weight.scales]
+        return fixed_point.DotOperands(left, right, [scalars.product(scales)] if scales else [])
+
     def add_block(self, total: ir.Value) -> ir.Value:
         order = self.sum
         index = self.builder.index_of(self.point, self.builder.places)
         places = dict(zip((BATCH, ROW, COLUMN), index, strict=True)) | order.depth.places
         lowering = OperandLowering(self.builder, order.operands, places)
-        left = lowering.converted(order.left, order.instruction.operand)
-        if self.copies_left:
-            left = grids.stage(left, [ROWS, *self.in_left_order([*self.groups, *order.terms])])
-        right = lowering.converted(order.right, order.instruction.operand)
-        scale = order.scale and lowering.converted(order.scale, order.instruction.accumulator)
+        left, right, per_group = self.dot_operands(lowering)
         self.prefetch(lowering)
         if order.instruction.has_unsigned_right:
             right, total = self.without_sign(left, right, total)
@@ -300,7 +184,7 @@ class _Product:
             left,
             right,
             total,
-            scale,
+            *per_group,
             rows=ROWS,
             columns=COLUMNS,
             groups=self.groups,
@@ -327,7 +211,7 @@ class _Product:
         inside = order.depth.in_order([*self.groups, *order.terms])
         order.depth.declare(self.loops, {axis: order.size(axis) for axis in inside})
         with self.point.definition.op.location:
-            zero = scalars.constant(0, order.instruction.accumulator)
+            zero = scalars.constant(0, order.operands.dtype)
             return self.add_loops(self.loops, zero)[0]
 
 

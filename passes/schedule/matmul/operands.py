@@ -8,12 +8,13 @@ of a byte, and one for the byte.
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.dtypes import DType
 from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.locks import cached_property
 from fxmlir.dialects.fx import program
 from fxmlir.passes.space import Definition, Point, Space, Subgraph, Walk
 from fxmlir.passes.space.indices import AxisFactored
@@ -57,22 +58,39 @@ class Operands:
 
     def largest_load(self, root: Point) -> Point | None:
         def elements(point: Point) -> int:
-            return program.typical(self.space.volume(point.axes), {})
+            """A small table is read for each element, and is no weight."""
+            counts = self.space.volume(point.axes), point.definition.type.numel
+            return min(program.typical(count, {}) for count in counts)
 
         loads = (point for point in self.cone(root) if point.buffer is not None)
         return max(loads, key=elements, default=None)
 
     @property
+    def dtype(self) -> DType:
+        """That of the product."""
+        return self.left.definition.type.dtype
+
+    @cached_property
     def weight(self) -> Point | None:
         """The load that brings most of the right operand's elements."""
         return self.largest_load(self.right)
 
+    @cached_property
+    def from_weight(self) -> set[Point]:
+        """The weight's loads, and the points of the right operand that are computed from them."""
+        found: set[Point] = set()
+        buffers = {self.weight.buffer} if self.weight else set()
+        for point in self.cone(self.right):
+            if point.buffer in buffers or not found.isdisjoint(self.space.sources(point)):
+                found.add(point)
+        return found
+
     @property
     def is_quantised(self) -> bool:
         """Whether floats are multiplied by weights that have to be unpacked from codes."""
-        weight = self.weight
-        has_codes = weight is not None and weight.definition.type.dtype.is_quantised
-        return has_codes and self.right.definition.type.dtype.is_float
+        if self.weight is None or not self.dtype.is_float:
+            return False
+        return self.weight.definition.type.dtype.is_quantised
 
     def stride(self, axis: str) -> Size | None:
         """Of the weight along an axis of the depth. None if it is uneven."""
@@ -85,17 +103,3 @@ class Operands:
         ranges = self.space.ranges.with_indices({"lane": lanes})
         column = lanes * expr.symbol("vector") + expr.symbol("lane")
         return expr.stride_of(ranges.substitute(self.weight.offset, {COLUMN: column}), "lane") == 1
-
-    def split_scale(self, least: int) -> tuple[Point, Point | None]:
-        """The right operand as codes and a scale, if each scale is for so many terms of a sum."""
-        product = self.right
-        while product.definition.name == "fx.cast" and product.buffer is None:
-            (product,) = product.operands
-            if not product.definition.type.dtype.is_float:
-                return self.right, None
-        if self.is_quantised and product.definition.name == "fx.mul" and product.buffer is None:
-            for codes, scale in itertools.permutations(product.operands):
-                terms = self.space.volume(axis for axis in self.depth if axis not in scale.axes)
-                if self.weight not in set(self.cone(scale)) and program.typical(terms, {}) >= least:
-                    return codes, scale
-        return self.right, None

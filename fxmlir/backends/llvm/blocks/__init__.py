@@ -176,7 +176,7 @@ class GridEmitter:
         number = loop.yielded.index(dot.op.result)
         body = ops.children(loop.op)
         later = [op for child in body[body.index(dot.op) + 1 :] for op in ops.walk(child)]
-        read = [dot.left, dot.right, *filter(None, [dot.scale])]
+        read = [dot.left, dot.right, *dot.per_group]
         read += (x for op in later for x in blocks.scalar_operands(op))
         carried = loop.arguments[number]
         is_alike = tuple(loop.carries[number]) == (dot.rows, dot.columns)

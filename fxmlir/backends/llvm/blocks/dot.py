@@ -100,6 +100,7 @@ class DotEmitter:
         # The axis whose elements the instruction takes together, in one lane.
         self.word = self.depth.pop() if takes_words and self.is_outer_product else None
         self.operand_dtype: DType = I32 if takes_words else self.instruction.operand
+        self.total_dtype = attributes.dtype_of(dot.total.type)
         self.vectors = self.tile_columns // (self.lanes if self.is_outer_product else 1)
         held = values.held.get(dot.left)
         self.padded_left = held if held is not None and held.axes[:1] == [self.rows] else None
@@ -226,7 +227,7 @@ class DotEmitter:
         dtype = self.instruction.operand
         if self.word is not None:
             parts = (self.values.at(at, value) for at in places.unrolled(place, [self.word]))
-            bits = (narrow.to_bits(x, dtype).convert("extui", I32) for x in parts)
+            bits = (narrow.extended(narrow.to_bits(x, dtype), signed=False) for x in parts)
             shifted = (x << dtype.bits * number for number, x in enumerate(bits))
             return functools.reduce(Lanes.__or__, shifted).spread(self.lanes)
         x = self.values.at(place, value)
@@ -276,13 +277,19 @@ class DotEmitter:
     # Sums
 
     def zeros(self) -> Lanes:
-        return constant(0, self.instruction.accumulator, self.lanes)
+        return constant(0, self.total_dtype, self.lanes)
+
+    def of_cell(self, place: Place, row: Size, column: Locate, value: ir.Value) -> Lanes:
+        """A value of one group, for one of a tile's sums."""
+        row = _clamped(row, place.resolve(self.rows.extent), self.tile_rows)
+        return self.values.at(column(place.at(**{self.rows.name: row})), value)
 
     def group(
         self, place: Place, number: Size, rows: Sequence[Size], columns: Sequence[Locate]
     ) -> list[Lanes]:
         """The sums over the depth, row by row."""
-        sums = [[Register(self.workspace, self.zeros()) for _ in columns] for _ in rows]
+        zeros = constant(0, self.instruction.accumulator, self.lanes)
+        sums = [[Register(self.workspace, zeros) for _ in columns] for _ in rows]
         loops = list(self.depth)
         fields: list[Axis] = []  # of one element of the weight, which is then loaded once
         while loops and loops[-1].name in self.unrolled:
@@ -309,11 +316,19 @@ class DotEmitter:
         self.over(loops, place, number, step)
         return [register.get() for row in sums for register in row]
 
-    def add_group(self, place: Place, column: Locate, partial: Lanes, total: Lanes | None) -> Lanes:
+    def add_group(
+        self, place: Place, cell: tuple[Size, Locate], partial: Lanes, total: Lanes | None
+    ) -> Lanes:
         if self.dot.scale is None:
             return partial if total is None else total + partial
-        scale = self.values.at(column(place), self.dot.scale)
-        return fma(partial, scale, total or self.zeros())
+        if partial.dtype is not self.total_dtype:
+            partial = partial.convert("sitofp", self.total_dtype)
+        if self.dot.correction is not None:
+            partial += self.of_cell(place, *cell, self.dot.correction)
+        total = fma(partial, self.of_cell(place, *cell, self.dot.scale), total or self.zeros())
+        if self.dot.offset is None:
+            return total
+        return total + self.of_cell(place, *cell, self.dot.offset)
 
     def starts_from_zero(self) -> bool:
         source = ops.producer(self.dot.total, "arith.constant")
@@ -345,14 +360,14 @@ class DotEmitter:
 
             def add(here: Place, number: Size) -> None:
                 partials = self.group(here, number, rows, columns)
-                for (_, column), partial, total in zip(cells, partials, totals, strict=True):
-                    total.set(self.add_group(here, column, partial, total.get()))
+                for cell, partial, total in zip(cells, partials, totals, strict=True):
+                    total.set(self.add_group(here, cell, partial, total.get()))
 
             self.over(self.groups, place, 0, add)
             sums = [total.get() for total in totals]
         else:
             pairs = zip(cells, self.group(place, 0, rows, columns), strict=True)
-            sums = [self.add_group(place, cell[1], x, start(*cell)) for cell, x in pairs]
+            sums = [self.add_group(place, cell, x, start(*cell)) for cell, x in pairs]
         if self.is_outer_product:
             return sums
         count = len(columns)

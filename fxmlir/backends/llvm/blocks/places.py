@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -139,18 +140,20 @@ class Place:
         lanes: int,
         body: Callable[[Place], None],
         *,
-        merged: bool = False,
+        merged: int = 1,
     ) -> None:
-        """Calls `body` for all of a block, with vectors along its last axis, or its last two."""
-        if merged:
-            *outer, high, low = axes
-            both = Axis(_MERGED, high.extent * low.size, high.size * low.size)
+        """Calls `body` for all of a block, with vectors along its last `merged` axes."""
+        if merged > 1:
+            high, *low = joined = axes[-merged:]
+            inside_each = math.prod(axis.size for axis in low)
+            whole = Axis(_MERGED, high.extent * inside_each, high.size * inside_each)
 
             def apart(here: Place) -> None:
-                index = here.position.ranges.divmod(here.axes[_MERGED], low.size)
-                body(here.at(**dict(zip((high.name, low.name), index, strict=True))))
+                sizes = [axis.size for axis in joined]
+                index = here.position.ranges.unravel(here.axes[_MERGED], sizes)
+                body(here.at(**{axis.name: at for axis, at in zip(joined, index, strict=True)}))
 
-            self.each([*outer, both], lanes, apart)
+            self.each([*axes[:-merged], whole], lanes, apart)
         elif not axes or axes[-1].size == 1:
             with self.along(axes) as point:
                 body(point)

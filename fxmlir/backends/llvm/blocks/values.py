@@ -7,15 +7,15 @@ import functools
 from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fxmlir.backends.llvm import control, narrow
+from fxmlir.backends.llvm import control, lookups, narrow
 from fxmlir.backends.llvm.blocks.places import LANE, Array, Place
 from fxmlir.backends.llvm.instructions import Instructions
-from fxmlir.backends.llvm.lanes import Lanes, constant, make
+from fxmlir.backends.llvm.lanes import Lanes, constant, make, shuffle
 from fxmlir.backends.llvm.position import Indices
 from fxmlir.dialects import kernel
-from fxmlir.dialects.core import attributes, expr
+from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BOOL, I8, DType
+from fxmlir.dialects.core.dtypes import BOOL, I8, I32, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.vectors import CACHE_LINE
@@ -90,9 +90,14 @@ class Values:
         self, place: Place, definition: _Definition, operands: Sequence[Lanes], resolved: list[Size]
     ) -> Lanes:
         if definition.name == "arith.select" and not operands[0].width:  # it can be a branch
+            if known := ops.producer(operands[0].ir, "arith.constant"):
+                return operands[1 if attributes.get(known, "value") else 2]
             width = max(x.width for x in operands)
             arms = [x.spread(width).ir for x in operands[1:]]
             return make("arith.select", operands[1].dtype, width, operands[0].ir, *arms)
+        is_extension = definition.name in ("arith.extui", "arith.extsi")
+        if is_extension and attributes.dtype_of(definition.op.result.type) is I32:
+            return narrow.extended(operands[0], signed=definition.name == "arith.extsi")
         if not definition.name.startswith("kernel."):
             return self.instructions.emit(definition.op, operands)
         indices = _named(operands)
@@ -103,10 +108,28 @@ class Values:
         dtype = attributes.dtype_of(definition.op.result.type)
         offset, *conditions = resolved
         mask = _condition(place, conditions, indices)
+        if mask is None and (found := self._look_up(definition.op, dtype, offset, indices)):
+            return found
         load = functools.partial(self._load, place, definition.op, dtype, offset, indices)
         if mask is not None and not mask.width:
             return narrow.from_bits(control.or_zeros(mask, lambda: load(None)), dtype)
         return narrow.from_bits(load(mask), dtype)
+
+    def _look_up(
+        self, op: ir.Operation, dtype: DType, offset: Size, indices: Indices
+    ) -> Lanes | None:
+        """For a load from a small table, at an index that differs from lane to lane."""
+        buffer = op.operands[0]
+        index = indices.get(str(offset))
+        if index is None or not index.width or buffer not in self.read_only or dtype.bits > 32:
+            return None
+        type_ = types.tensor_of(buffer)
+        entries = type_.numel
+        if not (isinstance(entries, int) and type_.is_dense and lookups.is_possible(entries)):
+            return None
+        bits = control.load_input(self.addresses[buffer], narrow.in_memory(dtype), entries)
+        padded = shuffle(bits, bits, [lane % entries for lane in range(lookups.ENTRIES)])
+        return lookups.look_up(narrow.from_bits(padded, dtype), index)
 
     def _load(
         self,
