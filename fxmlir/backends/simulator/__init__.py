@@ -7,6 +7,7 @@
 | `threads`, `memory` | their registers, and the memory that checks each access |
 | `races` | finds accesses to global memory that no barrier orders |
 | `arithmetic`, `conversions`, `transfers` | what each instruction does |
+| `matrices`, `copies` | likewise, for tensor cores and for asynchronous copies |
 | `formats` | PTX's types, and exact rounding |
 | `libcuda` | the calls of the CUDA driver that lead here |
 

@@ -12,7 +12,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fxmlir.backends.simulator import arithmetic, conversions, memory, syntax, transfers  # noqa: F401
+from fxmlir.backends.simulator import (  # noqa: F401
+    arithmetic,
+    conversions,
+    copies,
+    matrices,
+    memory,
+    syntax,
+    transfers,
+)
 from fxmlir.backends.simulator.faults import Fault
 from fxmlir.backends.simulator.formats import Array
 from fxmlir.backends.simulator.syntax import Address, Instruction, Module, Operand, Register
@@ -20,6 +28,7 @@ from fxmlir.backends.simulator.threads import INSTRUCTIONS, Step, Threads, vecto
 
 _THREADS_AT_ONCE = 1 << 14  # enough to hide Python's cost, and few enough to stay in the cache
 _BRANCHES = ("bra", "ret", "exit")
+_MIXING_TYPES = ("cvt", "add", "sub", "fma", "mma", "wgmma")
 _NO_ONE, _WARP, _BLOCK = range(3)  # whom an instruction waits for
 
 
@@ -38,7 +47,7 @@ def _prepare(op: Instruction, module: Module) -> Step | None:
     """None for a branch, which is the machine's own business."""
     names = {x for x in _flattened(op.operands) if isinstance(x, str)} - module.labels.keys()
     prepare, known = INSTRUCTIONS.get(op.opcode, (None, frozenset({"uni"})))
-    has_two_types = len(op.types) > 1 and op.opcode not in ("cvt", "add", "sub", "fma")
+    has_two_types = len(op.types) > 1 and op.opcode not in _MIXING_TYPES
     is_known = (prepare or op.opcode in _BRANCHES) and op.modifiers <= known and not has_two_types
     if not is_known or names - {"_"}:
         raise op.unknown()

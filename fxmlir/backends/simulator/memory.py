@@ -9,6 +9,7 @@ access that leaves one tensor never lands in another. Region 0 is each thread's 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -204,6 +205,18 @@ class _Accessors:
             table[at[(table[at] != own) | ((before != _NOBODY) & (before != own))]] = _SEVERAL
 
 
+class _Copy(NamedTuple):
+    """An asynchronous one that has not been waited for. Each array has an entry for each thread."""
+
+    threads: Array
+    groups: Array  # how many groups of copies the thread had committed before
+    addresses: Array
+    data: Array
+
+    def select(self, chosen: Array) -> "_Copy":
+        return _Copy(*(column[chosen] for column in self))
+
+
 class Shared:
     def __init__(self, blocks: int, threads_in_block: int, size: int) -> None:
         self.blocks = blocks
@@ -211,6 +224,9 @@ class Shared:
         self.data = np.zeros(blocks * size, np.uint8)
         self.is_written = np.zeros(blocks * size, bool)
         self.readers, self.writers = _Accessors(blocks * size), _Accessors(blocks * size)
+        self.copies: list[_Copy] = []
+        self.is_awaited = np.zeros(blocks * size, bool)  # whether one of those will write it
+        self.committed = np.zeros(blocks * threads_in_block, np.int64)
 
     def _locate(self, threads: Array, addresses: Array, size: int) -> Array:
         """The position of each byte."""
@@ -228,6 +244,7 @@ class Shared:
 
     def load(self, threads: Array, addresses: Array, size: int) -> Array:
         at = self._locate(threads, addresses, size)
+        self._refuse(self.is_awaited[at], at, threads, "{} reads {} before the wait for its copy")
         self._refuse(~self.is_written[at], at, threads, "{} reads {}, which was never written")
         racing = self.writers.others(at, threads[:, None])
         self._refuse(racing, at, threads, "a race: {} reads {} with no barrier since a write")
@@ -239,6 +256,7 @@ class Shared:
         """Threads may write the same bits to one place, as those that hold copies do."""
         at = self._locate(threads, addresses, data.itemsize)
         new = data.view(np.uint8).reshape(at.shape)
+        self._refuse(self.is_awaited[at], at, threads, "{} writes {} before the wait for its copy")
         racing = self.readers.others(at, threads[:, None])
         self._refuse(racing, at, threads, "a race: {} writes {} with no barrier since a read")
         racing = self.writers.others(at, threads[:, None]) & (self.data[at] != new)
@@ -246,6 +264,31 @@ class Shared:
         racing |= self.data[at] != new
         self._refuse(racing, at, threads, "a race: {} writes {} with no barrier since a write")
         self.writers.record(at, threads[:, None])
+
+    def start_copy(self, threads: Array, addresses: Array, data: Array) -> None:
+        """It may write at any time from now to its wait, so it is a store at both."""
+        self.store(threads, addresses, data)
+        self.is_awaited[self._locate(threads, addresses, data.itemsize)] = True
+        self.copies.append(_Copy(threads, self.committed[threads], addresses, data))
+
+    def commit_copies(self, threads: Array) -> None:
+        self.committed[threads] += 1
+
+    def wait_for_copies(self, threads: Array, pending: int) -> None:
+        """Ends these threads' copies, but for those of their latest `pending` groups."""
+        ended = np.zeros_like(self.committed)
+        ended[threads] = self.committed[threads] - pending
+        left = []
+        for copy in self.copies:
+            is_done = copy.groups < ended[copy.threads]
+            if is_done.any():
+                done = copy.select(is_done)
+                at = self._locate(done.threads, done.addresses, done.data.itemsize)
+                self.is_awaited[at] = False
+                self.writers.record(at, done.threads[:, None])
+            if not is_done.all():
+                left.append(copy.select(~is_done))
+        self.copies = left
 
     def pass_block_barrier(self, threads: Array) -> None:
         blocks = threads[:: self.threads_in_block] // self.threads_in_block
