@@ -8,7 +8,7 @@ import torch
 
 from fxmlir.dialects.core import multiplies
 from fxmlir.dialects.core.errors import CompileError
-from fxmlir.dialects.core.target import CPU, FLOAT16_CONVERSION, Target
+from fxmlir.dialects.core.target import CPU, FLOAT16_CONVERSION, TF32, Target
 
 _LIKELY_THREADS = 8  # that a process may turn to later, though it compiles with fewer
 
@@ -69,4 +69,6 @@ def actual(target: Target, device: torch.device, arch: str | None = None) -> Tar
         )
     if target.arch is None:
         return target
-    return target.with_arch(arch or (gpu_arch(device) if target.is_on_gpu else target.arch))
+    target = target.with_arch(arch or (gpu_arch(device) if target.is_on_gpu else target.arch))
+    has_tf32 = target.capability >= 80 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return replace(target, features=(TF32,)) if has_tf32 else target

@@ -64,6 +64,7 @@ def _scheduled(
             features=target.features,
             cache_bytes=target.cache_bytes,
             threads=target.threads,
+            arch=target.arch or "",
             symbols=symbols,
         )
         settings.write(module)

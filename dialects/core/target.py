@@ -11,7 +11,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from fxmlir.dialects.core.dtypes import BF16, F16, F32, F64, I8, I32
+
 FLOAT16_CONVERSION = "float16-conversion"  # a feature of every CPU but an x86 without F16C
+TF32 = "tf32"  # a feature of an NVIDIA GPU, while torch lets products of float32 use it
+
+# For the operands that a GPU multiplies as matrices: the type of their sum, and the least depth.
+GPU_DOTS = {BF16: (F32, 16), F16: (F32, 16), F32: (F32, 16), F64: (F64, 16), I8: (I32, 32)}
+# The KiB of shared memory that a block may have, by NVIDIA's compute capability.
+_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+_LEAST_SHARED_KIB = 64  # of other GPUs, among them AMD's
 
 
 @dataclass(frozen=True)
@@ -24,7 +33,7 @@ class Target:
     launch_cost: int  # the bytes that it could move in the time that a launch takes
     vector_bits: int  # of a CPU's registers, or of the widest access by one thread of a GPU
     arch: str | None = None  # a GPU's instruction set, such as `sm_90`
-    features: tuple[str, ...] = ()  # of a CPU: they decide which of `multiplies.TABLE` it has
+    features: tuple[str, ...] = ()  # they decide which multiply instructions it may use
     cache_bytes: int = 1 << 20  # of a CPU: the largest cache that each core has to itself
     threads: int = 16  # of a CPU: how many share the blocks of a product
 
@@ -32,6 +41,21 @@ class Target:
     def registers(self) -> int:
         """How many vectors a CPU holds."""
         return 32 if self.vector_bits == 512 else 16
+
+    @property
+    def capability(self) -> int:
+        """Of an NVIDIA GPU, such as 90. It is 0 for any other processor."""
+        return int(self.arch[3:]) if self.arch and self.arch.startswith("sm_") else 0
+
+    @property
+    def warp_size(self) -> int:
+        """In threads. AMD's GPUs for data centres have wavefronts of 64."""
+        return 64 if self.arch and self.arch.startswith("gfx9") else 32
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that one block of a GPU may have."""
+        return _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) << 10
 
     @property
     def is_on_gpu(self) -> bool:

@@ -49,8 +49,12 @@ class Settings:
     features: tuple[str, ...] = ()  # of that CPU
     cache_bytes: int = CPU.cache_bytes
     threads: int = CPU.threads
+    arch: str = ""  # of the GPU that `schedule` chooses tiles for, unless it is the typical one
     numerics: str = "eager"
     products: str = "native"
+    tries_products: bool = False  # whether a GPU's are all ours, until they are timed
+    # The products that were timed and lost, by their nodes, each with the reason to stay native.
+    slower_nodes: Mapping[str, str] = field(default_factory=dict)
     frozen: bool = False
     default_dtype: str = "float32"  # in which an integer tensor meets a Python float
     bypass_ops: tuple[str, ...] = ()

@@ -17,6 +17,7 @@ _AXIS = re.compile(r"[a-z][0-9]*")
 _BLOCK_OPS = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF)
 _ADDRESSED = ("kernel.load", "kernel.store", "kernel.index", "kernel.when", "kernel.check")
 _MOST_ACCUMULATORS = 64
+_MOST_STAGES = 8
 
 
 def _grid_around(op: ir.Operation) -> Grid:
@@ -62,6 +63,7 @@ def _verify_grid(op: ir.Operation) -> None:
     counts = set(map(len, (grid.block_names, grid.block_extents, grid.block_sizes)))
     require(len(counts) == 1, "needs an extent and a size for each block axis")
     require(grid.phase >= 0, "needs a phase of 0 or more")
+    require(0 < grid.stages <= _MOST_STAGES, f"needs from 1 to {_MOST_STAGES} stages")
     loops = [For(child).axis for child in grid.body if child.name == blocks.FOR]
     names = [*grid.axis_names, *grid.block_names, *loops]
     require(all(map(_AXIS.fullmatch, names)), "needs axes with names like i0")
@@ -98,7 +100,7 @@ def verify_axes(grid: Grid) -> None:
                     require_within(op, value, axes)
         elif op.name == blocks.DOT:
             dot = Dot(op)
-            require_within(op, dot.left, (dot.rows, *dot.groups, *dot.depth))
+            require_within(op, dot.left, (dot.rows, *dot.groups, *dot.left_depth))
             require_within(op, dot.right, (dot.columns, *dot.groups, *dot.depth))
             require_within(op, dot.total, (dot.rows, dot.columns))
             require_within(op, dot.scale, (dot.columns, *dot.groups))
@@ -164,6 +166,9 @@ def _verify_dot(op: ir.Operation) -> None:
     dot = Dot(op)
     require(dot.depth, "needs an axis to sum over")
     _require_block_axes(op, (dot.rows, dot.columns, *dot.groups, *dot.depth))
+    if dot.flat_depth:
+        _require_block_axes(op, (dot.rows, dot.flat_depth))
+        require(_grid_around(op).function.processor == "gpu", "can have a flat depth only on a GPU")
     require(dot.left.type == dot.right.type, "needs operands of one type")
     sums = (dot.total, *filter(None, [dot.scale]))
     require(all(x.type == op.result.type for x in sums), "needs its result's type in its total")

@@ -81,6 +81,7 @@ class Grid(StepOp):
     block_sizes = Declared(list_of(integer))
     lanes = Declared(integer, default=1)  # how many elements a CPU takes at a time, outside a dot
     warps = Declared(integer, default=1)
+    stages = Declared(integer, default=1)  # how many steps of a loop a GPU has in flight
 
     @property
     def extents(self) -> dict[str, Size]:
@@ -144,6 +145,8 @@ class Dot(OpView):
     columns = Declared(string)
     groups = Declared(list_of(string), default=())
     depth = Declared(list_of(string))
+    # For a GPU: one axis over the points of `depth` in order, which the left operand has instead.
+    flat_depth = Declared(string, default="")
     instruction = Declared(string, default="")  # its name in `multiplies.TABLE`
     lane_axis = Declared(string)  # the columns, or an axis of the depth
     lanes = Declared(integer)  # of one accumulator
@@ -157,6 +160,10 @@ class Dot(OpView):
         super().__init__(op)
         self.left, self.right, self.total, *scale = op.operands
         self.scale: ir.Value | None = scale[0] if scale else None
+
+    @property
+    def left_depth(self) -> tuple[str, ...]:
+        return (self.flat_depth,) if self.flat_depth else self.depth
 
 
 def expressions(op: ir.Operation) -> list[Size]:

@@ -7,7 +7,6 @@ from fxmlir.dialects.fx import traits
 from fxmlir.dialects.fx.values import Value
 from fxmlir.passes.decompose.rules import Site
 
-_FEW_ROWS_ON_GPU = 8
 _FEW_ROWS_FOR_AMX = 16  # up to one tile of AMX, reading the weight takes the time
 
 
@@ -15,10 +14,12 @@ def require_ours(site: Site, left: Value, right: Value) -> None:
     """Of `[b, m, k]` and `[b, n, k]`. Raises the reason to leave their product to PyTorch."""
     rows = left.shape[1]
     if site.device != "cpu":
-        why = "matrix product: on a GPU, only one of quantised weights is fused"
-        require(_is_quantised(site, right), why)
-        why = f"matrix product: on a GPU, cuBLAS is best for more than {_FEW_ROWS_ON_GPU} rows"
-        require(site.ranges.nonnegative(_FEW_ROWS_ON_GPU - rows), why)
+        why = (
+            "matrix product: on a GPU, cuBLAS is kept unless the weight is quantised or autotuning"
+        )
+        require(
+            site.settings.tries_products or _is_quantised(site, right), f"{why} finds ours faster"
+        )
     elif multiplies.MATRIX_UNIT in site.settings.features and left.dtype in (BF16, I8, U8):
         is_dequantised = left.dtype.is_float and _is_quantised(site, right)
         why = f"matrix product: PyTorch's uses AMX for {left.dtype}, and has many rows here"

@@ -22,7 +22,7 @@ def actual(target: Target, settings: program.Settings) -> Target:
     if settings.vector_bits not in _VECTOR_BITS:
         raise CompileError(f"'fx.vector_bits' must be one of {_VECTOR_BITS}")
     if target.processor != "cpu":
-        return target
+        return target.with_arch(settings.arch or target.arch)
     if min(settings.cache_bytes, settings.threads) < 1:
         raise CompileError("'fx.cache_bytes' and 'fx.threads' must be positive")
     return replace(

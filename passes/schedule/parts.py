@@ -9,7 +9,7 @@ from fxmlir.dialects.core import ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.core.types import Tensor
-from fxmlir.dialects.kernel.views import FunctionOp, StepOp
+from fxmlir.dialects.kernel.views import FunctionOp
 from fxmlir.passes import space
 from fxmlir.passes.schedule import kinds, points
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
@@ -64,15 +64,18 @@ class Scheduler:
         return found
 
     def store(self, parts: Sequence[Sequence[Output]]) -> None:
-        """Gives these parts the next phase."""
+        """Gives these parts the next phase, or the next two if one has partial results."""
         spaces = [found for outputs in parts for found in self.spaces(outputs)]
+        first = self.phase
         for found in spaces:
+            before = len(self.function.steps)
             if found.products:
-                StepOp(kinds.lower(found, self.context, self.rows)).phase = self.phase
+                kinds.lower(found, self.context, self.rows)
             else:
-                lower_space.lower(found, self.context, self.sizes, self.phase)
-        if spaces:
-            self.phase += 1
+                lower_space.lower(found, self.context, self.sizes, 0)
+            for step in self.function.steps[before:]:
+                step.phase += first
+                self.phase = max(self.phase, step.phase + 1)
 
     def has_products(self, part: Sequence[Output]) -> bool:
         values = [value for output in part for value in output.values]

@@ -198,8 +198,6 @@ def test_what_stays_native_says_why():
     few = randn(2, 32), randn(40, 32)
     assert reasons(F.linear, few) == ["matrix product: PyTorch has a better kernel"]
     assert "quantised" in reasons(F.linear, few, "simulate", products="fused")[0]
-    many = codes(9, 32), codes(32, 40)
-    assert "8 rows" in reasons(torch._int_mm, many, "simulate", products="fused")[0]
 
 
 @pytest.mark.parametrize(

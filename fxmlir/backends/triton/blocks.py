@@ -1,13 +1,21 @@
 """Writes a `kernel.grid` as the body of a Triton function, nearly an op to a line.
 
-A value is a scalar, or a tensor with a dimension for each block axis, of size 1 where it does not
-vary. Elements past a block's extent are masked in each load, store and sum.
+A value is a tensor with a dimension for each block axis along which it varies, in the grid's order.
+So the operands of a dot are matrices as they are loaded, which lets Triton copy them straight to
+shared memory:
+
+    in0_3 = tl.load(in0 + (768*m[:, None] + 64*k0 + k1[None, :]))
+    in1_4 = tl.load(in1 + (768*n[:, None] + 64*k0 + k1[None, :]))
+    dot_6 = device.dot(in0_3, tl.permute(in1_4, [1, 0]), carried_2, 'ieee')
+
+Elements past a block's extent are masked in each load, store and sum.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping, Sequence
 
@@ -16,7 +24,9 @@ from fxmlir.dialects import fx
 from fxmlir.dialects.core import attributes, expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, I32, I64, DType
+from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dialects.core.expr import Atom, Size
+from fxmlir.dialects.core.target import GPU_DOTS
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import BlockAxes, Dot, For, Grid
 from fxmlir.dialects.kernel.views import CheckOp
@@ -26,6 +36,13 @@ _IN_HALVES = 1 << 14  # `device.tree` then folds neighbours only, which a thread
 
 def _dtype(value: ir.Value) -> DType:
     return attributes.dtype_of(value.type)
+
+
+def _expanded(x: str, axes: Sequence[str], frame: Sequence[str]) -> str:
+    """A tensor over some axes, with a dimension of size 1 for each other axis of the frame."""
+    if len(axes) in (0, len(frame)):
+        return x
+    return f"{x}[{', '.join(':' if name in axes else 'None' for name in frame)}]"
 
 
 class GridWriter:
@@ -75,39 +92,54 @@ class GridWriter:
     def zero(self, shape: str = "[]") -> str:
         return spelling.constant(0, I64 if self.flags.wide else I32, shape)
 
-    def shape(self, axes: Container[str]) -> str:
-        return str([axis.size if name in axes else 1 for name, axis in self.axes.items()])
+    def shape(self, axes: Sequence[str]) -> str:
+        return str([self.axes[name].size for name in axes])
 
-    def index(self, e: Size, operands: Sequence[str] = ()) -> str:
-        gathered = {f"g{number}": name for number, name in enumerate(operands)}
+    def in_order(self, axes: Container[str]) -> list[str]:
+        return [name for name in self.axes if name in axes]
+
+    def operand(self, value: ir.Value, frame: Sequence[str]) -> str:
+        return _expanded(self.names[value], self.varies[value], frame)
+
+    def index(self, e: Size, frame: Sequence[str] = (), operands: Sequence[str] = ()) -> str:
+        """As a tensor with a dimension for each axis of the frame."""
+        names = {f"g{number}": name for number, name in enumerate(operands)}
+        names |= {axis: _expanded(axis, [axis], frame) for axis in frame}
 
         def spell(atom: Atom) -> str:
             if atom.kind == "symbol":
-                return gathered.get(atom, atom)
+                return names.get(atom, atom)
             return spelling.index_op(atom, spell, self.ranges, lambda x: self.define("index", x))
 
         return expr.render(e, spell)
 
-    def tests(self, conditions: Sequence[Size], operands: Sequence[str]) -> list[str]:
+    def tests(
+        self, conditions: Sequence[Size], frame: Sequence[str], operands: Sequence[str]
+    ) -> list[str]:
         return [
             spelling.constant(condition >= 0, BOOL)
             if isinstance(condition, int)
-            else self.define("when", f"{self.index(condition, operands)} >= 0")
+            else self.define("when", f"{self.index(condition, frame, operands)} >= 0")
             for condition in conditions
         ]
 
-    def in_range(self, names: Sequence[str]) -> list[str]:
-        short = (
-            self.axes[name] for name in names if self.axes[name].extent != self.axes[name].size
-        )
-        return [self.define("inside", f"{axis.name} < {self.index(axis.extent)}") for axis in short]
+    def in_range(self, names: Sequence[str], frame: Sequence[str]) -> list[str]:
+        """A test for each side of a minimum, from which Triton sees that a vector's lanes agree."""
+        found = []
+        for axis in map(self.axes.__getitem__, names):
+            atom = expr.as_atom(axis.extent)
+            for limit in atom.args if atom and atom.kind == "min" else [axis.extent]:
+                if limit != axis.size:
+                    position = _expanded(axis.name, [axis.name], frame)
+                    found.append(self.define("inside", f"{position} < {self.index(limit, frame)}"))
+        return found
 
     def access(self, op: ir.Operation, operands: Sequence[str]) -> tuple[str, str]:
         """The address of a load or a store, and the `mask` argument if it needs one."""
         offset, *conditions = blocks.expressions(op)
         axes = self.varies.read_by(op)
-        tests = self.in_range(axes) + self.tests(conditions, operands)
-        address = f"{self.buffers[op.operands[0]]} + ({self.index(offset, operands)})"
+        tests = self.in_range(axes, axes) + self.tests(conditions, axes, operands)
+        address = f"{self.buffers[op.operands[0]]} + ({self.index(offset, axes, operands)})"
         if not expr.symbols(offset).issuperset(axes):
             address += f" + {self.zero(self.shape(axes))}"
         return address, f", mask={' & '.join(tests)}" if tests else ""
@@ -115,58 +147,111 @@ class GridWriter:
     # Ops
 
     def scalar(self, op: ir.Operation) -> str:
-        operands = [self.names[x] for x in blocks.scalar_operands(op)]
+        frame = self.varies[op.result]
+        operands = [self.operand(x, frame) for x in blocks.scalar_operands(op)]
         if op.name == "arith.constant":
             return spelling.spell(op, operands, self.flags)
         if op.name == blocks.STAGE:
-            return self.spread(op.operands[0], blocks.Sweep(op).axes)
+            return self.spread(op.operands[0], frame)
         if op.name == "kernel.when":
-            return self.define("when", " & ".join(self.tests(blocks.expressions(op), operands)))
+            tests = self.tests(blocks.expressions(op), frame, operands)
+            return self.define("when", " & ".join(tests))
         if op.name == "kernel.index":
-            position = self.index(blocks.expressions(op)[0], operands)
+            position = self.index(blocks.expressions(op)[0], frame, operands)
             return self.define("index", f"{spelling.constant(0, I64)} + {position}")
         if op.name != "kernel.load":
             return self.define(op.name.partition(".")[2], spelling.spell(op, operands, self.flags))
         buffer = self.buffers[op.operands[0]]
         if op.operands[0] in self.by_value:
             return self.define(buffer, spelling.from_bits(buffer, _dtype(op.result)))
-        return self.define(buffer, "tl.load({}{})".format(*self.access(op, operands)))
+        address, mask = self.access(op, operands)
+        zeros = f", other={spelling.constant(0, _dtype(op.result))}" if mask else ""
+        return self.define(buffer, f"tl.load({address}{mask}{zeros})")
 
-    def spread(self, value: ir.Value, axes: Sequence[str]) -> str:
+    def spread(self, value: ir.Value, axes: Container[str]) -> str:
         """With all these axes, along some of which it may not vary."""
-        if set(self.varies[value]) == set(axes) and not blocks.is_held(value):
+        frame = self.in_order(axes)
+        if list(self.varies[value]) == frame:
             return self.names[value]
-        return self.define("block", f"tl.broadcast_to({self.names[value]}, {self.shape(axes)})")
+        x = self.operand(value, frame)
+        return self.define("block", f"tl.broadcast_to({x}, {self.shape(frame)})")
+
+    def masked(self, x: str, identity: str, over: Sequence[str], frame: Sequence[str]) -> str:
+        tests = self.in_range(over, frame)
+        if not tests:
+            return x
+        return self.define("terms", f"tl.where({' & '.join(tests)}, {x}, {identity})")
 
     def fold(
-        self, x: str, kind: str, dtype: DType, over: Sequence[str], kept: Sequence[str]
+        self, x: str, kind: str, dtype: DType, over: Sequence[str], frame: Sequence[str]
     ) -> str:
-        if tests := self.in_range(over):
-            identity = spelling.constant(fx.identity(kind, dtype), dtype)
-            x = self.define("terms", f"tl.where({' & '.join(tests)}, {x}, {identity})")
-        x = self.define("terms", f"tl.broadcast_to({x}, {self.shape([*over, *kept])})")
-        for dim in sorted(map(list(self.axes).index, over), reverse=True):
+        """Of a tensor that has all the axes of the frame. The result lacks those in `over`."""
+        x = self.masked(x, spelling.constant(fx.identity(kind, dtype), dtype), over, frame)
+        for dim in sorted(map(frame.index, over), reverse=True):
             if kind == "sum" and dtype.is_float:  # in an order that no layout changes
                 x = self.define(kind, f"device.tree({x}, 'sum', {dim}, {dim}, {_IN_HALVES}, 1)")
             else:
                 x = self.define(kind, f"device.reduce({x}, {kind!r}, {dim})")
-        return x if kept else self.define(kind, f"device.scalar({x})")
+            x = self.define(kind, f"device.squeeze({x}, {dim})")
+        return x
 
     def reduce(self, op: ir.Operation) -> str:
-        x = self.names[op.operands[0]]
-        kind = blocks.Sweep(op).kind
-        return self.fold(x, kind, _dtype(op.result), blocks.Sweep(op).axes, self.varies[op.result])
+        sweep = blocks.Sweep(op)
+        frame = self.in_order((*sweep.axes, *self.varies[op.result]))
+        x = self.spread(op.operands[0], frame)
+        return self.fold(x, sweep.kind, _dtype(op.result), sweep.axes, frame)
+
+    def permuted(self, x: str, axes: Sequence[str], wanted: Sequence[str]) -> str:
+        if list(axes) == list(wanted):
+            return x
+        return self.define("turned", f"tl.permute({x}, {[axes.index(a) for a in wanted]})")
+
+    def matrix(self, value: ir.Value, side: str, depth: Sequence[str]) -> str:
+        """An operand of a dot, as `side` by the flattened depth, with zeros past its end."""
+        frame = self.in_order((side, *depth))
+        x = self.spread(value, frame)
+        is_loaded = ops.producer(value, "kernel.load") and set(depth) <= set(self.varies[value])
+        if not is_loaded:
+            x = self.masked(x, spelling.constant(0, _dtype(value)), depth, frame)
+        x = self.permuted(x, frame, [side, *depth])
+        if len(depth) == 1:
+            return x
+        return self.define(
+            "matrix", f"tl.reshape({x}, [{self.axes[side].size}, {self.size(depth)}])"
+        )
+
+    def size(self, axes: Sequence[str]) -> int:
+        return math.prod(self.axes[name].size for name in axes)
 
     def dot(self, dot: Dot) -> str:
+        sums, least = GPU_DOTS.get(_dtype(dot.left), (None, 0))
+        is_scaled = dot.scale is not None or bool(dot.groups)
+        if sums is not _dtype(dot.total) or self.size(dot.depth) < least or is_scaled:
+            return self.sum_of_products(dot)
+        wanted = [dot.rows, dot.columns]
+        kept = self.in_order(wanted)
+        left = self.matrix(dot.left, dot.rows, dot.left_depth)
+        right = self.matrix(dot.right, dot.columns, dot.depth)
+        right = self.define("turned", f"tl.permute({right}, [1, 0])")
+        total = self.permuted(self.spread(dot.total, kept), kept, wanted)
+        precision = "tf32" if self.flags.tf32 else "ieee"
+        result = self.define("dot", f"device.dot({left}, {right}, {total}, {precision!r})")
+        return self.permuted(result, wanted, kept)
+
+    def sum_of_products(self, dot: Dot) -> str:
+        """A dot that `tl.dot` does not take."""
         dtype = _dtype(dot.total)
-        kept = dot.rows, dot.columns
-        terms = self.define("terms", f"{self.names[dot.left]} * {self.names[dot.right]}")
-        sums = self.fold(terms, "sum", dtype, dot.depth, (*kept, *dot.groups))
+        if dot.left_depth != dot.depth or _dtype(dot.left) is not dtype:
+            raise CompileError("a dot of narrow operands, or over a flat depth, must fit `tl.dot`")
+        kept = self.in_order((dot.rows, dot.columns))
+        grouped = self.in_order((*kept, *dot.groups))
+        frame = self.in_order((*grouped, *dot.depth))
+        terms = f"{self.spread(dot.left, frame)} * {self.operand(dot.right, frame)}"
+        sums = self.fold(self.define("terms", terms), "sum", dtype, dot.depth, frame)
         if dot.scale is not None:
-            sums = self.define("scaled", f"{sums} * {self.names[dot.scale]}")
-        if dot.groups:
-            sums = self.fold(sums, "sum", dtype, dot.groups, kept)
-        return self.define("dot", f"{self.names[dot.total]} + {sums}")
+            sums = self.define("scaled", f"{sums} * {self.operand(dot.scale, grouped)}")
+        sums = self.fold(sums, "sum", dtype, dot.groups, grouped)
+        return self.define("dot", f"{self.operand(dot.total, kept)} + {sums}")
 
     def loop(self, loop: For) -> None:
         carried = zip(loop.op.operands, loop.arguments, loop.op.results, loop.carries, strict=True)
@@ -184,16 +269,16 @@ class GridWriter:
             self.line(f"{', '.join(self.names[x] for x in loop.arguments)} = {', '.join(new)}")
 
     def store(self, op: ir.Operation) -> None:
-        x, *operands = (self.names[value] for value in blocks.scalar_operands(op))
+        frame = self.varies.read_by(op)
+        x, *operands = (self.operand(value, frame) for value in blocks.scalar_operands(op))
         address, mask = self.access(op, operands)
         if any(user.name == "kernel.load" for user in ops.users(op.operands[0])):
             self.line("tl.debug_barrier()")  # another warp may hold a copy of these elements
         self.line(f"tl.store({address}, {x}{mask})")
 
     def check(self, op: ir.Operation) -> None:
-        ok = self.names[op.operands[0]]
-        if tests := self.in_range(self.varies.read_by(op)):
-            ok = f"tl.where({' & '.join(tests)}, {ok}, True)"
+        frame = self.varies.read_by(op)
+        ok = self.masked(self.names[op.operands[0]], "True", frame, frame)
         self.line(f"device.check({ok}, {CheckOp(op).error!r})")
 
     def run(self, parent: ir.Operation) -> None:
@@ -227,7 +312,6 @@ class GridWriter:
             self.line(f"{name} = {rest} % ({count})")
             rest = self.define("program", f"{rest} // ({count})")
         for name, axis in self.axes.items():
-            places = ", ".join(":" if other == name else "None" for other in self.axes)
-            self.line(f"{name} = {self.zero()} + tl.arange(0, {axis.size})[{places}]")
+            self.line(f"{name} = {self.zero()} + tl.arange(0, {axis.size})")
         self.run(self.grid.op)
         return self.lines

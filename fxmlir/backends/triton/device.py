@@ -145,6 +145,17 @@ def scalar(x: tl.tensor) -> tl.tensor:
 
 
 @jit
+def squeeze(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """Drops an axis of size 1. Unlike a reshape, this keeps the layout of the others."""
+    return tl.sum(x, axis)
+
+
+@jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    return tl.dot(a, b, total, input_precision=precision, out_dtype=total.dtype)
+
+
+@jit
 def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     return tl.fma(a, b, c)
 

@@ -1,7 +1,8 @@
 """The names of `device`, for Triton's interpreter, with the corrections to its arithmetic.
 
-The interpreter has no libdevice, misrounds to narrow floats and does not fuse `fma`. Here those
-single operations are computed on the blocks that it holds; the rest of a kernel is its own work.
+The interpreter has no libdevice, misrounds to narrow floats, does not fuse `fma`, and multiplies
+matrices of bfloat16 as integers. Here those single operations are computed on the blocks that it
+holds; the rest of a kernel is its own work.
 """
 
 import builtins
@@ -65,6 +66,22 @@ def logaddexp(a: Any, b: Any) -> Any:
 
 def scalar(x: Any) -> Any:
     return from_array(to_array(x).reshape(1), x.dtype, scalar=True)
+
+
+def squeeze(x: Any, axis: int) -> Any:
+    block = to_array(x).squeeze(axis)
+    return from_array(block, x.dtype) if block.ndim else scalar(x)
+
+
+def dot(a: Any, b: Any, total: Any, precision: str) -> Any:
+    """Term by term, since BLAS would sum a row in an order that depends on the number of rows."""
+    left, right = (to_array(widen(x) if x.dtype.name in _NARROW else x) for x in (a, b))
+    start = to_array(total)
+    wide = np.float64 if total.dtype.is_floating() else np.int64
+    sums = start.astype(wide)
+    for column, row in zip(left.T.astype(wide), right.astype(wide), strict=True):
+        sums += np.outer(column, row)
+    return from_array(sums.astype(start.dtype), total.dtype)
 
 
 def _like(result: Any, dtype: Any, *operands: Any) -> Any:

@@ -14,6 +14,7 @@ from triton.compiler import ASTSource
 
 from fxmlir.dialects.core.errors import CompileError, describe
 from fxmlir.dialects.core.locks import ForkSafeLock
+from fxmlir.dialects.core.target import Target
 
 # The interpreter patches `triton.language` while it runs, and keeps its position in a global.
 _lock = ForkSafeLock()
@@ -29,17 +30,17 @@ def load(source: str, names: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def compile_for(
-    arch: str,
+    gpu: Target,
     function: Any,
     signature: Mapping[str, str],
     multiples_of_16: Sequence[str],
     **options: Any,
 ) -> Any:
-    if arch.startswith("sm_"):
-        target = GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+    if gpu.capability:
+        target = GPUTarget("cuda", gpu.capability, gpu.warp_size)
         options["enable_reflect_ftz"] = False  # libdevice would flush subnormals
     else:
-        target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+        target = GPUTarget("hip", gpu.arch, gpu.warp_size)
     positions = [(list(signature).index(name),) for name in multiples_of_16]
     attrs = {position: [["tt.divisibility", 16]] for position in positions}
     with _lock:
@@ -70,10 +71,11 @@ def interpret(function: Callable[..., Any], programs: int, arguments: Mapping[st
         )
 
     def create_masked_load(pointers: Any, mask: Any, other: Any, *hints: Any) -> Any:
-        """It gives 0 in a lane that is masked off, which a GPU does not promise."""
+        """It gives 0 in a lane that is masked off, which a GPU promises only for `other`."""
         result = type(builder).create_masked_load(builder, pointers, mask, other, *hints)
-        bits = result.data.view(f"u{result.data.itemsize}")
-        np.invert(bits, out=bits, where=~mask.data.astype(bool))
+        if other is None:
+            bits = result.data.view(f"u{result.data.itemsize}")
+            np.invert(bits, out=bits, where=~mask.data.astype(bool))
         return result
 
     patches: dict[str, Any] = {"binary_op": binary_op, "create_masked_load": create_masked_load}

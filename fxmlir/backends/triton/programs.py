@@ -98,7 +98,7 @@ class GpuProgram(_TritonProgram):
         """It compiles now for the example sizes, and for others when a call needs that."""
         super().__init__(function)
         assert target.arch is not None
-        self.arch = target.arch
+        self.target = target
         self._fast = attributes.get(function, program.KERNEL)["numerics"] == "fast"
         self._compiled: dict[Variant, tuple[TritonCode, list[Any]]] = {}
         self._loaded: dict[tuple[Variant, driver.Gpu], list[driver.Function]] = {}
@@ -109,28 +109,39 @@ class GpuProgram(_TritonProgram):
         if variant not in self._compiled:
             with self.function() as function:
                 code = source.write(
-                    function, wide=variant.wide, arch=self.arch, tuning=variant.tuning
+                    function, wide=variant.wide, target=self.target, tuning=variant.tuning
                 )
             functions = internals.load(code.text, {"device": device})
             aligned = [
                 n for n, t in code.signature.items() if t[0] == "*" or n in variant.multiples_of_16
             ]
-            options = {"enable_fp_fusion": self._fast, "debug": code.has_checks}
-            self._compiled[variant] = (
-                code,
-                [
-                    internals.compile_for(
-                        self.arch,
-                        functions[p.name],
-                        code.signature,
-                        aligned,
-                        num_warps=p.warps,
-                        **options,
-                    )
-                    for p in code.phases
-                ],
-            )
+            binaries = [
+                self._compile_phase(functions[p.name], p, code, aligned) for p in code.phases
+            ]
+            self._compiled[variant] = code, binaries
         return self._compiled[variant]
+
+    def _compile_phase(
+        self, function: Any, phase: source.Phase, code: TritonCode, aligned: list[str]
+    ) -> Any:
+        """With fewer stages if need be, since only Triton knows what room a prologue takes."""
+        for stages in range(phase.stages, 0, -1):
+            binary = internals.compile_for(
+                self.target,
+                function,
+                code.signature,
+                aligned,
+                num_warps=phase.warps,
+                num_stages=stages,
+                enable_fp_fusion=self._fast,
+                debug=code.has_checks,
+            )
+            if binary.metadata.shared <= self.target.shared_bytes:
+                return binary
+        raise CompileError(
+            f"it needs {binary.metadata.shared} bytes of shared memory, "
+            f"and {self.target.arch} has {self.target.shared_bytes}"
+        )
 
     def gpu(self, device: torch.device) -> driver.Gpu:
         return driver.gpu(device.index)

@@ -16,6 +16,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import I32, I64
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ranges import Ranges
+from fxmlir.dialects.core.target import INTERPRET, TF32, Target
 from fxmlir.dialects.fx import program
 from fxmlir.dialects.kernel import analysis
 from fxmlir.dialects.kernel.analysis import NestAnalysis
@@ -32,6 +33,7 @@ class Phase:
     name: str
     programs: Size
     warps: int
+    stages: int  # of the pipeline in which its loops load the operands of dots
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,9 @@ class TritonCode:
     overlaps: bool  # whether each phase waits for the kernel before it, and so may start early
 
 
-def _is_at_least(arch: str, capability: int) -> bool:
-    return arch.startswith("sm_") and int(arch[3:]) >= capability
-
-
-def _can_overlap(arch: str) -> bool:
+def _can_overlap(target: Target) -> bool:
     """Whether a GPU has programmatic dependent launch, and the user has not turned it off."""
-    return _is_at_least(arch, 90) and os.environ.get("FXMLIR_PDL") != "0"
+    return target.capability >= 90 and os.environ.get("FXMLIR_PDL") != "0"
 
 
 def _signature(interface: Interface, *, wide: bool) -> dict[str, str]:
@@ -138,9 +136,9 @@ class _Part:
 
 
 def write(
-    function: ir.Operation, *, wide: bool, arch: str = "", tuning: Tuning | None = None
+    function: ir.Operation, *, wide: bool, target: Target = INTERPRET, tuning: Tuning | None = None
 ) -> TritonCode:
-    """`wide` asks for 64-bit indices. With no `arch`, it is for the interpreter."""
+    """`wide` asks for 64-bit indices."""
     signature = _signature(Interface.read(function), wide=wide)
     buffers = dict(zip(ops.body(function).arguments, signature, strict=False))
     by_value = {buffer for buffer, name in buffers.items() if signature[name][0] != "*"}
@@ -150,11 +148,12 @@ def write(
     flags = spelling.Flags(
         wide,
         fast,
-        ptx=arch.startswith("sm_"),
+        ptx=bool(target.capability),
         has_float16=has_float16,
-        converts_float8=_is_at_least(arch, 90),  # for sm_89, Triton rounds to float16 first
+        converts_float8=target.capability >= 90,  # for sm_89, Triton rounds to float16 first
+        tf32=TF32 in target.features,
     )
-    overlaps = _can_overlap(arch)
+    overlaps = _can_overlap(target)
     arguments, lines, phases = ", ".join(signature), [], []
 
     def define(name: str, parameters: str, body: list[str]) -> None:
@@ -182,6 +181,7 @@ def write(
             firsts = [_inline(at, parts[0].ranges) for at in starts]
             define(name, arguments, start + _by_halves(firsts, calls))
         _, warps = max(part.claim for part in parts)
-        phases.append(Phase(name, starts[-1], warps))
+        stages = max((step.stages for step in steps if isinstance(step, Grid)), default=1)
+        phases.append(Phase(name, starts[-1], warps, stages))
     has_checks = any(op.name == "kernel.check" for op in ops.walk(function))
     return TritonCode("\n".join(lines) + "\n", signature, phases, has_checks, overlaps)

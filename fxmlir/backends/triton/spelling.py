@@ -88,6 +88,7 @@ class Flags:
     ptx: bool
     has_float16: bool  # whether any value of the kernel has that type
     converts_float8: bool  # whether to leave that to Triton
+    tf32: bool  # whether a dot may round float32 operands to 11 bits
 
 
 def index_op(

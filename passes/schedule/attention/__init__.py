@@ -31,7 +31,7 @@ from fxmlir.passes.schedule.attention.masks import Mask
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import COLUMNS, ROWS, BlockLowering, GridBuilder
 from fxmlir.passes.schedule.matmul import cpu, placement, tiles
-from fxmlir.passes.schedule.matmul.gpu import power_of_two
+from fxmlir.passes.schedule.matmul.gpu_tiles import power_of_two
 from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
 from fxmlir.passes.schedule.matmul.tiles import Tile
 from fxmlir.passes.space import Point
