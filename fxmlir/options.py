@@ -87,6 +87,7 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     @property
     def settings(self) -> Settings:
         """The options that passes read."""
+        can_try = self.target == "simulate" or (self.autotune and torch.cuda.is_available())
         return Settings(
             target=self.target,
             vector_bits=machine.vector_bits(),
@@ -96,7 +97,7 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
             arch=self.arch or "",
             numerics=self.numerics,
             products="fused" if self.fuses_products else "native",
-            tries_products=self.autotune and self.target == "simulate",
+            tries_products=self.autotune and self.fuses_products and can_try,
             frozen=self.freeze,
             bypass_ops=self.bypass_ops,
             default_dtype=str(torch.get_default_dtype()).removeprefix("torch."),

@@ -72,6 +72,22 @@ class Fallback:
     source: str | None = None  # file:line
 
 
+@dataclass(frozen=True)
+class ProductTiming:
+    """What `autotune` measured for the products of one kernel."""
+
+    nodes: tuple[str, ...]
+    ours: float  # in seconds
+    native: float  # PyTorch's products, with kernels of their own for the ops around them
+
+    @property
+    def is_ours(self) -> bool:
+        return self.ours < self.native
+
+    def __str__(self) -> str:
+        return f"ours took {self.ours * 1e6:.1f} us, and PyTorch's {self.native * 1e6:.1f} us"
+
+
 def short_op(op: str) -> str:
     """`silu`, of `aten.silu.default`."""
     return op.split(".")[1] if "." in op else op
@@ -130,6 +146,7 @@ class Report:
     folded_bytes: int = 0
     dropped_bytes: int = 0
     packed_bytes: int = 0
+    timings: tuple[ProductTiming, ...] = ()
 
     def __add__(self, other: Report) -> Report:
         names = (entry.name for entry in dataclasses.fields(self))
@@ -164,6 +181,14 @@ class Report:
             if places := source_lines([entry.source]):
                 yield f"{_INDENT}at {places}"
 
+    def _timing_lines(self) -> Iterator[str]:
+        alike = defaultdict(list)
+        for timing in self.timings:
+            alike[timing.is_ours, str(timing)].append(timing)
+        for (is_ours, times), found in alike.items():
+            kept = "ours" if is_ours else "PyTorch's"
+            yield f"autotune keeps {kept} for {len(found)} x {', '.join(found[0].nodes)}: {times}"
+
     def _weight_lines(self) -> Iterator[str]:
         if self.folded_bytes or self.dropped_bytes:
             made, dropped = byte_count(self.folded_bytes), byte_count(self.dropped_bytes)
@@ -181,6 +206,7 @@ class Report:
             *[f"{len(self.host_steps)} steps need Python"] * bool(self.host_steps),
             *_op_lines(self.host_steps),
             *self._fallback_lines(),
+            *self._timing_lines(),
             *self._weight_lines(),
             *(f"hint: {hint}" for hint in dict.fromkeys(self.hints)),
             f"in all: {_change(self.before, self.after)}",

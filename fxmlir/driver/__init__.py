@@ -21,6 +21,7 @@ from fxmlir.dialects.fx import assumptions, program
 from fxmlir.dialects.fx.program import Settings
 from fxmlir.driver.fusion import Fusion
 from fxmlir.driver.open_graph import OpenGraph, Step
+from fxmlir.driver.time_products import ProductTimer
 from fxmlir.driver.untyped import with_untyped_nodes
 from fxmlir.dumps import Dumps
 from fxmlir.freezing import folding
@@ -234,17 +235,27 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         del self._open[path]
         with contextlib.ExitStack() as dumping:
             failed: tuple[str, ...] = ()
+            timer: ProductTimer | None = None
             while True:
                 dumps = dumping.enter_context(self._dumps_for(path, graph, step.options.dump_dir))
-                settings = dataclasses.replace(step.settings, failed_nodes=failed)
+                slower = timer.slower_nodes if timer else {}
+                settings = dataclasses.replace(
+                    step.settings, failed_nodes=failed, slower_nodes=slower
+                )
                 fusion = Fusion(graph, Step(step.options, settings), dumps)
                 if not fusion.failed_nodes:
-                    break
+                    if timer or not fusion.timer:
+                        break
+                    timer = fusion.timer
+                    timer.run(fusion.module)
+                    if not timer.slower_nodes:
+                        break
                 failures += fusion.failures
                 failed += tuple(fusion.failed_nodes)
                 dumping.close()
                 graph.drop_ir()
-            dumps.report = report = with_untyped_nodes(fusion.report(), fusion)
+            report = with_untyped_nodes(fusion.report(), fusion)
+            dumps.report = report = report + Report(timings=tuple(timer.timings) if timer else ())
             cases = assumptions.read(fusion.function)
             children = {}
             symbols = Settings.read(fusion.module).symbols

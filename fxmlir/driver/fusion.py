@@ -19,6 +19,7 @@ from fxmlir.dialects.core.target import TARGETS, Target
 from fxmlir.dialects.fx import assumptions, program, sources
 from fxmlir.dialects.fx.assumptions import Case
 from fxmlir.driver.open_graph import OpenGraph, Step
+from fxmlir.driver.time_products import ProductTimer
 from fxmlir.dumps import Dumps
 from fxmlir.frontend import exporter
 from fxmlir.passes import manager
@@ -51,6 +52,8 @@ class Fusion:
         self.failures: list[str] = []
         self._exported: exporter.Exported | None = None  # if each of its nodes is an op of the IR
         self.failed_nodes: list[str] = []
+        is_timed = self.settings.tries_products and self.options.target != "simulate"
+        self.timer = ProductTimer(self.module) if is_timed else None
         dumps.start_clock()
         graph.run(_AFTER_REWRITES, step, dumps)
         self.build_kernels()
@@ -71,6 +74,8 @@ class Fusion:
         replay = verify.Replay(self.replay_flags(), dumps.folder)
         checks = instrumenting.instrument(exported, self.references, dir(source), replay)
         if dumps.folder is not None:
+            if (target := self.target_for(self.settings.device)) and target.arch:
+                attributes.put(self.module, "fx.arch", target.arch)
             dumps.start_clock()
             manager.run(self.module, ["schedule"], after=dumps.after)
         reads_a_device = exported.graph.find_nodes(op="call_function", target=_DEVICE_OF)

@@ -1,7 +1,9 @@
 """Chooses the route of a product, a convolution or an attention: our kernel, or PyTorch's."""
 
 from fxmlir.dialects.core import multiplies, ops, types
+from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BF16, I8, U8
+from fxmlir.dialects.core.errors import Unsupported
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.fx import traits
 from fxmlir.dialects.fx.values import Value
@@ -14,16 +16,21 @@ def require_ours(site: Site, left: Value, right: Value) -> None:
     """Of `[b, m, k]` and `[b, n, k]`. Raises the reason to leave their product to PyTorch."""
     rows = left.shape[1]
     if site.device != "cpu":
-        why = (
-            "matrix product: on a GPU, cuBLAS is kept unless the weight is quantised or autotuning"
-        )
-        require(
-            site.settings.tries_products or _is_quantised(site, right), f"{why} finds ours faster"
-        )
+        _require_ours_on_gpu(site, right)
     elif multiplies.MATRIX_UNIT in site.settings.features and left.dtype in (BF16, I8, U8):
         is_dequantised = left.dtype.is_float and _is_quantised(site, right)
         why = f"matrix product: PyTorch's uses AMX for {left.dtype}, and has many rows here"
         require(is_dequantised or site.settings.typical(rows) <= _FEW_ROWS_FOR_AMX, why)
+
+
+def _require_ours_on_gpu(site: Site, right: Value) -> None:
+    """A quantised weight is ours, since cuBLAS would need it widened in memory first."""
+    settings = site.settings
+    if reason := settings.slower_nodes.get(ops.node_name(ir.Location.current) or ""):
+        raise Unsupported(reason)
+    can_try = settings.target == "simulate" or settings.device.startswith("cuda")
+    why = "matrix product: on a GPU, fusing it needs a quantised weight, or a win under autotune"
+    require((settings.tries_products and can_try) or _is_quantised(site, right), why)
 
 
 def _is_quantised(site: Site, weight: Value) -> bool:

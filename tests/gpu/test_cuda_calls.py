@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, build, natively, needs_cuda_host
+from harness import assert_same, build, natively, needs_cuda_host, report_of
 from stand_in import library
 
 import fxmlir
+from fxmlir.backends.triton import autotuning
 from fxmlir.tools import check
 
 pytestmark = needs_cuda_host
@@ -87,6 +88,54 @@ def test_autotuning_beside_a_thread_that_allocates(last, tmp_path, monkeypatch):
             held.append(torch.empty(4 << 20, dtype=torch.int8, device=x.device))
     assert torch.equal(result.result(), x * 3 + 1)
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def two_layers(ids, table, words, scales, plain):
+    """The stand-in's clock counts only the threads of our kernels, so ours wins the first alone."""
+    weight = (torch.stack([words & 15, words >> 4], -1).flatten(1) - 8.0) * scales
+    hidden = F.linear(F.embedding(ids - 5, table), weight.bfloat16()).relu()
+    return hidden, F.linear(hidden, plain)
+
+
+def test_a_product_is_timed_against_cublas_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("FXMLIR_CACHE_DIR", str(tmp_path))
+    given = (
+        torch.tensor([5, 7, 6]),
+        torch.randn(3, 64).bfloat16(),
+        torch.randint(256, (32, 32), dtype=torch.uint8),
+        torch.rand(32, 1) / 32,
+        torch.randn(16, 32).bfloat16(),
+    )
+    options = {"native": None, "products": "fused", "autotune": True}
+    fast = build(two_layers, given, "cuda", **options)
+    report = report_of(fast)
+    assert [timing.nodes for timing in report.timings] == [("linear",), ("linear_1",)]
+    assert not library.IS_PRESENT or [timing.is_ours for timing in report.timings] == [True, False]
+    reasons = {entry.node: entry.reason for entry in report.native}
+    for timing in report.timings:
+        assert str(timing) in str(report)
+        assert reasons.get(timing.nodes[0]) == (
+            None if timing.is_ours else f"matrix product: {timing}"
+        )
+    on_gpu = [x.cuda() for x in given]
+    assert_same(fast(*on_gpu), two_layers(*on_gpu), atol=0.05, rtol=0.02)
+    monkeypatch.setattr(autotuning, "_time", None)
+    assert report_of(build(two_layers, given, "cuda", **options)).timings == report.timings
+    fxmlir.save(fast, tmp_path / "tuned.pt2")
+    assert report_of(fxmlir.load(tmp_path / "tuned.pt2")).timings == report.timings
+
+
+def test_a_product_that_cannot_be_timed_stays_with_cublas(tmp_path, monkeypatch):
+    def out_of_memory(call):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setenv("FXMLIR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(autotuning, "_time", out_of_memory)
+    given = torch.randn(2, 16), torch.randn(16, 16)
+    options = {"native": ["matmul"], "products": "fused", "autotune": True}
+    report = report_of(build(lambda x, w: x.add_(x.sin() @ w), given, "cuda", **options))
+    assert "could not be timed" in report.native[0].reason
+    assert not report.timings
 
 
 def test_cpu_tensor_beside_gpu_tensors_is_named():

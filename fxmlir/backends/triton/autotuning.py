@@ -1,14 +1,15 @@
-"""Picks the tile of a pointwise kernel by timing the candidates, and remembers it on disk.
+"""Times a pointwise kernel's tiles, or a product's two routes, and remembers the outcome on disk.
 
-Kernels that reduce are not tuned: their tile fixes the order of additions.
+The tile of a kernel that reduces is not tuned, since it fixes the order of additions.
 """
 
 import dataclasses
 import hashlib
 import os
+import re
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -19,8 +20,10 @@ from fxmlir.backends.interface import Launch, Program
 from fxmlir.backends.triton import capture
 from fxmlir.backends.triton.programs import GpuProgram, Variant
 from fxmlir.backends.triton.tuning import CANDIDATES
+from fxmlir.dialects.core.errors import CompileError
 
 _CHOICES = {repr(tuning): tuning for tuning in (None, *CANDIDATES)}
+_TWO_TIMES = re.compile(r"[0-9]+\.[0-9]+ [0-9]+\.[0-9]+")
 _REPEATS = 20
 _unwritten: dict[Path, str] = {}  # choices whose record could not be written
 _timing = threading.Lock()  # two threads that timed at once would time each other
@@ -35,7 +38,7 @@ def _record(name: str, sizes: Mapping[str, int], device: torch.device) -> Path:
 
 
 def _time(launch: Callable[[], object]) -> float:
-    """On the current stream, under a CUDA graph, so that Python's cost hides no difference."""
+    """In seconds, on the current stream. A CUDA graph keeps Python's cost out of it."""
     graph, _ = capture.current().capture(lambda: [launch() for _ in range(_REPEATS)])
     start = torch.cuda.Event(enable_timing=True)
     end = torch.cuda.Event(enable_timing=True)
@@ -44,12 +47,21 @@ def _time(launch: Callable[[], object]) -> float:
     graph.replay()
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end))
+    return float(start.elapsed_time(end)) / 1000 / _REPEATS
 
 
 def _remembered(record: Path) -> str:
     text = record.read_text(errors="replace") if os.access(record, os.R_OK) else ""
     return _unwritten.get(record, text)
+
+
+def _remember(record: Path, text: str) -> None:
+    try:
+        record.parent.mkdir(parents=True, exist_ok=True)
+        files.write(record, text)
+    except OSError as error:
+        _unwritten[record] = text
+        warnings.warn(f"the next process will have to tune again: {error}", stacklevel=1)
 
 
 def _variant(program: GpuProgram, sizes: Mapping[str, int], choice: str) -> Variant:
@@ -81,10 +93,27 @@ def bind(
             trials = {choice: trial(bound(choice)) for choice in _CHOICES}
             with _timing:
                 choice = min(trials, key=lambda choice: _time(trials[choice]))
-        try:
-            record.parent.mkdir(parents=True, exist_ok=True)
-            files.write(record, choice)
-        except OSError as error:
-            _unwritten[record] = choice
-            warnings.warn(f"the next process will have to tune again: {error}", stacklevel=1)
+        _remember(record, choice)
     return bound(choice)
+
+
+def seconds_of(
+    name: str,
+    sizes: Mapping[str, int],
+    device: torch.device,
+    routes: Callable[[], Sequence[Callable[[], object]]],
+) -> tuple[float, float]:
+    """Of a kernel that has a product, and of PyTorch's route. `routes` gives a call of each."""
+    precision = torch.backends.cuda.matmul.fp32_precision
+    record = _record(f"{name}-torch{torch.__version__}-{precision}", sizes, device)
+    if not _TWO_TIMES.fullmatch(_remembered(record)):
+        with torch.cuda.device(device), torch.no_grad():
+            if torch.cuda.is_current_stream_capturing():
+                raise CompileError("a CUDA graph is being captured")
+            calls = routes()
+            for call in calls:
+                call()
+            with _timing:
+                _remember(record, " ".join(f"{_time(call):.9f}" for call in calls))
+    ours, theirs = map(float, _remembered(record).split())
+    return ours, theirs

@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 
 from fxmlir.dialects.core.errors import CompileError, describe
 from fxmlir.dialects.core.locks import ForkSafeLock
-from fxmlir.dialects.core.target import Target
+from fxmlir.dialects.core.target import CUDA
 
 # The interpreter patches `triton.language` while it runs, and keeps its position in a global.
 _lock = ForkSafeLock()
@@ -30,17 +30,18 @@ def load(source: str, names: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def compile_for(
-    gpu: Target,
+    arch: str,
     function: Any,
     signature: Mapping[str, str],
     multiples_of_16: Sequence[str],
     **options: Any,
 ) -> Any:
+    gpu = CUDA.with_arch(arch)
     if gpu.capability:
         target = GPUTarget("cuda", gpu.capability, gpu.warp_size)
         options["enable_reflect_ftz"] = False  # libdevice would flush subnormals
     else:
-        target = GPUTarget("hip", gpu.arch, gpu.warp_size)
+        target = GPUTarget("hip", arch, gpu.warp_size)
     positions = [(list(signature).index(name),) for name in multiples_of_16]
     attrs = {position: [["tt.divisibility", 16]] for position in positions}
     with _lock:

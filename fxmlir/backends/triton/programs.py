@@ -98,6 +98,7 @@ class GpuProgram(_TritonProgram):
         """It compiles now for the example sizes, and for others when a call needs that."""
         super().__init__(function)
         assert target.arch is not None
+        self.arch = target.arch
         self.target = target
         self._fast = attributes.get(function, program.KERNEL)["numerics"] == "fast"
         self._compiled: dict[Variant, tuple[TritonCode, list[Any]]] = {}
@@ -127,7 +128,7 @@ class GpuProgram(_TritonProgram):
         """With fewer stages if need be, since only Triton knows what room a prologue takes."""
         for stages in range(phase.stages, 0, -1):
             binary = internals.compile_for(
-                self.target,
+                self.arch,
                 function,
                 code.signature,
                 aligned,
@@ -140,7 +141,7 @@ class GpuProgram(_TritonProgram):
                 return binary
         raise CompileError(
             f"it needs {binary.metadata.shared} bytes of shared memory, "
-            f"and {self.target.arch} has {self.target.shared_bytes}"
+            f"and {self.arch} has {self.target.shared_bytes}"
         )
 
     def gpu(self, device: torch.device) -> driver.Gpu:
