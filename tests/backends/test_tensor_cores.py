@@ -100,9 +100,11 @@ def test_quantised_weights_at_any_row_count(name, rows, arch, tmp_path):
 )
 def test_plain_weights_with_our_route_forced(dtype, shape, is_transposed, arch):
     rows, columns, depth = shape
-    weight = randn(columns, depth, dtype=dtype)
+    # Nothing is more exact than float64 to hold it against, so there the sums must be exact.
+    draw = codes if dtype is torch.float64 else randn
+    weight = draw(columns, depth).to(dtype)
     weight = weight.t().contiguous().t() if is_transposed else weight
-    inputs = randn(rows, depth, dtype=dtype), weight, randn(columns, dtype=dtype)
+    inputs = draw(rows, depth).to(dtype), weight, draw(columns).to(dtype)
     check(F.linear, *inputs, target="simulate", arch=arch, **FORCED)
 
 

@@ -17,6 +17,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.bindings import ir
@@ -107,8 +108,14 @@ class _Product:
             in_step = dict(zip(self.sizes, position, strict=True))
             places = {name: ranges.substitute(at, in_step) for name, at in places.items()}
         left = self.operand(self.operands.left, places)
-        how = {"depth": list(self.sizes), "flat_depth": flat and flat.name}
-        return grids.dot(left, right, total, None, rows=ROWS, columns=COLUMNS, **how)
+        how: dict[str, Any] = {"depth": list(self.sizes), "flat_depth": flat and flat.name}
+        how |= {"rows": ROWS, "columns": COLUMNS}
+        if self.dtype.bits < 32 or not self.dtype.is_float:
+            return grids.dot(left, right, total, None, **how)
+        # One chain of additions over the whole depth would lose digits that these operands have.
+        # Triton would turn a plain addition back into that.
+        of_step = grids.dot(left, right, scalars.constant(0, self.sum_type), None, **how)
+        return scalars.apply("fma", of_step, 1, total)
 
     def sum_of_piece(self, piece: Size, pieces: int) -> ir.Value:
         steps = expr.floordiv(self.steps, pieces)
