@@ -87,14 +87,17 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     @property
     def settings(self) -> Settings:
         """The options that passes read."""
+        can_try = self.target == "simulate" or (self.autotune and torch.cuda.is_available())
         return Settings(
             target=self.target,
             vector_bits=machine.vector_bits(),
             features=machine.features() if self.fuses_products else (),
             cache_bytes=machine.cache_bytes() if self.fuses_products else CPU.cache_bytes,
             threads=machine.threads() if self.fuses_products else CPU.threads,
+            arch=self.arch or "",
             numerics=self.numerics,
             products="fused" if self.fuses_products else "native",
+            tries_products=self.autotune and self.fuses_products and can_try,
             frozen=self.freeze,
             bypass_ops=self.bypass_ops,
             default_dtype=str(torch.get_default_dtype()).removeprefix("torch."),
