@@ -27,6 +27,10 @@ from fxmlir.runtime.kernel.calls import CallSite
 from fxmlir.runtime.kernel.signature import Signature
 
 CODE = "fxmlir_code"  # in a module's `meta`: that of the kernels that it calls
+NO_BACKWARD = (
+    "a module from fxmlir.fuse or fxmlir.compile is for inference, and its kernels have no "
+    'backward. To train, use torch.compile(module, backend="fxmlir").'
+)
 
 _library = torch.library.Library("fxmlir", "FRAGMENT")
 _kernels: dict[str, Kernel] = {}
@@ -46,10 +50,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        raise RuntimeError(
-            "a module from fxmlir.fuse or fxmlir.compile is for inference, and its kernels have no "
-            'backward. To train, use torch.compile(module, backend="fxmlir").'
-        )
+        raise RuntimeError(NO_BACKWARD)
 
 
 @dataclass(frozen=True)
