@@ -79,6 +79,10 @@ def transposed(type_: Tensor) -> Tensor:
     return Tensor(type_.shape[::-1], type_.dtype, type_.strides[::-1])
 
 
+def is_custom(name: str) -> bool:
+    return name.startswith(("custom.", "prims."))
+
+
 def may_be_view(name: str) -> bool:
     """Whatever an op's types say, since import takes them to show that a `reshape` copies."""
     is_aten = name.startswith("aten.")
@@ -118,8 +122,9 @@ def _verify_launch(op: ir.Operation) -> None:
 
 
 def _verify_dispatch(op: ir.Operation) -> None:
-    """Calls an ATen op through torch's C dispatcher. The op allocates its results."""
-    require(callee(op).startswith("aten."), f"cannot dispatch '{callee(op)}'")
+    """Calls an op of ATen's, or a custom one, through torch's C interface. It gets no slot."""
+    name = callee(op)
+    require(name.startswith("aten.") or is_custom(name), f"cannot dispatch '{name}'")
 
 
 def _verify_product(op: ir.Operation) -> None:

@@ -18,6 +18,7 @@ from fxmlir.torch_internals.trees import tree_leaves, tree_map
 without_dispatch_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 is_profiling = torch._C._autograd._profiler_enabled
+IS_PROFILING = "_ZN5torch8profiler4impl15profilerEnabledEv"  # the same, in libtorch_cpu
 below_autograd = torch._C._AutoDispatchBelowAutograd
 python_dispatcher = enable_python_dispatcher  # which C++ kernels need for symbolic sizes
 is_transforming = torch._C._are_functorch_transforms_active
@@ -50,10 +51,10 @@ def outside_any_trace() -> Iterator[None]:
 
 
 def is_watched() -> bool:
-    """Whether a tracer, the profiler or forward-mode autograd needs to see every op."""
+    """Whether a tracer or forward-mode autograd needs to see every op."""
     if torch.compiler.is_compiling() and is_tracing():
         return True
-    return is_profiling() or torch.autograd.forward_ad._current_level >= 0
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def schema(op: OpOverload) -> Any:
@@ -62,6 +63,17 @@ def schema(op: OpOverload) -> Any:
 
 def is_dispatched(op: OpOverload) -> bool:
     return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
+def runs_in_cpp(op: OpOverload, device: str) -> bool:
+    """Whether the kernel that the dispatcher picks for this type of device is there, in C++."""
+    keys = [device.upper()]
+    keys += ["CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd"]
+    keys += ["CompositeImplicitAutograd"]
+    key = next((key for key in keys if has_kernel(op.name(), key)), None)
+    prefix = op.name().replace("::", "/")
+    in_python = {f"{prefix}/{key}", f"{prefix}/"} & torch.library._impls
+    return key is not None and not in_python
 
 
 def touches_files(op: OpOverload) -> bool:

@@ -205,10 +205,7 @@ class _Planner:
                 return forms.view(op, operands, self.settings)
             if op.name in plan.PRODUCTS:
                 return forms.product(op, operands)
-        form = forms.dispatch(op, operands)
-        can_fail_halfway = self.settings.device == "cpu" and not forms.can_run_again(op, operands)
-        require(not can_fail_halfway, "if it failed halfway, it could not be run again")
-        return form
+        return forms.dispatch(op, operands, self.settings.device)
 
     def add_to_run(self, op: ir.Operation, form: Form, attrs: dict[str, Any]) -> ir.Operation:
         operands = self.operands(op)

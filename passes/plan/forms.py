@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxmlir.backends.executor import arguments, symbols
+from fxmlir.backends.executor import arguments, scalars, symbols
 from fxmlir.dialects import plan
 from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.attributes import OperandRef
@@ -173,7 +173,7 @@ def used_items(result: ir.Value) -> frozenset[int | None] | None:
     return used if used <= set(range(len(items))) else None
 
 
-def can_run_again(op: ir.Operation, operands: Sequence[types.Type]) -> bool:
+def _can_run_again(op: ir.Operation, operands: Sequence[types.Type]) -> bool:
     """Whether Python may repeat it after it has failed, as a run does to get its error.
 
     A bad index or a zero divisor stops an op in place halfway. Its work would then count twice.
@@ -182,9 +182,18 @@ def can_run_again(op: ir.Operation, operands: Sequence[types.Type]) -> bool:
     return not (native.written(op) and takes_integers) or op.name.split(".")[1] in _OVERWRITE
 
 
-def dispatch(op: ir.Operation, operands: Sequence[types.Type]) -> Form:
-    returns = arguments.call_of(op.name, op, operands).returns
+def dispatch(op: ir.Operation, operands: Sequence[types.Type], device: str) -> Form:
+    if plan.is_custom(op.name):
+        arguments.check_custom_op(op.name, device)
+    else:
+        can_fail_halfway = device == "cpu" and not _can_run_again(op, operands)
+        require(not can_fail_halfway, "if it failed halfway, it could not be run again")
+    call = arguments.call_of(op.name, op, operands)
     result = types.type_of(op.result)
+    if isinstance(call, scalars.Call):  # which autocast does not see
+        floats = {x.dtype for x in types.tensors_in((*operands, result)) if x.dtype.is_float}
+        require(len(floats) <= 1, "it has a Scalar argument, and converts")
+    returns = 1 if isinstance(call, scalars.Call) else call.returns
     if returns == 1:
         require(isinstance(result, Tensor), "the type of an operand or result is not known")
         check_type(result)

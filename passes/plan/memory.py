@@ -53,7 +53,7 @@ class _Slot:
 
 
 def _with_storage_of_their_own(steps: Sequence[ir.Operation], owners: plan.Owners) -> set[ir.Value]:
-    """Results, and what the result of a `plan.dispatch` may lie in.
+    """Results, what the result of a `plan.dispatch` may lie in, and what a custom op may keep.
 
     So do the operands of the last step, which lets the arena go before that one's result is
     allocated. For a language model that is the logits, and the peak.
@@ -61,6 +61,7 @@ def _with_storage_of_their_own(steps: Sequence[ir.Operation], owners: plan.Owner
     work = [step for step in steps if step.name in ("plan.launch", "plan.product", "plan.dispatch")]
     values = [*steps[-1].operands, *(work[-1].operands if work else ())]
     values += (v for step in work for v in plan.shared_with(step))
+    values += (v for step in work if plan.is_custom(plan.callee(step)) for v in step.operands)
     return {owners[value] for value in values}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from fxmlir import torch_internals
-from fxmlir.backends.executor import symbols
+from fxmlir.backends.executor import scalars, symbols
 from fxmlir.dialects.core import types
 from fxmlir.dialects.core.attributes import OperandRef
 from fxmlir.dialects.core.bindings import ir
@@ -25,6 +24,7 @@ _KINDS_OF_OPERAND = {
     "IntType": types.SymInt,
     "SymIntType": types.SymInt,
 }
+_COLLECTIVES = ("c10d", "symm_mem", "_dtensor")  # parts of the names of their namespaces
 _ENUMS = {"LayoutType": "layout", "MemoryFormatType": "memory_format", "ScalarTypeType": "dtype"}
 
 
@@ -83,13 +83,26 @@ def _convert(name: str, type_: Any, value: Any, operands: Sequence[types.Type]) 
     raise Unsupported(f"torch's C interface cannot pass what it has for '{name}'")
 
 
-@functools.cache
+def _op(name: str) -> Any:
+    op: Any = torch.ops
+    for part in native.torch_name(name).split("."):
+        op = getattr(op, part, None)
+    require(isinstance(op, torch_internals.OpOverload), "this process has no such op")
+    return op
+
+
+def check_custom_op(name: str, device: str) -> None:
+    """Raises `Unsupported` unless a run on this type of device may call it."""
+    op = _op(name)
+    require(not any(part in op.namespace for part in _COLLECTIVES), "it involves other processes")
+    is_cpp = torch_internals.runs_in_cpp(op, "cpu" if device == "meta" else device)
+    require(is_cpp, "it is a custom op, which may be written in Python")
+    is_unsafe = device != "cpu" and torch.Tag.cudagraph_unsafe in op.tags
+    require(not is_unsafe, "no CUDA graph may capture it")
+
+
 def _schema(name: str) -> Any:
-    namespace, _, rest = name.partition(".")
-    require(namespace == "aten", "it is a custom op, which may be written in Python")
-    packet, _, overload = rest.partition(".")
-    op: Any = getattr(getattr(torch.ops.aten, packet, None), overload, None)
-    require(isinstance(op, torch_internals.OpOverload), "this torch has no such op")
+    op = _op(name)
     schema = torch_internals.schema(op)
     is_known = torch_internals.is_dispatched(op)
     require(is_known, "it is an op of TorchScript's, which the dispatcher does not know")
@@ -107,18 +120,23 @@ def _returns(schema: Any) -> int | None:
     return len(kinds)
 
 
-def call_of(name: str, op: ir.Operation, operands: Sequence[types.Type]) -> Call:
+def call_of(name: str, op: ir.Operation, operands: Sequence[types.Type]) -> Call | scalars.Call:
     """For a native op or its step. Raises `Unsupported`, with the reason, if it needs Python."""
     schema = _schema(name)
     named = native.arguments(op)
     names = [argument.name for argument in schema.arguments]
     given = dict(zip(names, native.leading(op, named), strict=False)) | named
     require(given.keys() <= set(names), "its arguments do not fit its schema")
+    is_complete = all(a.name in given or a.has_default_value() for a in schema.arguments)
+    require(is_complete, "its arguments do not fit its schema")
+    values = {a.name: given.get(a.name, a.default_value) for a in schema.arguments}
+    if scalars.has_function(name):
+        kinds = {argument.name: argument.real_type.kind() for argument in schema.arguments}
+        return scalars.call_of(name, kinds, values, operands)
     words = []
     for argument in schema.arguments:
         is_given = argument.name in given
-        require(is_given or argument.has_default_value(), "its arguments do not fit its schema")
-        value = given[argument.name] if is_given else argument.default_value
+        value = values[argument.name]
         type_ = argument.real_type
         if argument.N and type(value) is int:  # as `padding=1` stands for `[1, 1]`
             value = (value,) * argument.N

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +44,7 @@ class Program:
         self.results = 0  # how many of the first handles are
 
     def __len__(self) -> int:
-        return len(self._code) // (1 + routines.ARGUMENTS)
+        return len(self._code) // routines.INSTRUCTION_WORDS
 
     def variables(self, count: int = 1) -> Cell:
         """The first of some new words, which are 0 at the start of each call."""
@@ -72,11 +72,14 @@ class Program:
             self._texts[text] = ctypes.create_string_buffer(text.encode())
         return ctypes.addressof(self._texts[text])
 
-    def emit(self, function: Hashable, *arguments: Hashable) -> None:
+    def emit(self, function: Hashable, *arguments: Hashable, ranges: Sequence[str] = ()) -> None:
+        """Torch's profiler shows the instruction within `ranges`, the outermost first."""
         for item in (function, *arguments):
             cell = item if isinstance(item, Cell) else self.constants((item,))
             self._code.append(8 * cell.index + cell.is_address)
         self._code.extend([0] * (routines.ARGUMENTS - len(arguments)))
+        names = [*map(self.text, ranges), *[0] * (routines.RANGES - len(ranges))]
+        self._code.append(8 * self.constants(names).index if ranges else 0)
 
     def frame(self, look_up: Callable[[Any], int]) -> bytes:
         """It is valid while this program lives, and gets no more instructions."""

@@ -27,6 +27,9 @@ from fxmlir.dialects.core.dtypes import F64
 CODE, INSTRUCTIONS, HANDLES, RESULTS, LENGTH, OPERANDS, THREAD = range(7)
 HEADER = THREAD + 1
 ARGUMENTS = 7  # of each instruction, after its function
+INSTRUCTION_WORDS = 2 + ARGUMENTS  # the last is the offset of its ranges in the frame, or 0
+RANGES = 2  # the most that the profiler shows around one instruction
+WORDS, DOUBLES = 6, 2  # that `with_doubles` passes
 # The first words of a tensor's description. Its sizes and then its strides follow.
 DTYPE, RANK, ITEM_BYTES, REACH, IS_EXACT = range(5)
 SIZES = IS_EXACT + 1
@@ -43,16 +46,36 @@ def routine(write: Routine) -> Routine:
     return write
 
 
+def _start_ranges(names: Words, ranges: Words) -> None:
+    for depth in range(RANGES):
+        with when(names[depth]):
+            call("aoti_record_function_start", names[depth], 0, 0, 0, ranges.at(depth))
+
+
+def _end_ranges(ranges: Words) -> None:
+    for depth in reversed(range(RANGES)):
+        with when(ranges[depth]):
+            call("aoti_record_function_end", ranges[depth])
+            ranges[depth] = 0
+
+
 def _follow(frame: Words, outcome: Words) -> None:
     """Runs instructions until one fails. `outcome` gets the position and status of the last."""
+    is_profiling = call(torch_internals.IS_PROFILING) & 0xFF
+    ranges = Words.zeros(RANGES)
     with counting_to(frame[INSTRUCTIONS]) as position, unless(outcome[1]):
-        instruction = Words(frame[CODE] + position * (8 + 8 * ARGUMENTS))
+        instruction = Words(frame[CODE] + position * (8 * INSTRUCTION_WORDS))
         values = []
         for operand in instruction.first(1 + ARGUMENTS):
             cell = Words(frame.address + (operand & -2))
             values.append(choose(differs(operand & 1, 0), cell.address, cell[0]))
         outcome[0] = position
+        names = instruction[INSTRUCTION_WORDS - 1] * is_profiling
+        with when(names):
+            _start_ranges(Words(frame.address + names), ranges)
         outcome[1] = status_of(*values)
+        with when(names):
+            _end_ranges(ranges)
 
 
 def _first_handles(frame: Words, count: Lanes, kind: str) -> Lanes:
@@ -255,11 +278,10 @@ def unpack(items: Lanes, count: Lanes, handles: Words) -> Word:
 
 
 @routine
-def addmm(
-    function: Lanes, out: Lanes, bias: Lanes, a: Lanes, b: Lanes, beta: Lanes, alpha: Lanes
-) -> Word:
-    """Its last two arguments are doubles, and so go in other registers than words do."""
-    return call(function, out, bias, a, b, *(x.convert("bitcast", F64) for x in (beta, alpha)))
+def with_doubles(function: Lanes, words: Words, doubles: Words) -> Word:
+    """Doubles have registers of their own, so their places among the arguments do not matter."""
+    numbers = (x.convert("bitcast", F64) for x in doubles.first(DOUBLES))
+    return call(function, *words.first(WORDS), *numbers)
 
 
 @routine

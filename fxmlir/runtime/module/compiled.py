@@ -1,6 +1,6 @@
 """The module that `compile` returns: an FX graph like any other, whose `forward` runs its plan.
 
-That `forward` checks only inputs that are unlike the last. While torch is tracing or profiling,
+That `forward` checks only inputs that are unlike the last. While torch is tracing,
 FX's own `forward` runs instead. Each `recompile` plans the graph again, so it follows edits.
 """
 

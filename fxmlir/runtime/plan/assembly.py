@@ -6,6 +6,7 @@ Whatever depends on the sizes of a call, or on its device, is a key in the progr
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 from collections import Counter
@@ -15,7 +16,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxmlir.backends.executor import arguments, symbols
+from fxmlir.backends.executor import arguments, routines, scalars, symbols
 from fxmlir.backends.executor.arguments import Argument, Present
 from fxmlir.backends.executor.program import OPERANDS, THREAD, Cell, Program
 from fxmlir.dialects import plan
@@ -26,13 +27,15 @@ from fxmlir.dialects.core.dtypes import U8, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.types import SymInt, Tensor
 from fxmlir.dialects.fx import calls, native, views
-from fxmlir.runtime.kernel import launches
+from fxmlir.runtime.kernel import kernels, launches
+from fxmlir.runtime.plan import tracking
 from fxmlir.runtime.plan.origins import Origin
 
 # Symbols that a binding adds to those of the graph. They are in bytes.
 ARENA_SIZE = "arena0"
 SCRATCH_OFFSET = "scratch0"
 ARENA = Tensor((expr.symbol(ARENA_SIZE),), U8)
+DISPATCHER = "aoti_torch_call_dispatcher"
 
 
 def slot_offset(slot: int) -> str:
@@ -109,6 +112,7 @@ class Value:
 
 @dataclass
 class Assembly:
+    dependencies: tracking.Dependencies
     program: Program = field(default_factory=Program)
     steps: list[int] = field(default_factory=list)  # for each instruction, the first to run again
     functions: list[str] = field(default_factory=list)  # for each instruction
@@ -124,6 +128,8 @@ class Assembly:
     product_dtypes: set[DType] = field(default_factory=set)
     written: set[int] = field(default_factory=set)  # the positions of such tensor operands
     written_by_kernels: set[int] = field(default_factory=set)
+    # By the step of each custom op that writes: the registers of the tensors that it does.
+    written_by_custom_ops: dict[int, list[int]] = field(default_factory=dict)
 
 
 _reach = functools.lru_cache(maxsize=1 << 12)(plan.reach)
@@ -148,11 +154,14 @@ class _Assembler:
         run: ir.Operation,
         origins: Mapping[ir.Operation, Origin],
         registers: Mapping[ir.Value, int],
+        dependencies: tracking.Dependencies,
     ) -> None:
         self.origins = origins
         self.registers = registers
         self.steps = ops.children(run)
-        self.out = Assembly(conditions=plan.conditions(run), slots=plan.slot_sizes(run))
+        self.out = Assembly(
+            dependencies, conditions=plan.conditions(run), slots=plan.slot_sizes(run)
+        )
         self.program = self.out.program
         self.step = 0
         self.values: dict[ir.Value, Value] = {}
@@ -167,8 +176,8 @@ class _Assembler:
         self.array = functools.cache(self.program.variables)  # one of each length will do
         self.arena = Block(ARENA, self.program.handles(), self.program.variables())
 
-    def emit(self, function: str, *arguments: Hashable) -> None:
-        self.program.emit(Function(function), *arguments)
+    def emit(self, function: str, *arguments: Hashable, ranges: Sequence[str] = ()) -> None:
+        self.program.emit(Function(function), *arguments, ranges=ranges)
         self.out.steps.append(self.step)
         self.out.functions.append(function)
 
@@ -311,7 +320,33 @@ class _Assembler:
         )
         self.out.kernels[call] = None
         self.emit("add", self.item.address, self.arena.address, expr.symbol(SCRATCH_OFFSET))
-        self.emit("launch", call, addresses.address, len(places), self.item)
+        ranges = f"fxmlir::{call.kernel}", kernels.named(call.kernel).label
+        self.emit("launch", call, addresses.address, len(places), self.item, ranges=ranges)
+
+    @contextlib.contextmanager
+    def lent_handles(self, places: Sequence[Place]) -> Iterator[list[Cell]]:
+        """For a function that does not take them over."""
+        handles = []
+        for place, temporary in zip(places, self.temporaries, strict=False):
+            if place.is_whole and place.block.is_owned:
+                handles.append(place.block.handle)
+            else:
+                self.make_view(place, temporary)
+                handles.append(temporary)
+        yield handles
+        for handle in (handle for handle in handles if handle in self.temporaries):
+            self.emit("release", handle.address)
+
+    def call_with_doubles(
+        self, op: str, function: str, words: Sequence[Hashable], doubles: Sequence[float]
+    ) -> None:
+        """The profiler would not see the op, since the function goes around the dispatcher."""
+        array = self.array(routines.WORDS)
+        for at, word in enumerate(words):
+            self.emit("add", (array + at).address, word, 0)
+        padded = [*map(arguments.bits_of, doubles), *[0] * (routines.DOUBLES - len(doubles))]
+        given = Function(function), array.address, self.program.constants(padded).address
+        self.emit("with_doubles", *given, ranges=[f"aten::{op.split('.')[1]}"])
 
     def product(self, step: ir.Operation) -> None:
         name = plan.callee(step)
@@ -323,24 +358,33 @@ class _Assembler:
                 weight = replace(weight, type=plan.transposed(weight.type))
             places = [_as_rows(out), *bias, _as_rows(x), weight]
             name = plan.ADDMM if bias else plan.MM
-        handles = []
-        made = []
-        for place, temporary in zip(places, self.temporaries, strict=False):
-            if place.is_whole and place.block.is_owned:
-                handles.append(place.block.handle)
-            else:
-                self.make_view(place, temporary)
-                handles.append(temporary)
-                made.append(temporary)
         function = f"aoti_torch_{{device}}_{name.split('.')[1]}_out"
-        if name == plan.ADDMM:
-            factors = (arguments.bits_of(attributes.get(step, key, 1)) for key in ("beta", "alpha"))
-            self.emit("addmm", Function(function), *handles, *factors)
-        else:
-            self.emit(function, *handles)
-        for temporary in made:
-            self.emit("release", temporary.address)
+        factors = [attributes.get(step, key, 1) for key in ("beta", "alpha")]  # of an `addmm`
+        with self.lent_handles(places) as handles:
+            self.call_with_doubles(name, function, handles, factors)
         self.out.product_dtypes.add(out.type.dtype)
+
+    def with_scalars(self, step: ir.Operation, call: scalars.Call) -> None:
+        block = self.new_block(step.result, types.tensor_of(step.result))
+        self.define(step.result, Place(block, block.type), self.step)
+        if call.takes_result:
+            self.allocate(block)
+        tensors = [v for v in step.operands if isinstance(types.type_of(v), Tensor)]
+        with self.lent_handles(list(map(self.place, tensors))) as handles:
+            given: dict[ir.Value, Hashable] = dict(zip(tensors, handles, strict=True))
+            for value in step.operands:
+                if isinstance(place := self.values[value].place, SymInt):
+                    given[value] = place.value
+            words = [
+                given[step.operands[x.position]] if isinstance(x, OperandRef) else x
+                for x in call.words
+            ]
+            words = [block.handle, *words] if call.takes_result else [*words, block.handle.address]
+            self.call_with_doubles(plan.callee(step), call.function, words, call.doubles)
+        if block.type.dtype.is_float and scalars.is_product(plan.callee(step)):
+            self.out.product_dtypes.add(block.type.dtype)
+        self.step += 1  # the op has run
+        self.check(step.result, block)
 
     def put(self, argument: Argument, target: Cell, operands: Sequence[ir.Value]) -> None:
         match argument:
@@ -372,11 +416,16 @@ class _Assembler:
         if attributes.get(step, native.EFFECT) == native.RANDOM:
             self.out.random_nodes.append(node)
         call = arguments.call_of(plan.callee(step), step, list(map(types.type_of, operands)))
+        if isinstance(call, scalars.Call):
+            self.with_scalars(step, call)
+            return
+        if plan.is_custom(plan.callee(step)) and (written := native.written(step)):
+            self.out.written_by_custom_ops[self.step] = [self.registers[x] for x in written]
         stack = self.array(max(len(call.arguments), call.returns or 1))
         for at, argument in enumerate(call.arguments):
             self.put(argument, stack + at, operands)
         name = map(self.program.text, (call.name, call.overload))
-        self.emit("aoti_torch_call_dispatcher", *name, stack.address)
+        self.emit(DISPATCHER, *name, stack.address)
         if call.returns is None:
             first = self.program.handles(len(step.results))
             self.emit("unpack", stack, len(step.results), first.address)
@@ -485,4 +534,5 @@ def assemble(
     consumed: Container[ir.Value],
 ) -> Assembly:
     """`operands` are the run's, tensors first. Nothing else holds those that are `consumed`."""
-    return _Assembler(run, origins, registers).assemble(operands, consumed)
+    dependencies = tracking.dependencies(run, operands)
+    return _Assembler(run, origins, registers, dependencies).assemble(operands, consumed)

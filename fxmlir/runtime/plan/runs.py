@@ -10,7 +10,7 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import GraphModule
@@ -18,8 +18,8 @@ from torch.fx import GraphModule
 from fxmlir import torch_internals, torch_types
 from fxmlir.dialects.core.errors import Unsupported
 from fxmlir.runtime.kernel import calls, launches
-from fxmlir.runtime.plan import replay, steps
-from fxmlir.runtime.plan.assembly import Assembly
+from fxmlir.runtime.plan import replay, steps, tracking
+from fxmlir.runtime.plan.assembly import DISPATCHER, Assembly
 from fxmlir.runtime.plan.binding import Binding
 
 _MAX_BINDINGS = 256  # sets of sizes, for each dispatch state
@@ -33,7 +33,7 @@ class _DispatchState:
 
     matches: Callable[..., bool]
     device: torch.device | None = None  # None if they run in Python
-    requires_grad: bool = False  # of any tensor
+    autograd: tracking.Tracking | None = None  # if any tensor requires grad
     is_replayed: bool = False
     only_executes: bool = False  # whether nothing is to be done around the native call
     bindings: dict[tuple[int, ...], Binding | None] = field(default_factory=dict)
@@ -84,9 +84,10 @@ class RunSite:
         state = self._states[0]
         if not state.matches(*tensors):
             state = self._find_state(module, tensors)
-        if state.device is None or (state.requires_grad and torch.is_grad_enabled()):
-            why = "a tensor, a mode or autograd needs to see ops"
-            return self.in_python(integers, tensors, why)
+        if state.device is None:
+            return self.in_python(integers, tensors, "a tensor or a mode needs to see ops")
+        if state.autograd is not None and torch.is_grad_enabled():
+            return self._call_with_grad(state.autograd, module, integers, tensors)
         binding = state.bindings.get(integers) or self._bind(state, state.device, integers)
         if binding is None:
             return self.in_python(integers, tensors, "it cannot be native at these sizes")
@@ -96,10 +97,23 @@ class RunSite:
             results = self._execute(state, binding, tensors)
         return results if type(results) is tuple else self.take_over(binding, tensors, *results)
 
+    def _call_with_grad(
+        self,
+        autograd: tracking.Tracking,
+        module: GraphModule,
+        integers: tuple[int, ...],
+        tensors: list[Any],
+    ) -> Any:
+        if autograd.needs_ops(tensors):
+            return self.in_python(integers, tensors, "autograd needs to see its ops")
+        with torch.no_grad():
+            results = self.call(module, integers, list(tensors))
+        return autograd.attach(tensors, results)
+
     def binding_for(self, tensors: Sequence[Any]) -> Binding | None:
         """After a call with these operands: its binding, if executing that was all it did."""
         state = self._states[0]
-        is_plain = state.only_executes and not state.requires_grad and state.matches(*tensors)
+        is_plain = state.only_executes and not state.autograd and state.matches(*tensors)
         return state.bindings.get(()) if is_plain else None
 
     def warm(self, integers: tuple[int, ...]) -> None:
@@ -136,10 +150,13 @@ class RunSite:
             return _DispatchState(matches)
         run = self.assembly
         has_more = device.type != "cpu" or run.written_by_kernels or run.integer_results
+        autograd = None
+        if any(x.requires_grad for x in tensors):
+            autograd = tracking.Tracking(run.dependencies, tensors)
         return _DispatchState(
             matches,
             device,
-            requires_grad=any(x.requires_grad for x in tensors),
+            autograd,
             is_replayed=device.type == "cuda" and module.meta.get(replay.ENABLED, False),
             only_executes=not has_more,
         )
@@ -191,4 +208,13 @@ class RunSite:
         registers = binding.registers_before(step, operands, handles)
         operands.clear()
         handles.clear()
+        if function == DISPATCHER and step in self.assembly.written_by_custom_ops:
+            self._fail_again(registers, step)
         return self.nodes.run(registers, step)
+
+    def _fail_again(self, registers: steps.Registers, step: int) -> NoReturn:
+        """On copies of what the op writes, since it may have done a part of its work."""
+        for register in self.assembly.written_by_custom_ops[step]:
+            registers[register] = registers[register].clone()
+        self.nodes.steps[step](registers)
+        raise RuntimeError("a custom op failed in a native call; its message is on standard error")
