@@ -14,7 +14,7 @@ from fxmlir.dialects.core.context import ir_context
 from fxmlir.driver import Compilation
 from fxmlir.pipeline import transforms as own_transforms
 from fxmlir.report import TransformInfo
-from fxmlir.runtime.module import preconditions, source, updates
+from fxmlir.runtime.module import preconditions, source, standing_in, updates
 from fxmlir.runtime.module.compiled import with_plan
 from fxmlir.tracing.wrapping import as_module as as_module
 
@@ -53,7 +53,7 @@ def compile(
 
     An `ExportedProgram` is taken as it is, and needs no inputs.
 
-    The result is called like `module`, shares its parameters, and launches its kernels directly.
+    The result is called like `module`, shares its parameters and attributes, and can replace it.
     `pipeline` is a `Pipeline` or its file, in place of the default one. `transforms` changes keys
     of its transforms, or adds others to it.
     """
@@ -75,6 +75,8 @@ def compile(
     if traced.roots or traced.held_elsewhere:
         followed = source.Source(result, traced.roots, traced.used, traced.held_elsewhere)
         result.meta[source.KEY] = followed
+    if traced.model is not None:
+        standing_in.attach(result, traced.model)
     return result
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from fxmlir.torch_internals.dispatch import is_intercepted, without_dispatch_modes
 
@@ -68,6 +69,19 @@ def is_plain(tensor: torch.Tensor) -> bool:
     lazy = tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor()
     exact = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return exact and not lazy and not torch._is_functional_tensor(tensor)
+
+
+def fake_like(x: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
+    """With no tie to `x`, and a plain tensor whatever that is. It is quicker than `from_tensor`."""
+    if x.is_nested or torch.nn.parameter.is_lazy(x):
+        meta = torch.empty(0, dtype=x.dtype, device="meta")
+    elif x.layout is torch.strided and not x.is_quantized:
+        meta = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+    else:
+        meta = torch.empty(x.shape, device="meta")
+    fake: Any = FakeTensor(mode, meta, x.device)
+    fake._is_param = isinstance(x, torch.nn.Parameter)
+    return cast(torch.Tensor, fake)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -21,10 +21,10 @@ from torch.fx import GraphModule
 
 from fxmlir import torch_internals, torch_types
 from fxmlir.frontend import modes
-from fxmlir.runtime.module import source
+from fxmlir.runtime.module import source, standing_in
 from fxmlir.runtime.module.preconditions import Mode, Preconditions
 from fxmlir.runtime.module.updates import Places
-from fxmlir.tracing import digests, reach, small_sizes, wrapping
+from fxmlir.tracing import digests, reach, skeletons, small_sizes, wrapping
 from fxmlir.tracing.digests import Digests
 from fxmlir.tracing.holders import Globals
 from fxmlir.tracing.session import Inputs as Inputs
@@ -43,6 +43,7 @@ class Traced:
     is_training: bool
     used: set[str]  # the paths of the weights that it reads
     held_elsewhere: dict[str, source.Entry]
+    model: standing_in.Model | None
 
 
 def _each_its_own(inputs: Inputs, module: torch.nn.Module) -> Inputs:
@@ -242,4 +243,5 @@ def trace(function: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> 
         is_training=module.training if mode is None else mode.is_training,
         used={path for path, is_read in _weights(exported).items() if is_read},
         held_elsewhere=_held_elsewhere(exported, reachable),
+        model=skeletons.of(function, inputs, dynamic_shapes),
     )

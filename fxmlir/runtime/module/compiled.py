@@ -96,8 +96,10 @@ def _methods(
     def call(module: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
         if is_watched() or any(hooks) or "forward" in attributes:
             return torch.nn.Module.__call__(module, *args, **kwargs)
+        if kwargs or len(args) != positional_count:
+            return module.forward(*args, **kwargs)
         known = last
-        if not known or kwargs or len(args) != positional_count or not known[0](*args):
+        if not known or not known[0](*args):
             return run(module, args, kwargs)
         if is_any_autocast_enabled():
             return run(module, args, kwargs)

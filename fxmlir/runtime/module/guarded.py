@@ -28,7 +28,7 @@ from fxmlir.freezing import watches
 from fxmlir.frontend import autocast
 from fxmlir.frontend.checks import BrokenAssumption
 from fxmlir.runtime.kernel.signature import ArgumentError
-from fxmlir.runtime.module import inputs, original, preconditions, source, updates
+from fxmlir.runtime.module import inputs, original, preconditions, source, standing_in, updates
 from fxmlir.runtime.module.original import Original
 
 AUTOCAST = "fxmlir_autocast"  # in a module's `meta`: the state that it was traced under
@@ -254,6 +254,7 @@ class GuardedModule(GraphModule):
             cls: Any = type(self)
             cls.forward = updates.applied_by(cls.forward)
             cls.__call__ = torch.nn.Module.__call__
+        standing_in.take_its_calls(self)
         return code
 
     def install(self, boundary: Boundary) -> None:
@@ -268,6 +269,7 @@ class GuardedModule(GraphModule):
         source.follow(self)
         copy = super().__deepcopy__(memo)
         torch_internals.copy_persistence(self, copy)
+        standing_in.attach_like(copy, self)
         return copy
 
     def __reduce__(self) -> NoReturn:

@@ -11,7 +11,7 @@ from fxmlir import torch_internals, torch_types
 from fxmlir.dialects.core import types
 from fxmlir.runtime.kernel.signature import ArgumentError
 
-_CONSTANTS = (type(None), bool, int, float, str, enum.Enum)
+CONSTANTS = (type(None), bool, int, float, str, enum.Enum)
 
 
 class InputError(RuntimeError, AssertionError):
@@ -24,10 +24,10 @@ def _describe(value: Any) -> str:
     if isinstance(value, torch.SymInt):
         return "any int"
     kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-    return repr(value) if isinstance(value, _CONSTANTS) else f"a {kind}"
+    return repr(value) if isinstance(value, CONSTANTS) else f"a {kind}"
 
 
-def _is_same_constant(value: Any, example: Any) -> bool:
+def is_same_constant(value: Any, example: Any) -> bool:
     """Unlike `==`, this tells 1 from True and from 1.0, and 0.0 from -0.0."""
     if isinstance(example, enum.Enum):
         return value is example
@@ -71,8 +71,8 @@ class Inputs:
                 value, "__index__"
             )
         if self.all_floats and {type(value), type(example)} == {int, float}:  # they meet alike
-            return value == example and _is_same_constant(float(value), float(example))
-        return not isinstance(example, _CONSTANTS) or _is_same_constant(value, example)
+            return value == example and is_same_constant(float(value), float(example))
+        return not isinstance(example, CONSTANTS) or is_same_constant(value, example)
 
     def mismatch(self, values: Sequence[Any]) -> InputError | None:
         """Of a kind, a dtype, a rank or a constant. Sizes are for export's guards."""
@@ -102,7 +102,7 @@ def _is_or_holds(value: Any, operand: Any) -> bool:
 
 def matcher(values: Sequence[Any]) -> Callable[..., bool]:
     """A fast test that inputs are like these in all but the data of their tensors."""
-    tensors = [at for at, x in enumerate(values) if not isinstance(x, _CONSTANTS)]
+    tensors = [at for at, x in enumerate(values) if not isinstance(x, CONSTANTS)]
     plain = (values[at] for at in tensors)
     if not all(type(x) in torch_types.PLAIN_TENSORS and torch_types.is_ordinary(x) for x in plain):
         return lambda *given: False
@@ -110,7 +110,7 @@ def matcher(values: Sequence[Any]) -> Callable[..., bool]:
     constants = {at: x for at, x in enumerate(values) if at not in tensors}
 
     def with_constants(*given: Any) -> bool:
-        same = all(given[at] is x or _is_same_constant(given[at], x) for at, x in constants.items())
+        same = all(given[at] is x or is_same_constant(given[at], x) for at, x in constants.items())
         return same and matches(*[given[at] for at in tensors])
 
     return with_constants if constants else matches
