@@ -31,10 +31,16 @@ from fxmlir.torch_internals import HigherOrderOperator, OpOverload
 _HEAVY = ("sympy", "torch._dynamo", "torch._export", "torch.fx.experimental.symbolic_shapes")
 
 
-def _op(name: str, schema: str) -> Any:
+def _described(op: OpOverload) -> tuple[Any, ...]:
+    """What a plan takes for granted of it. ATen's ops go with the version of torch."""
+    devices = () if op.namespace == "aten" else ("cpu", "cuda")
+    return str(torch_internals.schema(op)), *(torch_internals.runs_in_cpp(op, d) for d in devices)
+
+
+def _op(name: str, description: tuple[Any, ...]) -> Any:
     op = operator.attrgetter(name)(torch.ops)
-    if str(torch_internals.schema(op)) != schema:
-        raise pickle.UnpicklingError(f"{name} has another schema in this process")
+    if _described(op) != description:
+        raise pickle.UnpicklingError(f"{name} is defined otherwise in this process")
     return op
 
 
@@ -78,7 +84,7 @@ def _reduce_function(function: types.FunctionType) -> Any:
 def _reduce_op(op: OpOverload) -> Any:
     if (kernel := kernels.behind(op)) is not None:
         return getattr, (kernel, "op")
-    return _op, (str(op), str(torch_internals.schema(op)))
+    return _op, (str(op), _described(op))
 
 
 class _Pickler(pickle.Pickler):

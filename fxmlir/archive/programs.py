@@ -78,7 +78,7 @@ class Stored:
 
     def snapshot_name(self, model: str) -> str:
         """It names all that a snapshot is made from, so an edit to any of that makes it unused."""
-        digest = hashlib.sha256(repr((cache.build(), self.tables)).encode())
+        digest = hashlib.sha256(json.dumps([cache.build(), self.tables]).encode())
         for content in (self.manifest, self.graph, self.sample_inputs):
             digest.update(hashlib.sha256(content).digest())
         return f"extra/{model}-{digest.hexdigest()}.snapshot"

@@ -22,7 +22,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.graph import PythonCode
 
-from fxmlir import options, torch_internals
+from fxmlir import torch_internals
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.freezing import watches
 from fxmlir.frontend import autocast
@@ -141,6 +141,8 @@ class Boundary:
     def needs_original_for_autocast(self, args: Any, kwargs: Any) -> bool:
         if self.accepts_autocast():
             return False
+        from fxmlir import options  # a loaded module starts sooner without pydantic
+
         states = self.module.meta[AUTOCAST], autocast.current()
         traced, now = map(autocast.describe, states)
         problem = f"this module was compiled with {traced}, and is called with {now}"

@@ -12,7 +12,7 @@ import functools
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.fx import Node
 
@@ -29,7 +29,9 @@ from fxmlir.dialects.core.types import SymInt, Tensor
 from fxmlir.dialects.fx import calls, native, views
 from fxmlir.runtime.kernel import kernels, launches
 from fxmlir.runtime.plan import tracking
-from fxmlir.runtime.plan.origins import Origin
+
+if TYPE_CHECKING:
+    from fxmlir.runtime.plan.origins import Origin
 
 # Symbols that a binding adds to those of the graph. They are in bytes.
 ARENA_SIZE = "arena0"

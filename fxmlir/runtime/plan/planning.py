@@ -1,10 +1,15 @@
-"""From a graph's IR to the table of steps that a module runs. It holds no IR, and can be pickled."""
+"""From a graph's IR to the table of steps that a module runs, which holds no IR.
+
+An archive has its plans as pickles, so what only planning needs is imported when it is needed.
+"""
+
+from __future__ import annotations
 
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -17,15 +22,15 @@ from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.core.target import CPU
 from fxmlir.dialects.fx import native, program
 from fxmlir.dialects.fx.solving import Binding, Bindings
-from fxmlir.dumps import Dumps
-from fxmlir.passes import manager
-from fxmlir.passes.plan import known_overwrites
 from fxmlir.report import NativeOp
 from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.plan import assembly, steps
-from fxmlir.runtime.plan.origins import GraphIR, Origin
 from fxmlir.runtime.plan.runs import RunSite
 from fxmlir.runtime.plan.steps import Step, Table
+
+if TYPE_CHECKING:
+    from fxmlir.dumps import Dumps
+    from fxmlir.runtime.plan.origins import GraphIR, Origin
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,9 @@ def plan_of(
     With `owns_inputs`, each input is freed after its last use. Any graph goes through, so without
     `strict` a failure is a warning, and gives None.
     """
+    from fxmlir.dumps import Dumps
+    from fxmlir.runtime.plan.origins import GraphIR
+
     dumps = dumps or Dumps(None)
     try:
         with ir_context():
@@ -67,6 +75,8 @@ def plan_of(
 
 
 def _plan(graph: GraphIR, dumps: Dumps, *, verify: bool, owns_inputs: bool) -> Plan:
+    from fxmlir.passes import manager
+
     module = graph.module.operation
     code = _note_overwrites(graph)
     dumps.start_clock()
@@ -83,6 +93,8 @@ def _plan(graph: GraphIR, dumps: Dumps, *, verify: bool, owns_inputs: bool) -> P
 
 def _note_overwrites(graph: GraphIR) -> list[kernels.Code]:
     """Says on each call which inputs its kernel may overwrite, unless the module shows that."""
+    from fxmlir.passes.plan import known_overwrites
+
     module = graph.module.operation
     if program.Settings.read(module).device != "cpu":
         return []
