@@ -10,11 +10,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from fxmlir.dialects.core import expr, ops
+from fxmlir.dialects.core import expr, multiplies, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import I8, I32
+from fxmlir.dialects.core.dtypes import I8, I16, I32, U8, DType
 from fxmlir.dialects.core.expr import Size
+from fxmlir.dialects.core.multiplies import Multiply
 from fxmlir.dialects.fx import program
 from fxmlir.dialects.fx.products import PANEL
 from fxmlir.dialects.kernel.blocks import Placement
@@ -23,6 +25,7 @@ from fxmlir.passes.schedule import grids, scalars
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import COLUMNS, ROWS, GridBuilder
 from fxmlir.passes.schedule.matmul import fixed_point, placement, sums, tiles
+from fxmlir.passes.schedule.matmul.depth import Depth
 from fxmlir.passes.schedule.matmul.dequantise import OperandLowering
 from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
 from fxmlir.passes.schedule.matmul.tiles import Tile
