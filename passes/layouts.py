@@ -15,6 +15,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.types import Shape
 from fxmlir.dialects.fx import program
+from fxmlir.dialects.fx.products import CONTRACTIONS
 from fxmlir.passes.space import Definition, Definitions
 
 
@@ -35,7 +36,7 @@ def _dim_of(direction: _Direction, shape: Shape) -> int | None:
 
 
 def _sources(definition: Definition) -> tuple[ir.Value, ...]:
-    if definition.traits.is_load or definition.name == "fx.contract":
+    if definition.traits.is_load or definition.name in CONTRACTIONS:
         return ()
     return definition.operands[:1] if definition.name == "fx.gather" else definition.operands
 
@@ -84,7 +85,7 @@ class Layouts:
     def _find(self, definition: Definition) -> _Direction | None:
         shape = definition.type.shape
         elements = self._typical(definition.type.numel)
-        if definition.name == "fx.contract":
+        if definition.name in CONTRACTIONS:
             return _Direction(1, elements, is_of_a_product=True)
         if definition.traits.is_load:
             dim = _dim_with(1, shape, types.tensor_of(definition.operands[0]).strides)

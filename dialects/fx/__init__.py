@@ -301,6 +301,21 @@ def _contract(result: Tensor, left: Tensor, right: Tensor, attrs: Attrs) -> None
 
 
 @_op
+def _grouped_contract(
+    result: Tensor, left: Tensor, right: Tensor, ends: Tensor, attrs: Attrs
+) -> None:
+    """Like `fx.contract` of one matrix, each of whose rows takes the `right` of its own group.
+
+    Group `g` has the rows from `ends[g - 1]` up to `ends[g]`, which must not decrease. The first
+    starts at 0, and the last has all the rest.
+    """
+    require(len(right.shape) == 3 and right.shape[0] != 0, "needs a matrix for each group")
+    require(left.shape[:1] == (1,), "needs one matrix of rows")
+    _alike(ends, Tensor(right.shape[:1], I64))
+    _contract(result, left, Tensor((1, *right.shape[1:]), right.dtype), attrs)
+
+
+@_op
 def _attend(result: Tensor, scores: Tensor, values: Tensor, attrs: Attrs) -> None:
     """Element `[b, m, n]` sums `softmax(scores[b, m])[k] * values[b, n, k]` over `k`.
 

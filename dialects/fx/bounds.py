@@ -8,8 +8,8 @@ from typing import NamedTuple
 from fxmlir.dialects.core import attributes, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import U8, Category, DType
-from fxmlir.dialects.core.types import tensor_of
-from fxmlir.dialects.fx import traits
+from fxmlir.dialects.core.types import Tensor, tensor_of, type_of
+from fxmlir.dialects.fx import native, traits
 
 _DEPTH = 16  # of the ops that are looked through
 _FOLLOWED = ("fx.cast", "fx.concat", "fx.select", "fx.and", "fx.shr", "fx.add", "fx.sub")
@@ -52,12 +52,28 @@ def _find(value: ir.Value, depth: int, known: dict[ir.Value, Bounds]) -> Bounds:
     return known[value]
 
 
+def _of_tensor(tensor: ir.Value) -> Bounds | None:
+    """The indices that `topk` gives are within its dimension."""
+    item = ops.producer(tensor, native.GETITEM)
+    topk = item and item.operands and ops.producer(item.operands[0], "aten.topk.default")
+    if not (item and topk) or attributes.get(item, "arg1") != 1:
+        return None
+    source = type_of(topk.operands[0])
+    dim = attributes.get(topk, "dim", -1)
+    if not (isinstance(source, Tensor) and source.shape and isinstance(dim, int)):
+        return None
+    length = source.shape[dim]
+    return Bounds(0, length - 1) if isinstance(length, int) and length else None
+
+
 def _of_op(op: ir.Operation, depth: int, known: dict[ir.Value, Bounds]) -> Bounds | None:
     """As if integers never wrapped around."""
     name = op.name
     if name == "fx.constant":
         number = attributes.get(op, "value")
         return Bounds(number, number)
+    if name == "fx.read":
+        return _of_tensor(op.operands[0])
     if name not in _FOLLOWED and not (traits.is_primitive(name) and traits.of(name).is_index_map):
         return None
     operands = list(op.operands)[1 if name == "fx.select" else 0 :]

@@ -12,6 +12,8 @@ of 16-bit numbers, which is what a CPU's dot instructions take. From the lowest 
 An integer is stored as its excess over the least that the word can hold, so it has no sign.
 """
 
+CONTRACTIONS = ("fx.contract", "fx.grouped_contract")
+
 PANEL = 16
 INT4_BLOCK = 32  # outside panels, the elements of a row that are packed into neighbouring bytes
 FEW_COLUMNS = 4  # a right operand with no more trades places with the left, and is not packed

@@ -124,6 +124,7 @@ TABLE: dict[str, Traits] = {
     ),
     "fx.reduce": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=True),
     "fx.contract": Traits(Kind.PRODUCT, cost=1, safe_to_repeat=True),
+    "fx.grouped_contract": Traits(Kind.PRODUCT, cost=1, safe_to_repeat=True),
     "fx.attend": Traits(Kind.PRODUCT, cost=1, safe_to_repeat=True),
     "fx.scan": Traits(Kind.SCAN, cost=8, safe_to_repeat=True),
     "fx.materialize": Traits(Kind.WRITE, cost=1, safe_to_repeat=False),  # each is a new tensor
@@ -147,7 +148,7 @@ TABLE: dict[str, Traits] = {
     "kernel.store": _WRITE,
     "kernel.check": _WRITE,
     **dict.fromkeys(("kernel.nest", "kernel.grid", "kernel.for"), _LOOPS),
-    **dict.fromkeys(("kernel.yield", "kernel.continue_if"), _LOOPS),
+    **dict.fromkeys(("kernel.yield", "kernel.continue_if", "kernel.bind"), _LOOPS),
     "kernel.stage": _SELECT,
     "kernel.dot": Traits(Kind.PRODUCT, cost=1, safe_to_repeat=True),
     "kernel.block_reduce": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=True),

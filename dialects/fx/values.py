@@ -192,6 +192,15 @@ def contract(left: Value, right: Value) -> Value:
     return emit("fx.contract", result, left, right)
 
 
+def grouped_contract(left: Value, right: Value, ends: Value) -> Value:
+    """`[m, k]`, `[g, n, k]` and `[g]` give `[m, n]`."""
+    rows, depth = left.shape
+    right = right.conform((*right.shape[:2], depth))
+    result = Tensor((1, rows, right.shape[1]), left.dtype)
+    operands = left.reshape((1, rows, depth)), right, ends.conform(right.shape)
+    return emit("fx.grouped_contract", result, *operands).reshape(result.shape[1:])
+
+
 def attend(scores: Value, values: Value, *, masked: str) -> Value:
     """`[b, m, k]` and `[b, n, k]` give `[b, m, n]`."""
     batch, rows, keys = scores.shape

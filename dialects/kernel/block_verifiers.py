@@ -6,7 +6,7 @@ from typing import Any
 
 from fxmlir.dialects.core import attributes, expr, multiplies, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BOOL, F32, I32
+from fxmlir.dialects.core.dtypes import BOOL, F32, I32, I64
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.fx import traits
@@ -14,7 +14,7 @@ from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import BlockAxes, Dot, For, Grid, Placement
 
 _AXIS = re.compile(r"[a-z][0-9]*")
-_BLOCK_OPS = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF)
+_BLOCK_OPS = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, blocks.BIND)
 _ADDRESSED = ("kernel.load", "kernel.store", "kernel.index", "kernel.when", "kernel.check")
 _MOST_ACCUMULATORS = 64
 _MOST_STAGES = 8
@@ -66,6 +66,7 @@ def _verify_grid(op: ir.Operation) -> None:
     require(0 < grid.stages <= _MOST_STAGES, f"needs from 1 to {_MOST_STAGES} stages")
     loops = [For(child).axis for child in grid.body if child.name == blocks.FOR]
     names = [*grid.axis_names, *grid.block_names, *loops]
+    names += (blocks.Bind(child).name for child in blocks.named(grid.body, blocks.BIND))
     require(all(map(_AXIS.fullmatch, names)), "needs axes with names like i0")
     names += _symbols(grid)
     require(len(set(names)) == len(names), "gives one name to two axes or sizes")
@@ -91,7 +92,7 @@ def verify_axes(grid: Grid) -> None:
     for op in grid.body:
         if op.name == blocks.STAGE:
             require_within(op, op.operands[0], blocks.Sweep(op).axes)
-        elif op.name == blocks.CONTINUE_IF:
+        elif op.name in (blocks.CONTINUE_IF, blocks.BIND):
             require_within(op, op.operands[0], ())
         elif op.name == blocks.FOR:
             loop = For(op)
@@ -133,6 +134,13 @@ def _verify_continue_if(op: ir.Operation) -> None:
     """Where its operand is true, goes on to the loop's next step with the same blocks."""
     require(op.parent.name == blocks.FOR, "must be in a kernel.for")
     require(attributes.dtype_of(op.operands[0].type) is BOOL, "needs a condition")
+
+
+def _verify_bind(op: ir.Operation) -> None:
+    """Gives `name` to its operand, which is from 0 to `most`, for the expressions after it."""
+    require(op.parent.name == blocks.GRID, "must stand directly in a kernel.grid")
+    require(attributes.dtype_of(op.operands[0].type) is I64, "needs an index")
+    _require_in_scope([blocks.Bind(op).most], _symbols(_grid_around(op)))
 
 
 def _verify_stage(op: ir.Operation) -> None:
@@ -226,6 +234,7 @@ def define(dialect: Any) -> None:
         "for": (0, _verify_for, region | {"variadic": True, "variadic_results": True}),
         "yield": (0, _verify_yield, effect | {"variadic": True}),
         "continue_if": (1, _verify_continue_if, effect),
+        "bind": (1, _verify_bind, effect),
         "stage": (1, _verify_stage, {}),
         "block_reduce": (1, _verify_reduce, {}),
         "dot": (3, _verify_dot, {"variadic": True}),

@@ -25,7 +25,7 @@ keeps in a thread's own memory only the results of the ops in `HELD`.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fxmlir.dialects.core import expr, ops
@@ -50,6 +50,7 @@ GRID = "kernel.grid"
 FOR = "kernel.for"
 YIELD = "kernel.yield"
 CONTINUE_IF = "kernel.continue_if"
+BIND = "kernel.bind"
 STAGE = "kernel.stage"
 DOT = "kernel.dot"
 REDUCE = "kernel.block_reduce"
@@ -103,8 +104,9 @@ class Grid(StepOp):
     @property
     def ranges(self) -> Ranges:
         """What is known of the sizes, and of each kind of axis."""
-        loops = (For(op) for op in self.body if op.name == FOR)
-        extents = self.extents | {loop.axis: loop.extent for loop in loops}
+        body = self.body
+        extents = self.extents | {x.name: x.most + 1 for x in map(Bind, named(body, BIND))}
+        extents |= {loop.axis: loop.extent for loop in map(For, named(body, FOR))}
         extents |= dict(zip(self.block_names, self.block_sizes, strict=True))
         return program.ranges_of(self.function.symbols).with_indices(extents)
 
@@ -123,6 +125,13 @@ class For(OpView):
     @property
     def yielded(self) -> list[ir.Value]:
         return list(ops.children(self.op)[-1].operands)
+
+
+class Bind(OpView):
+    """A `kernel.bind`."""
+
+    name = Declared(string)
+    most = Declared(size)
 
 
 class Sweep(OpView):
@@ -164,6 +173,10 @@ class Dot(OpView):
     @property
     def left_depth(self) -> tuple[str, ...]:
         return (self.flat_depth,) if self.flat_depth else self.depth
+
+
+def named(body: Iterable[ir.Operation], name: str) -> list[ir.Operation]:
+    return [op for op in body if op.name == name]
 
 
 def expressions(op: ir.Operation) -> list[Size]:
@@ -243,4 +256,6 @@ def names_in_scope(op: ir.Operation) -> list[str]:
         op = op.parent
         found.append(For(op).axis)
     grid = Grid(op.parent)
+    earlier = (x for x in named(ops.children(grid.op), BIND) if x.is_before_in_block(op))
+    found += (Bind(bind).name for bind in earlier)
     return [*found, *grid.extents, *grid.block_axes]

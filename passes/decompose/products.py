@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fxmlir.dialects.core import expr
-from fxmlir.dialects.core.dtypes import I8, I32, U8, DType
+from fxmlir.dialects.core.dtypes import I8, I32, I64, U8, DType
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx import products, values
+from fxmlir.dialects.fx import native, products, values
 from fxmlir.dialects.fx.values import Value
 from fxmlir.passes.decompose import routes, softmaxes
 from fxmlir.passes.decompose.rules import F, Rule, Site
@@ -93,6 +93,39 @@ def int_mm(site: Site, a: Value, b: Value) -> Value:
 def weight_int8pack_mm(site: Site, x: Value, weight: Value, scales: Value) -> Value:
     product = _matmul(site, x, weight.permute((1, 0)), x.dtype.widened)
     return (product * scales.widen()).round_to(site.dtype)
+
+
+@rule("_grouped_mm")
+def grouped_mm(
+    site: Site,
+    a: Value,
+    b: Value,
+    ends: Value | None = None,
+    bias: Value | None = None,
+    out_dtype: DType | None = None,
+) -> Value:
+    """Rows after the last group are zeros, as in transformers' op. ATen leaves them undefined."""
+    require(bias is None, "matrix product: a grouped one has a bias")
+    if ends is None:
+        return matmul(site, a, b)
+    require((a.rank, b.rank) == (2, 3), "matrix product: its groups are not of rows")
+    require(a.dtype is b.dtype, "matrix product: its operands have different dtypes")
+    require(not a.dtype.is_quantised and a.dtype.is_float, f"matrix product of {a.dtype}")
+    right = b.permute((0, 2, 1))
+    groups = right.shape[0]
+    routes.require_ours(site, a.reshape((1, *a.shape)), right, groups)
+    ends = ends.to(I64)
+    starts = values.concat([values.full((1,), 0, I64), ends.slice(0, 0, groups - 1)], 0)
+    product = values.grouped_contract(
+        a.widen(), right.widen(), values.checked(ends, starts <= ends, "index")
+    )
+    is_in_a_group = values.iota(product.shape, values.position(0)) < ends.slice(0, groups - 1, 1)
+    return values.where(is_in_a_group, product, 0).round_to(site.dtype)
+
+
+RULES.update(
+    {key(name): grouped_mm for name in native.GROUPED_PRODUCTS for key in (str, native.torch_name)}
+)
 
 
 def _labels(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:

@@ -1,9 +1,10 @@
 """Chooses the route of a product, a convolution or an attention: our kernel, or PyTorch's."""
 
-from fxmlir.dialects.core import multiplies, ops, types
+from fxmlir.dialects.core import expr, multiplies, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BF16, I8, U8
 from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.fx import traits
 from fxmlir.dialects.fx.values import Value
@@ -12,9 +13,9 @@ from fxmlir.passes.decompose.rules import Site
 _FEW_ROWS_FOR_AMX = 16  # up to one tile of AMX, reading the weight takes the time
 
 
-def require_ours(site: Site, left: Value, right: Value) -> None:
+def require_ours(site: Site, left: Value, right: Value, groups: Size = 1) -> None:
     """Of `[b, m, k]` and `[b, n, k]`. Raises the reason to leave their product to PyTorch."""
-    rows = left.shape[1]
+    rows = expr.ceildiv(left.shape[1], groups)
     if site.device != "cpu":
         _require_ours_on_gpu(site, right)
     elif multiplies.MATRIX_UNIT in site.settings.features and left.dtype in (BF16, I8, U8):

@@ -1,6 +1,6 @@
 """What a product asks of the group that it is in.
 
-A part with an `fx.contract` is of the kind `matmul`, and one with an `fx.attend` of the kind
+A part with a contraction is of the kind `matmul`, and one with an `fx.attend` of the kind
 `attention`. Each operand has a *prologue*, and the result an *epilogue*:
 
 - The left operand is read again for each block of columns, so its prologue only moves or widens
@@ -17,7 +17,7 @@ from collections.abc import Container, Iterator, Sequence
 
 from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.fx.products import PANEL
+from fxmlir.dialects.fx.products import CONTRACTIONS, PANEL
 from fxmlir.passes.fuse import limits
 from fxmlir.passes.space import Definition, Definitions, Illegal, Space
 from fxmlir.passes.space.epilogues import Epilogue
@@ -97,7 +97,7 @@ def _moved(definition: Definition, definitions: Definitions) -> Sequence[ir.Valu
 def stored_operands(product: Definition, definitions: Definitions) -> list[ir.Value]:
     """The values that its operands are made of, and that must be in memory before it starts."""
     found = []
-    pending = [product.operands[0 if product.name == "fx.contract" else 1]]
+    pending = [product.operands[0 if product.name in CONTRACTIONS else 1]]
     seen: set[ir.Value] = set()
     while pending:
         if (value := pending.pop()) not in seen:
@@ -121,7 +121,9 @@ def check(spaces: Sequence[Space], roots: Container[ir.Value]) -> None:
         if starts is None or any(expr.exact_quotient(start, PANEL) is None for start in starts):
             raise Illegal("a matrix product's columns would be needed out of order")
         if len({point.definition.name for point in space.products}) > 1:
-            raise Illegal("attention and a matrix product have different loops")
+            raise Illegal("products of different kinds have different loops")
+        if not epilogue.follows_groups():
+            raise Illegal("a grouped product's rows would be needed out of their groups")
         if len(space.products) > _MOST_IN_AN_EPILOGUE:
             raise Illegal(limits.TOO_LARGE)
         assert subgraph is not None

@@ -28,6 +28,7 @@ from fxmlir.dialects.core import attributes, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx import program, traits
+from fxmlir.dialects.fx.products import CONTRACTIONS
 from fxmlir.dialects.fx.traits import Kind
 from fxmlir.passes import space
 from fxmlir.passes.aliasing import Aliasing
@@ -295,7 +296,7 @@ class Forest:
         loaded = sum(upstream.loads.values())
         cheap = upstream.work <= _CHEAP and loaded <= self._bytes(definition.type)
         # A product's epilogue costs nothing, since its result would be stored otherwise.
-        is_epilogue = any(self.definitions[x].name == "fx.contract" for x in upstream.loads)
+        is_epilogue = any(self.definitions[x].name in CONTRACTIONS for x in upstream.loads)
         return demand.path is None and (is_epilogue or not cheap)
 
     def _is_loaded(self, value: ir.Value) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fxmlir.dialects.core import attributes, expr, ops
 from fxmlir.dialects.core.bindings import ir
@@ -22,6 +22,14 @@ ROWS = "m"
 COLUMNS = "n"
 
 Places = Mapping[str, Size]  # for each axis of a space, an expression of the grid's axes
+
+
+class RowGroup(NamedTuple):
+    """The rows of a grouped product that take one matrix."""
+
+    number: Size
+    start: Size
+    count: Size
 
 
 class BlockLowering(PointLowering):
@@ -63,6 +71,9 @@ class GridBuilder:
         self.block_axes: dict[str, Axis] = {}
         self.places: dict[str, Size] = {}  # of the epilogue's axes
         self.attributes: dict[str, Any] = {}
+        self.choose_group: Callable[[GridBuilder], RowGroup] | None = None  # for a grouped product
+        self._group: RowGroup | None = None
+        self._open_loops = contextlib.ExitStack()
         self._serials = itertools.count()
         for axis in epilogue.batch:
             self.places[axis] = self.add_grid_axis(epilogue.space.extents[axis])
@@ -102,13 +113,22 @@ class GridBuilder:
         space = self.epilogue.space
         own = {ROWS: self.epilogue.rows, COLUMNS: self.epilogue.columns}
         extents = {name: space.volume(own[name]) for name in sizes}
-        numbers = {n: self.add_grid_axis(self.count_blocks(extents[n], sizes[n])) for n in sizes}
+        cut = [name for name in sizes if name == COLUMNS or self.choose_group is None]
+        numbers = {n: self.add_grid_axis(self.count_blocks(extents[n], sizes[n])) for n in cut}
+        starts: dict[str, Size] = dict.fromkeys(sizes, 0)
+        if self.choose_group is not None:
+            self._group = self.choose_group(self)
+            starts[ROWS] = self._group.start
+            extents[ROWS] = self._group.count
+            numbers[ROWS] = self._repeat_the_rest(expr.ceildiv(extents[ROWS], sizes[ROWS]))
         for name in (ROWS, COLUMNS):
-            position = self.block_of(name, extents[name], sizes[name], numbers[name])
+            position = starts[name] + self.block_of(name, extents[name], sizes[name], numbers[name])
             self.places |= self.epilogue.places(own[name], position)
 
     def index_of(self, point: Point, places: Places) -> list[Size]:
-        return [self.ranges.substitute(index, places) for index in point.index]
+        """Of a product. A grouped one has its group in the place of the batch."""
+        batch, *rest = (self.ranges.substitute(index, places) for index in point.index)
+        return [batch if self._group is None else self._group.number, *rest]
 
     # Ops
 
@@ -116,7 +136,7 @@ class GridBuilder:
     def building(self) -> Iterator[ir.Operation]:
         """Its axes are written down at the end, since its products add some."""
         op = ops.create(blocks.GRID, attrs={"phase": 0}, regions=1)
-        with ir.InsertionPoint(op.regions[0].blocks.append()):
+        with ir.InsertionPoint(op.regions[0].blocks.append()), self._open_loops:
             yield op
         names, extents, sizes = zip(*self.block_axes.values(), strict=True)
         found = {"axes": list(self.extents), "extents": list(self.extents.values())}
@@ -141,6 +161,24 @@ class GridBuilder:
         with ir.InsertionPoint(body):
             ops.create(blocks.YIELD, [], step(*body.arguments))
         return list(op.results)
+
+    def _repeat_the_rest(self, extent: Size) -> Size:
+        """Opens a loop that lasts to the end of the grid. Returns its axis."""
+        axis = self.fresh("r")
+        self.ranges.add_index(axis, extent)
+        op = ops.create(
+            blocks.FOR, attrs={"axis": axis, "extent": extent, "carries": []}, regions=1
+        )
+        self._open_loops.enter_context(ir.InsertionPoint(op.regions[0].blocks.append()))
+        self._open_loops.callback(ops.create, blocks.YIELD)
+        return expr.symbol(axis)
+
+    def bind(self, value: ir.Value, most: Size) -> Size:
+        """A name by which expressions can use an integer from 0 to `most`."""
+        name = self.fresh("c")
+        self.ranges.add_index(name, most + 1)
+        ops.create(blocks.BIND, [], [value], {"name": name, "most": most})
+        return expr.symbol(name)
 
     def store(self, products: Mapping[Point, ir.Value]) -> None:
         """Emits the epilogue."""

@@ -26,6 +26,7 @@ def earlier_grid(builder: GridBuilder) -> Iterator[GridBuilder]:
     """Builds another grid over the same batch, in the phase before that of the one being built."""
     builder.attributes["phase"] = 1
     first = GridBuilder(builder.epilogue, builder.context)
+    first.choose_group = builder.choose_group
     with ir.InsertionPoint(_current_grid()), first.building():
         yield first
 

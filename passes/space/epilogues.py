@@ -52,9 +52,20 @@ class Epilogue:
         within = (index for point in self.space.products for index in point.index[1:])
         return not self.space.axes_of(within).isdisjoint(self.batch)
 
+    def position(self, axes: list[str]) -> Size:
+        """The row-major position among some of its axes."""
+        strides = types.contiguous_strides([self.space.extents[axis] for axis in axes])
+        return expr.dot([expr.symbol(axis) for axis in axes], strides)
+
+    def follows_groups(self) -> bool:
+        """Whether its rows are those of any grouped products, which must all have the same groups."""
+        grouped = [p for p in self.space.products if p.definition.name == "fx.grouped_contract"]
+        rows = self.position(self.rows), self.space.volume(self.rows)
+        are_whole = all((p.index[1], p.definition.type.shape[1]) == rows for p in grouped)
+        return are_whole and len({point.definition.operands[2] for point in grouped}) <= 1
+
     def first_columns(self) -> list[Size] | None:
         """Where each product's columns start, if they are all taken in order from there."""
-        strides = types.contiguous_strides([self.space.extents[axis] for axis in self.columns])
-        position = expr.dot([expr.symbol(axis) for axis in self.columns], strides)
+        position = self.position(self.columns)
         starts = [point.index[2] - position for point in self.space.products]
         return None if self.space.axes_of(starts).intersection(self.columns) else starts

@@ -293,6 +293,9 @@ class GridWriter:
                         branches.enter_context(
                             self.indented(f"if {self.names[op.operands[0]]} == 0:")
                         )
+                    case blocks.BIND:
+                        index = f"{self.names[op.operands[0]]}.to({self.zero()}.dtype)"
+                        self.line(f"{blocks.Bind(op).name} = {index}")
                     case "kernel.store":
                         self.store(op)
                     case "kernel.check":

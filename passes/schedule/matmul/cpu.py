@@ -24,7 +24,7 @@ from fxmlir.dialects.kernel.views import AddressedOp
 from fxmlir.passes.schedule import grids, scalars
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import COLUMNS, ROWS, GridBuilder
-from fxmlir.passes.schedule.matmul import fixed_point, placement, sums, tiles
+from fxmlir.passes.schedule.matmul import fixed_point, grouped, placement, sums, tiles
 from fxmlir.passes.schedule.matmul.depth import Depth
 from fxmlir.passes.schedule.matmul.dequantise import OperandLowering
 from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
@@ -219,8 +219,8 @@ def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
     epilogue = builder.epilogue
     space = epilogue.space
     target = builder.context.target
-    rows = count_rows(space.volume(epilogue.rows), sizes)
-    batch = count_matrices(epilogue, rows, sizes)
+    rows = count_rows(grouped.likely_rows(builder), sizes)
+    batch = count_matrices(epilogue, rows, sizes) if builder.choose_group is None else 1
     columns = max(program.typical(space.volume(epilogue.columns), sizes.examples), 1)
     products = [_Product(builder, point, rows, columns) for point in space.products]
     unit = Tile(

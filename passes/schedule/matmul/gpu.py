@@ -28,7 +28,7 @@ from fxmlir.dialects.kernel.blocks import Axis
 from fxmlir.passes.schedule import grids, partials, scalars
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import COLUMNS, ROWS, BlockLowering, GridBuilder, Places
-from fxmlir.passes.schedule.matmul import gpu_tiles
+from fxmlir.passes.schedule.matmul import gpu_tiles, grouped
 from fxmlir.passes.schedule.matmul.depth import Depth
 from fxmlir.passes.schedule.matmul.gpu_tiles import ROW_COUNTS, Block, power_of_two
 from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
@@ -202,7 +202,7 @@ def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
         _Product(builder, point, Operands.of(point.definition, space.subgraph))
         for point in space.products
     ]
-    extent = space.volume(epilogue.rows)
+    extent = grouped.likely_rows(builder)
     rows = next((n for n in ROW_COUNTS[:-1] if sizes.is_at_most(extent, n)), ROW_COUNTS[-1])
     pieces = _count_pieces(builder, products)
     is_split = pieces > 1 and rows == ROW_COUNTS[0]

@@ -34,17 +34,19 @@ class Operands:
 
     @classmethod
     def of(cls, product: Definition, subgraph: Subgraph, *, factored: bool = True) -> Operands:
-        left, right = product.operands
+        left, right = product.operands[:2]
         length = subgraph.definitions[left].type.shape[2]
+        # For a grouped product, the batch is that of the right operand alone.
+        shape = subgraph.definitions[right].type.shape[0], *product.type.shape[1:]
         factors: dict[str, Size] = {}
         while True:
             walk = Walk(subgraph, factors, None)
             names = BATCH, ROW, COLUMN
-            batch, row, column = map(walk.whole_index, names, product.type.shape)
+            batch, row, column = map(walk.whole_index, names, shape)
             step = walk.new_index(length) if factored else walk.whole_index("step", length)
             depth = [axis for axis in walk.space.extents if axis not in names]
             with contextlib.suppress(AxisFactored):
-                rows = walk.visit(left, (batch, row, step))
+                rows = walk.visit(left, (0 if product.type.shape[0] == 1 else batch, row, step))
                 walk.depth_axes = frozenset(depth)
                 return cls(walk.space, rows, walk.visit(right, (batch, column, step)), depth)
 

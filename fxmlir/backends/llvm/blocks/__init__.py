@@ -24,7 +24,7 @@ from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import Axis, BlockAxes, Dot, For, Grid, Sweep
 from fxmlir.dialects.kernel.views import CheckOp
 
-_EMITTED_IN_ORDER = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, "kernel.check")
+_EMITTED_IN_ORDER = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, blocks.BIND, "kernel.check")
 _FOLDS: dict[str, Callable[[Lanes, Lanes], Lanes]] = {
     "sum": Lanes.__add__,
     "max": lambda a, b: where(b > a, b, a),
@@ -37,6 +37,8 @@ def work(grid: Grid) -> Size:
     total: Size = 0
     for dot in (Dot(op) for op in grid.body if op.name == blocks.DOT):
         steps = For(dot.op.parent).extent if dot.op.parent.name == blocks.FOR else 1
+        if not expr.symbols(steps).issubset(grid.function.symbols):  # it depends on data
+            steps = 1
         weights = expr.product(axes[name].size for name in (dot.columns, *dot.groups, *dot.depth))
         total += steps * weights * (axes[dot.rows].size + 4)
     return total * grid.programs
@@ -97,6 +99,11 @@ class GridEmitter:
                     with control.only_if(apply("xor", skips, 1)):
                         self.run(body[number + 1 :], place.scope())
                     return
+                if op.name == blocks.BIND:
+                    bind = blocks.Bind(op)
+                    value = self.values.at(place.scope(), op.operands[0])
+                    place = place.naming(bind.name, value, bind.most + 1)
+                    continue
                 with op.location:
                     self.perform(op, place)
         self.store(stores, place)
