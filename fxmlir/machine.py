@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 
 from fxmlir.dialects.core import multiplies
-from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dialects.core.target import CPU, FLOAT16_CONVERSION, TF32, Target
 
 _LIKELY_THREADS = 8  # that a process may turn to later, though it compiles with fewer
@@ -49,7 +48,7 @@ def threads() -> int:
 @functools.cache
 def gpu_arch(device: torch.device) -> str:
     if torch.version.hip:
-        raise CompileError("kernels compile for AMD GPUs with arch=, but cannot be launched on one")
+        return str(torch.cuda.get_device_properties(device).gcnArchName).partition(":")[0]
     major, minor = torch.cuda.get_device_capability(device)
     return f"sm_{major}{minor}"
 

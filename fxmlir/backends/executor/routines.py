@@ -313,3 +313,10 @@ def launch_on_gpu(block: Words, data: Words) -> Word:
                     wrong[0] = call_python(status[0], on_error)
         wrong[0] |= status[0]
     return choose(differs(wrong[0], 0), STOP, 0)
+
+
+@routine
+def launch_through_hip(config: Words, function: Words, parameters: Lanes, extra: Lanes) -> Word:
+    """As `cuLaunchKernelEx`. `function` has `hipModuleLaunchKernel`, and then the kernel."""
+    numbers = [config[at // 2] >> 32 * (at % 2) & 0xFFFF_FFFF for at in range(7)]
+    return call(function[0], function[1], *numbers, config[CONFIG_STREAM], parameters, extra)

@@ -10,7 +10,7 @@ import torch
 from fxmlir import torch_internals
 from fxmlir.dialects.core.errors import Unsupported
 
-_TORCH_LIBRARIES = ("libtorch_cpu", "libtorch_python", "libtorch_cuda")
+_TORCH_LIBRARIES = ("libtorch_cpu", "libtorch_python", "libtorch_cuda", "libtorch_hip")
 
 
 @functools.cache

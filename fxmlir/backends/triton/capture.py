@@ -34,7 +34,9 @@ _lock = ForkSafeLock()
 
 
 def _status_of(name: str, *arguments: Any) -> int:
-    """Calls a function of torch, or of the CUDA runtime that it uses."""
+    """Calls a function of torch, or of the CUDA runtime that it uses. HIP has each of those too."""
+    if torch.version.hip and name.startswith("cuda"):
+        name = "hip" + name.removeprefix("cuda")
     return int(ctypes.CFUNCTYPE(ctypes.c_int)(symbols.address(name))(*arguments))
 
 

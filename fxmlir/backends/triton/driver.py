@@ -56,10 +56,13 @@ class Gpu:
             self.library.cuGetErrorString(status, byref(message))
             raise RuntimeError(f"CUDA error: {(message.value or b'unknown').decode()}")
 
-    def c_functions(self) -> tuple[int, int]:
-        """The addresses of those that launch a kernel, and that get a device's current stream."""
-        launch = symbols.address_of(self.library.cuLaunchKernelEx)
-        return launch, symbols.address("aoti_torch_get_current_cuda_stream")
+    def launch_function(self) -> int:
+        """The address of one that is called as `cuLaunchKernelEx` is."""
+        return symbols.address_of(self.library.cuLaunchKernelEx)
+
+    def stream_function(self) -> int:
+        """The address of one that gets a device's current stream."""
+        return symbols.address("aoti_torch_get_current_cuda_stream")
 
     def image(self, compiled: Any) -> bytes:
         cubin: bytes = compiled.asm["cubin"]
@@ -105,7 +108,7 @@ class Gpu:
         ]
         on_error = self.on_error
         value_bytes = (ctypes.c_int64 * len(by_value))(*by_value)
-        data = [*self.c_functions(), id(on_error), self.index]
+        data = [self.launch_function(), self.stream_function(), id(on_error), self.index]
         data += (len(by_value), ctypes.addressof(value_bytes), len(by_value) + len(words))
         data.append(len(configs))
         for config, function in configs:
@@ -122,16 +125,21 @@ class Gpu:
         return self._functions[key]
 
     def _load(self, compiled: Any) -> Function:
-        module = c_void_p()
-        handle = c_void_p()
         facts = compiled.metadata
-        cuda = self.library
         with self.made_current():
             self.bind_context()
-            self.check(cuda.cuModuleLoadData(byref(module), self.image(compiled)))
-            self.check(cuda.cuModuleGetFunction(byref(handle), module, facts.name.encode()))
-            self.check(cuda.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SHARED_BYTES, facts.shared))
-        return Function(handle, 32 * facts.num_warps, facts.shared)
+            handle = self.open(self.image(compiled), facts.name.encode(), facts.shared)
+        return Function(handle, facts.target.warp_size * facts.num_warps, facts.shared)
+
+    def open(self, image: bytes, name: bytes, shared_bytes: int) -> c_void_p:
+        """The handle of a function in an image."""
+        module = c_void_p()
+        handle = c_void_p()
+        cuda = self.library
+        self.check(cuda.cuModuleLoadData(byref(module), image))
+        self.check(cuda.cuModuleGetFunction(byref(handle), module, name))
+        self.check(cuda.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
+        return handle
 
 
 @functools.cache

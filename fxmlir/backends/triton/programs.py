@@ -10,7 +10,7 @@ import torch
 
 from fxmlir.backends import executor
 from fxmlir.backends.interface import Interface, Launch
-from fxmlir.backends.triton import device, driver, emulation, internals, source
+from fxmlir.backends.triton import device, driver, emulation, hip, internals, source
 from fxmlir.backends.triton.source import TritonCode
 from fxmlir.backends.triton.tuning import Tuning
 from fxmlir.dialects import fx
@@ -145,7 +145,7 @@ class GpuProgram(_TritonProgram):
         )
 
     def gpu(self, device: torch.device) -> driver.Gpu:
-        return driver.gpu(device.index)
+        return driver.gpu(device.index) if self.target.capability else hip.gpu(device.index)
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
         return self.bind_variant(self.variant(sizes), sizes, device)

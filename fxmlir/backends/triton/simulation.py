@@ -24,8 +24,11 @@ _LEAVE_STREAM_AT_0 = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
 class _SimulatedGpu(driver.Gpu):
     """The only device, with one stream and no contexts."""
 
-    def c_functions(self) -> tuple[int, int]:
-        return symbols.address_of(self.library.c_launch), symbols.address_of(_LEAVE_STREAM_AT_0)
+    def launch_function(self) -> int:
+        return symbols.address_of(self.library.c_launch)
+
+    def stream_function(self) -> int:
+        return symbols.address_of(_LEAVE_STREAM_AT_0)
 
     def image(self, compiled: Any) -> bytes:
         return str(compiled.asm["ptx"]).encode()
