@@ -305,7 +305,10 @@ def _attend(result: Tensor, scores: Tensor, values: Tensor, attrs: Attrs) -> Non
     """Element `[b, m, n]` sums `softmax(scores[b, m])[k] * values[b, n, k]` over `k`.
 
     A row whose scores are all -inf gives `masked`, which is 0 or NaN. A key need not be read for
-    the rows that a mask hides it from.
+    the rows that a mask hides it from. With a `statistic`, it has one column, which is each row's
+    `logsumexp` or `max` of the scores. With `recomputes`, `fuse` stores nothing that only the scores
+    are computed from. With `rounds_shares`, the softmax may be rounded to the 16-bit type that the
+    values are widened from.
     """
     require(result.dtype in (F32, F64), f"is not defined on {result.dtype}")
     require(len(scores.shape) == len(values.shape) == 3, "needs two batches of matrices")
@@ -313,7 +316,9 @@ def _attend(result: Tensor, scores: Tensor, values: Tensor, attrs: Attrs) -> Non
     batch, rows, keys = scores.shape
     columns = values.shape[1]
     _alike(values, Tensor((batch, columns, keys), scores.dtype))
-    _alike(result, Tensor((batch, rows, columns), scores.dtype))
+    statistic = attrs.get("statistic")
+    require(statistic in (None, "logsumexp", "max"), "needs 'logsumexp' or 'max' for a statistic")
+    _alike(result, Tensor((batch, rows, 1 if statistic else columns), scores.dtype))
 
 
 @_op

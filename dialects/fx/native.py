@@ -39,6 +39,8 @@ QUANTISERS = tuple(
 UNPACK_INT4 = "custom.fxmlir_library.unpack_int4.default"
 PACK_PANELS = "custom.fxmlir_library.pack_panels.default"
 UNPACK_PANELS = "custom.fxmlir_library.unpack_panels.default"
+FLEX_SCORES = "custom.fxmlir_library.flex_scores.default"
+FLEX_MIX = "custom.fxmlir_library.flex_mix.default"
 
 _NAMESPACES = ("aten.", "prims.", "custom.", "py.")
 

@@ -192,14 +192,16 @@ def contract(left: Value, right: Value) -> Value:
     return emit("fx.contract", result, left, right)
 
 
-def attend(scores: Value, values: Value, *, masked: str) -> Value:
-    """`[b, m, k]` and `[b, n, k]` give `[b, m, n]`."""
+def attend(scores: Value, values: Value, **attrs: Any) -> Value:
+    """`[b, m, k]` and `[b, n, k]` give `[b, m, n]`, or `[b, m, 1]` for a `statistic`."""
     batch, rows, keys = scores.shape
     values = values.conform((batch, values.shape[1], keys))
-    result = Tensor((batch, rows, values.shape[1]), scores.dtype)
+    is_statistic = "statistic" in attrs
+    result = Tensor((batch, rows, 1 if is_statistic else values.shape[1]), scores.dtype)
     if keys == 0:
-        return full(result.shape, 0, result.dtype)
-    return emit("fx.attend", result, scores, values, masked=masked)
+        return full(result.shape, -math.inf if is_statistic else 0, result.dtype)
+    given = {name: value for name, value in attrs.items() if value}
+    return emit("fx.attend", result, scores, values, **given)
 
 
 def _from_bits(x: Value, wanted: DType) -> Value:

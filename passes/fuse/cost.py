@@ -75,7 +75,8 @@ def _nest(space: Space, target: Target) -> float:
 def _products(space: Space) -> float:
     """Each element of the space pays for its own sum, and nothing else hides behind that."""
     definitions = space.subgraph.definitions
-    depths = (definitions[point.definition.operands[0]].type.shape[2] for point in space.products)
+    summed = [point for point in space.products if not point.is_statistic] or space.products
+    depths = (definitions[point.definition.operands[0]].type.shape[2] for point in summed)
     terms = space.subgraph.typical(sum(depths) * space.volume(space.extents))
     return terms * _BYTES_PER_ADDITION * _NOT_OVERLAPPED
 

@@ -18,12 +18,14 @@ from collections.abc import Container, Iterator, Sequence
 from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx.products import PANEL
+from fxmlir.dialects.fx.traits import Kind, names
 from fxmlir.passes.fuse import limits
 from fxmlir.passes.space import Definition, Definitions, Illegal, Space
 from fxmlir.passes.space.epilogues import Epilogue
 
 _MOST_IN_AN_EPILOGUE = 3  # each needs a block of its own in the cache
 _DEEPEST_SCORES = 1024  # the queries of a block are held whole
+_ELEMENTWISE = names(Kind.ELEMENTWISE, "fx")
 
 
 def _upstream(definitions: Definitions, value: ir.Value) -> Iterator[Definition]:
@@ -38,35 +40,51 @@ def _upstream(definitions: Definitions, value: ir.Value) -> Iterator[Definition]
 
 
 def scores(body: Sequence[ir.Operation], definitions: Definitions) -> set[ir.Value]:
-    """The products that are needed only as one attention's scores, and the values between them."""
+    """The products that are needed only as attention's scores, and the values between them."""
     found: set[ir.Value] = set()
     for attention in (op for op in body if op.name == "fx.attend"):
-        upstream = {d.op.result for d in _upstream(definitions, attention.operands[0])}
-        for product in (x for x in upstream if definitions[x].name == "fx.contract"):
-            found |= _path_to(attention, product, upstream, definitions)
+        for source in _upstream(definitions, attention.operands[0]):
+            if source.name == "fx.contract":
+                found |= _path_to_attention(source.op.result, definitions)
     return found
 
 
-def _path_to(
-    attention: ir.Operation, product: ir.Value, upstream: set[ir.Value], definitions: Definitions
-) -> set[ir.Value]:
-    """Empty unless the product becomes the scores, element for element, and nothing else."""
+def recomputed(body: Sequence[ir.Operation], definitions: Definitions) -> set[ir.Value]:
+    """The values that only the scores of an `fx.attend` with `recomputes` are computed from.
+
+    A mask that all heads and layers share would be worth storing, but its size is quadratic.
+    """
+    attentions = {op for op in body if op.name == "fx.attend" and "recomputes" in op.attributes}
+    found: set[ir.Value] = set()
+
+    def is_for_scores(use: ir.OpOperand) -> bool:
+        user = use.owner.operation
+        if user in attentions:
+            return bool(use.operand_number == 0)
+        return not found.isdisjoint(user.results)
+
+    sources = {d.op for op in attentions for d in _upstream(definitions, op.operands[0])}
+    for op in (op for op in reversed(body) if op in sources):
+        if not definitions[op.result].traits.folds and all(map(is_for_scores, op.result.uses)):
+            found.add(op.result)
+    return found
+
+
+def _path_to_attention(product: ir.Value, definitions: Definitions) -> set[ir.Value]:
+    """Empty unless the product becomes scores, element for element, and nothing else."""
     depth = definitions[definitions[product].operands[0]].type.shape[2]
-    is_alike = definitions[product].type.shape == definitions[attention.operands[0]].type.shape
-    if not (is_alike and isinstance(depth, int) and depth <= _DEEPEST_SCORES):
+    if not (isinstance(depth, int) and depth <= _DEEPEST_SCORES):
         return set()
     path = {product}
     pending = [product]
     while pending:
-        for use in pending.pop().uses:
+        value = pending.pop()
+        is_alike = definitions[value].type.shape == definitions[product].type.shape
+        for use in value.uses:
             user = use.owner.operation
-            if user == attention and use.operand_number == 0:
+            if user.name == "fx.attend" and use.operand_number == 0 and is_alike:
                 continue
-            if len(user.results) != 1 or user.result not in upstream:
-                return set()
-            is_pointwise = (
-                definitions[user.result].traits.is_elementwise and user.name != "fx.check"
-            )
+            is_pointwise = user.name in _ELEMENTWISE and user.name != "fx.check"
             if not (is_pointwise or user.name == "fx.reshape"):
                 return set()
             if user.result not in path:

@@ -158,6 +158,7 @@ class Forest:
             for storage in self.aliasing.writes(op):
                 self._writes[storage].append(position)
         self._scores = products.scores(self.body, self.definitions)
+        self._recomputed = products.recomputed(self.body, self.definitions)
         upstream = self._look_upstream()
         self._cut(upstream)
         if self._cut_large_trees(upstream):
@@ -271,7 +272,7 @@ class Forest:
             return False
         if demand.last_use > upstream.next_write:
             return True  # by then, what it is computed from has changed
-        if definition.op.result in self._scores:
+        if definition.op.result in self._scores or definition.op.result in self._recomputed:
             return False
         if definition.traits.folds:
             return True

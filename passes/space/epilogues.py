@@ -29,7 +29,7 @@ class Epilogue:
             raise Illegal("a matrix product has loops of its own")
         indices = zip(*(point.index for point in space.products), strict=True)
         in_batch, in_rows, in_columns = map(space.axes_of, indices)
-        _, row, column = space.products[0].index
+        _, row, column = min(space.products, key=lambda point: point.is_statistic).index
 
         def ordered(axes: frozenset[str], index: Size) -> list[str]:
             def stride(axis: str) -> int:
@@ -56,5 +56,5 @@ class Epilogue:
         """Where each product's columns start, if they are all taken in order from there."""
         strides = types.contiguous_strides([self.space.extents[axis] for axis in self.columns])
         position = expr.dot([expr.symbol(axis) for axis in self.columns], strides)
-        starts = [point.index[2] - position for point in self.space.products]
+        starts = [p.index[2] - position for p in self.space.products if not p.is_statistic]
         return None if self.space.axes_of(starts).intersection(self.columns) else starts

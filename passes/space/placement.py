@@ -97,7 +97,8 @@ class _Draft:
         self.choices.append(choice)
         shares_work = choice.candidate is None or self.walk.reuses > reuses
         # Where nothing is reduced, a smaller output would only take parallelism away.
-        return shares_work and (axes == frozenset(space.extents) or bool(space.reductions))
+        folds = bool(space.reductions) or any(p.is_statistic for p in space.products)
+        return shares_work and (axes == frozenset(space.extents) or folds)
 
     def varies_in_any(self, values: set[ir.Value]) -> bool:
         """Whether one of these values has a point here that is not a scalar."""

@@ -89,6 +89,11 @@ class Point:
     reduces: tuple[str, ...] = ()  # the axes that a reduction folds
     scans: str | None = None  # the axis that a scan runs along
 
+    @property
+    def is_statistic(self) -> bool:
+        """Whether it is an `fx.attend` that gives one number for each row of its scores."""
+        return "statistic" in self.definition.attrs
+
 
 @dataclass(frozen=True)
 class Store:
