@@ -37,6 +37,8 @@ def work(grid: Grid) -> Size:
     total: Size = 0
     for dot in (Dot(op) for op in grid.body if op.name == blocks.DOT):
         steps = For(dot.op.parent).extent if dot.op.parent.name == blocks.FOR else 1
+        outer = [name for name in blocks.names_in_scope(dot.op) if name in expr.symbols(steps)]
+        steps = expr.substitute(steps, dict.fromkeys(outer, 0))
         weights = expr.product(axes[name].size for name in (dot.columns, *dot.groups, *dot.depth))
         total += steps * weights * (axes[dot.rows].size + 4)
     return total * grid.programs
