@@ -47,6 +47,8 @@ class RealTensors(torch.overrides.TorchFunctionMode):
         return result
 
     def _note_write(self, x: torch.Tensor, *operands: Any) -> None:
+        if torch_internals.is_wrapped(x):  # by `vmap`, around a tensor that is traced
+            return
         self._written[id(x)] = x
         is_traced = any(isinstance(operand, torch_internals.FakeTensor) for operand in operands)
         if not is_traced and id(x) not in self._saved:
