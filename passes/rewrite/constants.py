@@ -76,10 +76,30 @@ def weights(function: ir.Operation) -> set[ir.Value]:
     return set(_unwritten_weights(function))
 
 
+def _matrices_of_scores(function: ir.Operation) -> set[ir.Value]:
+    """The masks and biases of `flex_attention`, which have an element for each query and key."""
+    pairs: dict[ir.Value, int] = {}  # of the attention that a value is needed for
+    for op in reversed(ops.children(function)):
+        if op.name == native.FLEX_MIX:
+            *_, queries, keys = types.tensor_of(op.operands[0]).shape
+            pairs[op.operands[0]] = program.typical(queries * keys, {})
+        elif op.name.startswith("aten.") and op.result in pairs:
+            for value in op.operands:
+                type_ = types.type_of(value)
+                if (
+                    isinstance(type_, Tensor)
+                    and program.typical(type_.numel, {}) >= pairs[op.result]
+                ):
+                    pairs[value] = pairs[op.result]
+    return set(pairs)
+
+
 def _constants(function: ir.Operation) -> dict[ir.Value, _Constant]:
     found = {value: _Constant(frozenset({value})) for value in _unwritten_weights(function)}
+    too_large = _matrices_of_scores(function)
     for op in ops.children(function):
-        if _can_run_early(op) and all(value in found for value in op.operands):
+        is_foldable = _can_run_early(op) and op.result not in too_large
+        if is_foldable and all(value in found for value in op.operands):
             found[op.result] = _Constant(
                 frozenset().union(*(found[x].weights for x in op.operands))
             )
