@@ -1,13 +1,17 @@
-"""The ops of `torch.ops.fxmlir_library`, with which `freeze` packs weights and reads them again.
+"""The ops of `torch.ops.fxmlir_library`.
 
+With some, `freeze` packs weights and reads them again. Two are the halves of `flex_attention`.
 Each is defined by ATen ops, so it runs on any machine, and under any mode.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxmlir import torch_internals
 from fxmlir.dialects.fx.products import INT4_BLOCK, PANEL
 
 
@@ -51,12 +55,47 @@ def unpack_int4(packed: Tensor) -> Tensor:
     return torch.cat([(blocks << 4) >> 4, blocks >> 4], 2).flatten(1, 2)
 
 
-_ARGUMENTS = {
-    pack_panels: "Tensor weight, int[] order, bool is_paired",
-    unpack_panels: "Tensor packed, int[] size, int[] stride, int[] order, bool is_paired",
-    unpack_int4: "Tensor packed",
+def _for_each_head(x: Tensor, heads: int) -> Tensor:
+    return x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def flex_scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """As `[batch, heads, queries, keys]`, in float32 or float64."""
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    with torch_internals.without_autocast():
+        return q.to(dtype) @ _for_each_head(k, q.shape[1]).to(dtype).mT * scale
+
+
+def flex_mix(
+    scores: Tensor, v: Tensor, blocks: Tensor | None, block_size: Sequence[int], wants_sums: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`softmax(scores) @ v`, and each row's log-sum-exp and maximum. An empty row mixes to zeros.
+
+    A score counts as -inf where its element of `blocks` is 0. `wants_sums` says that the
+    log-sum-exp is used, and changes no result.
+    """
+    if blocks is not None:
+        for dim, size in zip((2, 3), block_size, strict=True):
+            numbers = torch.arange(scores.shape[dim], device=scores.device) // size
+            blocks = blocks.index_select(dim, numbers)
+        scores = torch.where(blocks != 0, scores, -math.inf)
+    top = scores.amax(-1, keepdim=True)
+    shares = torch.where(top == -math.inf, 0, scores.softmax(-1))
+    with torch_internals.without_autocast():
+        mixed = shares.to(v.dtype) @ _for_each_head(v, scores.shape[1])
+    return mixed, scores.logsumexp(-1), top.squeeze(-1)
+
+
+_SIGNATURES: dict[Callable[..., Any], str] = {
+    pack_panels: "(Tensor weight, int[] order, bool is_paired) -> Tensor",
+    unpack_panels: "(Tensor packed, int[] size, int[] stride, int[] order, bool is_paired) "
+    "-> Tensor",
+    unpack_int4: "(Tensor packed) -> Tensor",
+    flex_scores: "(Tensor q, Tensor k, float scale) -> Tensor",
+    flex_mix: "(Tensor scores, Tensor v, Tensor? blocks, SymInt[] block_size, bool wants_sums) "
+    "-> (Tensor, Tensor, Tensor)",
 }
 _library = torch.library.Library("fxmlir_library", "DEF")
-for _function, _arguments in _ARGUMENTS.items():
-    _library.define(f"{_function.__name__}({_arguments}) -> Tensor")
+for _function, _signature in _SIGNATURES.items():
+    _library.define(_function.__name__ + _signature)
     _library.impl(_function.__name__, _function, "CompositeImplicitAutograd")

@@ -23,7 +23,16 @@ from fxmlir.driver.fusion import Fusion
 from fxmlir.driver.open_graph import OpenGraph, Step
 from fxmlir.driver.untyped import with_untyped_nodes
 from fxmlir.dumps import Dumps
-from fxmlir.frontend import autocast, copies, effects, exporter, inference, overlap, strides
+from fxmlir.frontend import (
+    autocast,
+    copies,
+    effects,
+    exporter,
+    flex_attention,
+    inference,
+    overlap,
+    strides,
+)
 from fxmlir.options import Options
 from fxmlir.report import Report
 from fxmlir.runtime.kernel import kernels
@@ -106,6 +115,11 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
             root = inference.with_values(root, step.settings.autocast)
             corrects = is_outermost and FROM_DYNAMO not in root.meta
             self._open[path] = OpenGraph(strides.corrected(root) if corrects else root)
+        graph = self._open[path]
+        if step.settings.products == "fused":
+            source = flex_attention.inlined(graph.source, step.settings.autocast)
+            if source is not graph.source:
+                self._open[path] = OpenGraph(source, graph.rewrites)
         return self._open[path]
 
     def _step(self, root: GraphModule, path: str, options: Options) -> Step:

@@ -10,7 +10,7 @@ from fxmlir import pipeline
 from fxmlir.dynamo import saving, sharing
 from fxmlir.dynamo.caching import TracedGraph
 from fxmlir.dynamo.compiler import Compiler
-from fxmlir.frontend import statistics, strides, upsampling
+from fxmlir.frontend import flex_attention, statistics, strides, upsampling
 from fxmlir.options import unknown
 from fxmlir.torch_internals import compilers
 
@@ -45,6 +45,8 @@ def backend(
     compiler = _compiler_for(mode or "default", options or {})
     strides.before_tracing(graph_module)
     upsampling.before_tracing(graph_module)
+    if compiler.options.settings.products == "fused":
+        flex_attention.before_tracing(graph_module)
     writes = []
 
     def compile_traced(graph: GraphModule, inputs: Sequence[Any], *, kind: str) -> TracedGraph:

@@ -3,7 +3,6 @@
 import torch
 from torch.fx import GraphModule, Node
 
-from fxmlir import torch_internals
 from fxmlir.frontend import effects
 from fxmlir.torch_internals import OpOverload
 
@@ -45,8 +44,7 @@ def of_graph(root: GraphModule) -> State:
 
 def inside(node: Node, state: State) -> State:
     """The state in which a node runs its bodies."""
-    is_block = isinstance(node.target, torch_internals.HigherOrderOperator)
-    if not is_block or node.target.name() != "wrap_with_autocast":  # type: ignore[union-attr]
+    if not effects.is_call_of(node.target, "wrap_with_autocast"):
         return state
     device, dtype, enabled = node.args[:3]
     assert isinstance(device, str)

@@ -21,6 +21,7 @@ BODY_RUNNERS = frozenset(
         *("wrap_with_set_grad_enabled", "wrap_with_autocast"),
     }
 )
+_FLEX_ATTENTIONS = ("flex_attention", "flex_attention_backward")  # whose bodies may not write
 # These may give views of their arguments, although their schemas do not say so.
 _UNDECLARED_VIEWS = frozenset(
     {
@@ -43,6 +44,11 @@ _ARITHMETIC = (operator.add.__module__, math.__name__)
 
 def name_of(op: OpOverload) -> str:
     return str(op.overloadpacket).removeprefix("aten.")
+
+
+def is_call_of(target: Any, *names: str) -> bool:
+    """Whether a node's target is a higher-order op with one of these names."""
+    return isinstance(target, HigherOrderOperator) and target.name() in names
 
 
 def _nodes(argument: Any) -> list[Node]:
@@ -167,7 +173,7 @@ def bodies(node: Node, root: GraphModule) -> dict[str, GraphModule]:
     """The graphs that a node runs as they were traced, by their paths in the root."""
     if node.op == "call_module":
         paths = [str(node.target)]
-    elif isinstance(node.target, HigherOrderOperator) and node.target.name() in BODY_RUNNERS:
+    elif is_call_of(node.target, *BODY_RUNNERS):
         paths = [str(n.target) for n in node.all_input_nodes if n.op == "get_attr"]
     else:
         return {}
@@ -177,7 +183,7 @@ def bodies(node: Node, root: GraphModule) -> dict[str, GraphModule]:
 
 def may_write(node: Node, root: GraphModule) -> bool:
     """For a node of an exported program."""
-    if isinstance(node.target, HigherOrderOperator):
+    if isinstance(node.target, HigherOrderOperator) and node.target.name() not in _FLEX_ATTENTIONS:
         graphs = bodies(node, root)
         return not graphs or any(map(_mutates, graphs.values()))
     return count_writes(node) > 0
@@ -191,7 +197,8 @@ def _of_callable(
     on_scalars = all(isinstance(n.meta.get("val"), scalars) for n in inputs)
     if target is operator.getitem:
         return [], inputs[:1], None
-    if (node.op, target) == ("call_module", torch_internals.GUARDS):
+    is_guard = (node.op, target) == ("call_module", torch_internals.GUARDS)
+    if is_guard or is_call_of(target, *_FLEX_ATTENTIONS):
         return [], [], native.ORDERED
     if on_scalars and isinstance(node.meta.get("val"), scalars):
         known = getattr(target, "__module__", "") in _ARITHMETIC

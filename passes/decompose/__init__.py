@@ -42,6 +42,7 @@ from fxmlir.passes.decompose import (
     reductions,  # noqa: F401
     scans,  # noqa: F401
     small_sizes,
+    softmaxes,
     special,  # noqa: F401
     tracing,
 )
@@ -65,6 +66,7 @@ def run(module: ir.Operation) -> None:
         unprobed = small_sizes.record(function, settings)
         effects.take_inputs_apart(function, settings)
         decomposer = _Decomposer(settings, unprobed)
+        decomposer.in_attention = softmaxes.attention_products(function)
         for op in ops.children(function):
             if native.is_native(op.name) and op.name not in (native.PARAMETER, native.ATTRIBUTE):
                 with _emitting_for(op, ir.InsertionPoint(op), settings):
@@ -108,6 +110,7 @@ class _Decomposer:
         self.unprobed = unprobed  # the results whose types may not hold at sizes 0 and 1
         self.settings, self.serials, self.writes = settings, itertools.count(), Writes()
         self.known: dict[ir.Value, Any] = {}  # the value, or values, that a tensor or tuple holds
+        self.in_attention: set[ir.Value] = set()
         self.replaced: list[ir.Operation] = []
         self.dissolved: set[ir.Value] = set()  # tuples whose op is replaced
         self.updates: list[tuple[ir.Value, Value]] = []  # by the last op, besides its result
@@ -320,6 +323,8 @@ class _Decomposer:
         tensors = [x for x in native.leaves((args, *kwargs.values())) if isinstance(x, Value)]
         host_scalars = tuple(x for x in tensors if _is_read_from_host(x, op))
         site = Site(result_type, device, self.settings, host_scalars, serials=self.serials)
+        if op.result in self.in_attention:
+            site = dataclasses.replace(site, is_in_attention=True)
         is_complex = complex_numbers.is_complex((result_type, *map(self.type_of, op.operands)))
         result = _apply(site, target, args, kwargs, is_complex=is_complex)
         is_probed = None not in map(types.type_of, op.operands)

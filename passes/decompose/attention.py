@@ -4,42 +4,60 @@ The queries of all the heads that share a KV head are the rows of one product, s
 each value is read once for them all.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.dtypes import BOOL
+from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx import values
-from fxmlir.dialects.fx.values import Value, apply, iota, position, where
+from fxmlir.dialects.fx import native, values
+from fxmlir.dialects.fx.values import Value, iota, position, where
 from fxmlir.passes.decompose import routes
-from fxmlir.passes.decompose.products import rule
+from fxmlir.passes.decompose.products import RULES, rounds_shares, rule
 from fxmlir.passes.decompose.rules import Site
+
+
+def _by_kv_head(x: Value, outer: Sequence[Size], kv_heads: Size) -> Value:
+    """`[..., heads, rows, depth]` as one matrix for each KV head, with the rows of all its heads."""
+    heads = kv_heads if x.shape[-3] == 1 else x.shape[-3]
+    shared = expr.exact_quotient(heads, kv_heads)
+    require(shared is not None, "attention: its heads vary in size")
+    assert shared is not None
+    rows, depth = x.shape[-2:]
+    x = x.expand((*outer, heads, rows, depth))
+    return x.reshape((expr.product((*outer, kv_heads)), shared * rows, depth))
+
+
+def _require_depth(q: Value) -> int:
+    depth = q.shape[-1]
+    require(isinstance(depth, int), "attention: its heads vary in size")
+    assert isinstance(depth, int)
+    require(depth > 0, "attention: its queries are empty")
+    return depth
 
 
 def _attend(
     site: Site, qkv: tuple[Value, ...], mask: Value | None, *, is_causal: bool, scale: Any
 ) -> tuple[Value, Value]:
-    """The result, and the scores."""
-    require(site.device == "cpu", "attention: on a GPU, PyTorch's kernel is kept")
+    """The result, and each row's log-sum-exp."""
+    why = "attention: on a GPU, PyTorch's kernel is kept unless autotuning finds ours faster"
+    require(site.device == "cpu" or site.settings.tries_products, why)
     rank = len(site.shape)
     q, k, v = (x.reshape((1,) * (max(rank, 3) - x.rank) + x.shape) for x in qkv)
     *outer, heads, queries, _ = (1,) * (3 - rank) + site.shape
-    depth = q.shape[-1]
+    depth = _require_depth(q)
     keys = k.shape[-2]
-    own_heads = v.shape[-3] if k.shape[-3] == 1 else k.shape[-3]
-    shared = expr.exact_quotient(heads, own_heads)
-    require(shared is not None and isinstance(depth, int), "attention: its heads vary in size")
-    assert shared is not None and isinstance(depth, int)
-    require(v.shape[-3] in (1, own_heads), "attention: its keys and values have different heads")
-    require(depth > 0, "attention: its queries are empty")
-    batch = expr.product((*outer, own_heads))
-    q = q.expand((*outer, heads, queries, depth)).reshape((batch, shared * queries, depth))
-    k, v = (x.expand((*outer, own_heads, keys, x.shape[-1])) for x in (k, v))
-    k, v = (x.reshape((batch, keys, x.shape[-1])) for x in (k, v))
+    kv_heads = v.shape[-3] if k.shape[-3] == 1 else k.shape[-3]
+    require(v.shape[-3] in (1, kv_heads), "attention: its keys and values have different heads")
+    q = q.expand((*outer, heads, queries, depth))
+    q, k, v = (_by_kv_head(x, outer, kv_heads) for x in (q, k, v))
     routes.require_ours(site, q, k)
 
-    scores = values.contract(q.widen(), k.widen()).reshape((*outer, heads, queries, keys))
+    product = values.contract(q.widen(), k.widen())
+    scores = product.reshape((*outer, heads, queries, keys))
     scores *= 1 / math.sqrt(depth) if scale is None else scale
     if is_causal:
         distance = position(scores.rank - 2) - position(scores.rank - 1)
@@ -48,9 +66,10 @@ def _attend(
         scores = where(mask, scores, scores + -math.inf)
     elif mask is not None:
         scores += mask.to(scores.dtype)
-    scores = scores.reshape((batch, shared * queries, keys))
-    mixed = values.attend(scores, v.permute((0, 2, 1)).widen(), masked="zero")
-    return mixed.reshape(site.shape).round_to(q.dtype), scores
+    operands = scores.reshape(product.shape), v.permute((0, 2, 1)).widen()
+    mixed = values.attend(*operands, masked="zero", rounds_shares=rounds_shares(site, v))
+    total = values.attend(*operands, masked="zero", statistic="logsumexp")
+    return mixed.reshape(site.shape).round_to(q.dtype), total
 
 
 @rule("scaled_dot_product_attention")
@@ -83,7 +102,43 @@ def flash_attention(
     scale: Any = None,
 ) -> tuple[Value, Value]:
     require(not dropout_p, "attention: its dropout draws random numbers")
-    result, scores = _attend(site, (q, k, v), attn_mask, is_causal=is_causal, scale=scale)
-    top = scores.reduce("max", [2])
-    total = top + apply("log", apply("exp", scores - top).reduce("sum", [2]))
-    return result, where(top.eq(-math.inf), 0, total).reshape(site.outputs[1].shape)
+    result, total = _attend(site, (q, k, v), attn_mask, is_causal=is_causal, scale=scale)
+    return result, where(total.eq(-math.inf), 0, total).reshape(site.outputs[1].shape)
+
+
+def flex_scores(site: Site, q: Value, k: Value, scale: float) -> Value:
+    _require_depth(q)
+    operands = (_by_kv_head(x, site.shape[:1], k.shape[1]).to(site.dtype) for x in (q, k))
+    scores: Value = values.contract(*operands).reshape(site.shape) * scale
+    return scores
+
+
+def flex_mix(
+    site: Site,
+    scores: Value,
+    v: Value,
+    blocks: Value | None,
+    block_size: Sequence[Size],
+    wants_sums: bool,
+) -> tuple[Value, ...]:
+    if blocks is not None:
+        for dim, size in zip((2, 3), block_size, strict=True):
+            blocks = blocks.gather(dim, iota([scores.shape[dim]], expr.floordiv(position(0), size)))
+        scores = where(blocks.widen().ne(0), scores, -math.inf)
+    scores, columns = (_by_kv_head(x, site.shape[:1], v.shape[1]) for x in (scores, v))
+    columns = columns.permute((0, 2, 1)).to(scores.dtype)
+    attend = functools.partial(
+        values.attend, scores, columns, recomputes=True, rounds_shares=rounds_shares(site, v)
+    )
+    total = attend(masked="zero", statistic="logsumexp")
+    top = attend(masked="zero", statistic="max")
+    if wants_sums:  # as the result's operand, it is computed in the result's loop
+        mixed = where(total.eq(-math.inf), 0, attend(masked="nan"))
+    else:
+        mixed = attend(masked="zero")
+    statistics = (x.reshape(site.shape[:-1]) for x in (total, top))
+    return mixed.reshape(site.shape).round_to(site.dtype), *statistics
+
+
+RULES[native.torch_name(native.FLEX_SCORES)] = flex_scores
+RULES[native.torch_name(native.FLEX_MIX)] = flex_mix

@@ -21,7 +21,7 @@ NATIVE_OPS = {
         *("mm", "bmm", "mv", "dot", "vdot", "addmm", "addmv", "addbmm", "baddbmm", "matmul"),
         *("*linear", "einsum", "tensordot", "inner", "*_mm", "_addmm_*", "*lstm*", "*gru*", "rnn*"),
     ),
-    "attention": ("*attention*",),
+    "attention": ("*attention*", "py.flex_attention*"),
     "convolution": ("conv*", "*_conv*", "im2col", "col2im"),
     "pooling": ("*pool*",),
     "resampling": ("*upsample*", "grid_sampler*", "reflection_pad*", "replication_pad*"),
@@ -98,11 +98,17 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
         *native.QUANTISERS,
         native.UNPACK_INT4,
         native.UNPACK_PANELS,
+        native.FLEX_SCORES,
+        native.FLEX_MIX,
     ):
         return
     if settings.products == "fused" and name in products.RULES:
         require(not _keeps_statistics(op), "attention: a backward pass needs its log-sum-exp")
         return
+    require(name != "py.flex_attention_backward", "attention: its backward pass is PyTorch's")
+    if name == "py.flex_attention":
+        require(settings.products == "fused", 'attention: only products="fused" takes it in')
+        raise Unsupported("attention: its score_mod or mask_mod cannot be traced on whole tensors")
     if (kind := _family_of(op)) and not has_rule(op, settings):
         why = "PyTorch has a better kernel" if name.startswith("aten.") else "keeps its place"
         raise Unsupported(f"{kind}: {'it computes nothing' if kind == 'allocation' else why}")

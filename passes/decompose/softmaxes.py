@@ -1,8 +1,72 @@
-"""Recognises a softmax among primitives, so that hand-written attention becomes `fx.attend`."""
+"""Recognises attention that is written out by hand, so that it becomes `fx.attend`.
+
+Among native ops, it finds the two products. Among primitives, it finds the softmax between them.
+"""
+
+import contextlib
+from collections.abc import Callable, Container
+
+import torch
 
 from fxmlir.dialects.core import attributes, ops, types
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.errors import Unsupported
+from fxmlir.dialects.fx import native
 from fxmlir.dialects.fx.values import Value
+from fxmlir.passes.decompose.rules import find_op
+
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
+_SOFTMAXES = ("softmax", "_softmax")
+# These keep each element at its row-major position.
+_CONVERSIONS = (
+    *("view", "_unsafe_view", "reshape", "expand", "contiguous", "clone", "detach"),
+    *("to", "_to_copy", "type_as"),
+)
+_POINTWISE = ("masked_fill", "where")  # though torch has no tag to say so
+
+
+def _name(op: ir.Operation) -> str:
+    return op.name.split(".")[1].removesuffix("_") if op.name.startswith("aten.") else ""
+
+
+def _converts(op: ir.Operation) -> bool:
+    return _name(op) in _CONVERSIONS or (_name(op) == "dropout" and native.is_view(op))
+
+
+def _is_pointwise(op: ir.Operation) -> bool:
+    if _converts(op) or _name(op) in _POINTWISE:
+        return True
+    with contextlib.suppress(Unsupported):
+        return torch.Tag.pointwise in find_op(op.name, functional=False).tags
+    return False
+
+
+def _only_end(
+    op: ir.Operation, passes_on: Callable[[ir.Operation], bool], names: Container[str]
+) -> ir.Operation | None:
+    """The op with one of these names, if it alone gets the result, through ops that pass it on."""
+    ends = set()
+    seen = {op}
+    pending = [op]
+    while pending:
+        for user in set(ops.users(pending.pop().result)) - seen:
+            seen.add(user)
+            if user.name == "fx.after" or (_name(user) and passes_on(user)):
+                pending.append(user)
+            elif _name(user) != "_assert_tensor_metadata":
+                ends.add(user)
+    return ends.pop() if len(ends) == 1 and all(_name(end) in names for end in ends) else None
+
+
+def attention_products(function: ir.Operation) -> set[ir.Value]:
+    """The results of both products of each `softmax(f(q @ k)) @ v`, if nothing else needs `f`."""
+    found = set()
+    for first in (op for op in ops.children(function) if _name(op) in _PRODUCTS):
+        softmax = _only_end(first, _is_pointwise, _SOFTMAXES)
+        second = None if softmax is None else _only_end(softmax, _converts, _PRODUCTS)
+        if second is not None:
+            found |= {first.result, second.result}
+    return found
 
 
 def _operands(value: ir.Value | None, name: str) -> list[ir.Value] | None:

@@ -1,204 +1,68 @@
 """The `attention` kind: a block of queries passes over the keys, with an online softmax.
 
-    for each block of keys:
-      if the mask hides all of it from all these queries: continue
-      scores = the user's ops on queries @ keys
-      top'   = max(top, the largest score of the row)
-      shares = exp(scores - top')
-      total' = total * exp(top - top') + sum(shares)
-      mixed' = mixed * exp(top - top') + shares @ values
-    result = mixed / total
+The keys come in *chunks* of 512, and those in blocks. Each chunk is summed up from nothing, and the
+chunks' states are merged in order:
 
-A block that is hidden from one query changes no bit of its row, so skipping it changes none either.
+    many queries                                  few queries, as in decoding
+    state = empty                                 phase 0, a program for each chunk c:
+    for each chunk:                                 partial[c] = over_chunk(c)
+      state = merge(state, over_chunk(chunk))     phase 1:
+    epilogue(state.mixed / state.total)             merge those in order, and then the epilogue
+
+Both do the same arithmetic, so a row's bits depend on neither the other rows nor the threads.
+`keys` has the loop over a chunk, `softmax` its arithmetic, and `masks` the blocks that it skips.
 """
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
-from fxmlir.dialects.core import expr, multiplies, ops
-from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BOOL, I32
+from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import program
-from fxmlir.dialects.kernel import blocks
-from fxmlir.dialects.kernel.blocks import Axis, Placement
-from fxmlir.dialects.kernel.views import AddressedOp, ExpOp
-from fxmlir.passes.schedule import grids, scalars
-from fxmlir.passes.schedule.attention.masks import Mask
+from fxmlir.passes.schedule import partials, scalars
+from fxmlir.passes.schedule.attention import softmax
+from fxmlir.passes.schedule.attention.keys import CHUNK, GPU_SIDE, Attention
+from fxmlir.passes.schedule.attention.softmax import State
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
-from fxmlir.passes.schedule.grids import COLUMNS, ROWS, BlockLowering, GridBuilder
-from fxmlir.passes.schedule.matmul import cpu, placement, tiles
+from fxmlir.passes.schedule.grids import COLUMNS, ROWS, GridBuilder
+from fxmlir.passes.schedule.matmul import cpu, tiles
 from fxmlir.passes.schedule.matmul.gpu_tiles import power_of_two
-from fxmlir.passes.schedule.matmul.operands import BATCH, COLUMN, ROW, Operands
 from fxmlir.passes.schedule.matmul.tiles import Tile
-from fxmlir.passes.space import Point
+from fxmlir.passes.space import Point, Space
 
-_KEYS = {"cpu": 128, "gpu": 32}  # in a block
-_MASKED_KEYS = 64  # smaller blocks follow the edge of a mask more closely
-_KEYS_AHEAD = 16
-_GPU_ROWS = 8
 _MOST_COLUMNS = 256
+_FEW_ROWS = 16
+_GPU_ROWS = 64
+_GPU_QUERY_BYTES = 8 << 10  # of a block's queries
+_GPU_WARPS = 4
+_TURNS = 4  # with so many programs for each thread, it hardly matters that some have one more
 
 
-class _Attention:
-    def __init__(self, builder: GridBuilder, point: Point, rows: int, columns: int) -> None:
-        self.builder = builder
-        self.point = point
-        self.rows = rows
-        self.target = builder.context.target
-        self.dtype = point.definition.type.dtype
-        self.lanes = self.target.vector_bits // self.dtype.bits
-        subgraph = builder.epilogue.space.subgraph
-        self.mixing = Operands.of(point.definition, subgraph, factored=False)
-        products = self.mixing.space.products
-        self.scoring = {x: Operands.of(x.definition, subgraph, factored=False) for x in products}
-        self.keys = self.mixing.space.extents[self.mixing.depth[0]]
-        self.mask = Mask(self.mixing.space, self.mixing.left)
-        self.keys_in_block = _KEYS[self.target.processor]
-        if self.mask.conditions:
-            self.keys_in_block = min(self.keys_in_block, _MASKED_KEYS)
-        if isinstance(self.keys, int):
-            self.keys_in_block = min(self.keys_in_block, max(power_of_two(self.keys), self.lanes))
-        self.key_axis = builder.fresh("j")
-        self.score_tile = self.choose_tile(self.keys_in_block, divides=True)
-        self.mix_tile = self.choose_tile(columns)
-
-    def choose_tile(self, columns: int, *, divides: bool = False) -> Tile:
-        if self.target.processor != "cpu":
-            return Tile(1, 1)
-        return tiles.outer_product(self.target, self.rows, columns, self.lanes, 0, divides=divides)
-
-    def how_to_multiply(self, operands: Operands, tile: Tile, columns: str) -> dict[str, Any]:
-        """The attributes of a dot that are for a CPU."""
-        if self.target.processor != "cpu":
-            return {}
-        row_tiles = -(-self.rows // tile.rows)
-        converts = operands.right.buffer is None
-        right = placement.choose(operands, self.lanes, row_tiles, converts=converts)
-        return {
-            "instruction": next(row.name for row in multiplies.TABLE if row.operand is self.dtype),
-            "lane_axis": columns,
-            "lanes": self.lanes,
-            "tile": [tile.rows, tile.columns],
-            "placement": None if right is Placement.IN_PLACE else str(right),
-        }
-
-    def lowering(self, operands: Operands, *index: Size) -> BlockLowering:
-        """At a batch, a row, a column and a step of the depth."""
-        names = BATCH, ROW, COLUMN, *operands.depth
-        return BlockLowering(self.builder, operands.space, dict(zip(names, index, strict=True)))
-
-    def hold_queries(self, operands: Operands, batch: Size, row: Size) -> tuple[ir.Value, str]:
-        """Returns them, and the axis of their depth."""
-        depth = expr.evaluate(operands.space.extents[operands.depth[0]], {})
-        axis = self.builder.fresh("d")
-        size = depth if self.target.processor == "cpu" else power_of_two(depth)
-        step = self.builder.add_block_axis(Axis(axis, depth, size))
-        queries = self.lowering(operands, batch, row, 0, step).of(operands.left)
-        return grids.stage(queries, [ROWS, axis]), axis
-
-    def skip_if_hidden(self, lowering: BlockLowering) -> None:
-        visible = self.mask.visible(lowering)
-        if visible is not None:
-            any_visible = grids.reduce(
-                scalars.cast(visible, BOOL, I32), "max", [ROWS, self.key_axis]
-            )
-            ops.create(blocks.CONTINUE_IF, [], [scalars.apply("le", any_visible, 0)])
-
-    def prefetch(self, lowering: BlockLowering, operands: Operands, key_axis: str) -> None:
-        """With few queries, a cache is read once, from memory, and not in its own order."""
-        load = operands.weight
-        step = load and expr.stride_of(load.offset, key_axis)
-        is_streamed = self.target.processor == "cpu" and self.rows <= self.score_tile.rows
-        if load and is_streamed and isinstance(step, int) and step > 1:
-            op = ops.producer(lowering.of(load), "kernel.load")
-            if op is not None:
-                AddressedOp(op).prefetch = _KEYS_AHEAD * step * load.definition.type.dtype.bytes
-
-    def exponential(self, x: ir.Value) -> ir.Value:
-        result = scalars.apply("exp", x)
-        ExpOp(result.owner.operation).is_share = True
-        return result
-
-    def step(
-        self,
-        index: list[Size],
-        queries: dict[Point, tuple[ir.Value, str]],
-        top: ir.Value,
-        total: ir.Value,
-        mixed: ir.Value,
-    ) -> list[ir.Value]:
-        """One block of keys. `index` is the batch, the row, the column and the key."""
-        batch, row, _, key = index
-        keys = self.key_axis
-        zero = scalars.constant(0, self.dtype)
-        lowering = self.lowering(self.mixing, *index)
-        self.skip_if_hidden(lowering)
-        for product, operands in self.scoring.items():
-            left, depth = queries[product]
-            of_keys = self.lowering(operands, batch, row, key, expr.symbol(depth))
-            right = of_keys.of(operands.right)
-            self.prefetch(of_keys, operands, COLUMN)
-            how = self.how_to_multiply(operands, self.score_tile, keys)
-            with product.definition.op.location:
-                lowering.values[product] = grids.dot(
-                    left, right, zero, None, rows=ROWS, columns=keys, depth=[depth], **how
-                )
-        scores = grids.stage(lowering.of(self.mixing.left), [ROWS, keys])
-        new_top = grids.stage(
-            scalars.apply("max", top, grids.reduce(scores, "max", [keys])), [ROWS]
+def _owners(space: Space) -> dict[Point, Point]:
+    """For each product, the one whose loop computes it. A statistic can use that of a result."""
+    found: dict[Point, Point] = {}
+    for point in sorted(space.products, key=lambda x: x.is_statistic):
+        operands = point.definition.operands
+        alike = (
+            x for x in found if (x.definition.operands, x.index[:2]) == (operands, point.index[:2])
         )
-        is_empty = scalars.apply("eq", new_top, -math.inf)
-        shift = grids.stage(scalars.select(is_empty, zero, new_top), [ROWS])
-        shares = grids.stage(self.exponential(scalars.apply("sub", scores, shift)), [ROWS, keys])
-        decay = grids.stage(self.exponential(scalars.apply("sub", top, shift)), [ROWS])
-        new_total = scalars.apply("fma", total, decay, grids.reduce(shares, "sum", [keys]))
-        values = lowering.of(self.mixing.right)
-        self.prefetch(lowering, self.mixing, self.mixing.depth[0])
-        earlier = scalars.apply("mul", mixed, decay)
-        how = self.how_to_multiply(self.mixing, self.mix_tile, COLUMNS)
-        new_mixed = grids.dot(
-            shares, values, earlier, None, rows=ROWS, columns=COLUMNS, depth=[keys], **how
-        )
-        return [new_top, new_total, new_mixed]
-
-    def emit(self) -> ir.Value:
-        builder = self.builder
-        batch, row, column = builder.index_of(self.point, builder.places)
-        queries = {
-            x: self.hold_queries(operands, batch, row) for x, operands in self.scoring.items()
-        }
-        axis = builder.fresh("k")
-        count = builder.count_blocks(self.keys, self.keys_in_block)
-        builder.ranges.add_index(axis, count)
-        number = 0 if count == 1 else expr.symbol(axis)
-        key = builder.block_of(self.key_axis, self.keys, self.keys_in_block, number)
-        zero = scalars.constant(0, self.dtype)
-        lowest = scalars.constant(-math.inf, self.dtype)
-        carried = [(lowest, [ROWS]), (zero, [ROWS]), (zero, [ROWS, COLUMNS])]
-        step = functools.partial(self.step, [batch, row, column, key], queries)
-        _, total, mixed = builder.loop(axis, count, carried, step)
-        one = scalars.constant(1, self.dtype)
-        if self.point.definition.attrs["masked"] == "zero":
-            total = scalars.select(scalars.apply("eq", total, 0), one, total)
-        elif not builder.ranges.nonnegative(self.keys - 1):  # a sum over no keys is 0
-            has_keys = scalars.addressed("kernel.when", BOOL, [], {}, when=[self.keys - 1])
-            total = scalars.select(has_keys, total, one)
-        return scalars.apply("div", mixed, total)
+        found[point] = next(alike, point) if point.is_statistic else point
+    return found
 
 
-def _cpu_block(builder: GridBuilder, found: list[_Attention], shape: tuple[int, int, int]) -> Tile:
+def _cpu_block(builder: GridBuilder, found: Sequence[Attention], batch: int) -> Tile:
     """All the columns are in one block, since each block computes the scores."""
     rows = math.lcm(*(tile.rows for x in found for tile in (x.score_tile, x.mix_tile)))
     step = math.lcm(*(x.mix_tile.columns for x in found))
-    columns = shape[2] + -shape[2] % step
+    columns = found[0].columns
     keys = max(program.typical(x.keys, {}) for x in found)
     width = sum(x.dtype.bytes for x in found)
     work = tiles.Work(
-        *shape,
+        batch,
+        found[0].rows,
+        columns,
         depth=max(keys, 1),
         block_depth=max(x.keys_in_block for x in found),
         operand_bytes=4 * width,  # scores come in several forms
@@ -206,26 +70,92 @@ def _cpu_block(builder: GridBuilder, found: list[_Attention], shape: tuple[int, 
         copies_left=False,
         copies_right=True,
     )
-    return tiles.block(builder.context.target, Tile(rows, columns), work)
+    return tiles.block(builder.context.target, Tile(rows, columns + -columns % step), work)
+
+
+def _gpu_block(found: Sequence[Attention]) -> Tile:
+    fitting = _GPU_QUERY_BYTES // sum(x.key_bytes for x in found)
+    rows = min(power_of_two(found[0].rows), power_of_two(fitting), _GPU_ROWS)
+    return Tile(max(rows, GPU_SIDE), max(power_of_two(found[0].columns), GPU_SIDE))
+
+
+def _tile(builder: GridBuilder, block: Tile) -> None:
+    target = builder.context.target
+    builder.tile({ROWS: block.rows, COLUMNS: block.columns})
+    if target.processor == "cpu":
+        builder.attributes["lanes"] = 2 * target.vector_bits // 32
+    else:
+        builder.attributes["warps"] = _GPU_WARPS
+
+
+def _gains_by_splitting(attention: Attention, batch: int, sizes: ExampleSizes) -> bool:
+    """Whether one program for each KV head would leave much of the machine idle."""
+    target = attention.target
+    if attention.is_on_cpu:
+        is_even = batch % target.threads == 0 or batch >= _TURNS * target.threads
+    else:
+        is_even = batch >= _TURNS * target.workers
+    return attention.rows <= _FEW_ROWS and not is_even and sizes.is_long(attention.keys, 2 * CHUNK)
+
+
+def _partial_offsets(builder: GridBuilder, chunk: Size) -> list[Size]:
+    """Where this program's part of each field of a chunk's state lies."""
+    epilogue = builder.epilogue
+    found = []
+    for axes in softmax.AXES:
+        offset = chunk
+        for axis in (
+            *epilogue.batch,
+            *epilogue.rows,
+            *(epilogue.columns if COLUMNS in axes else ()),
+        ):
+            offset = offset * epilogue.space.extents[axis] + expr.symbol(axis)
+        found.append(builder.ranges.substitute(offset, builder.places))
+    return found
+
+
+def _split_keys(attention: Attention, block: Tile) -> State:
+    """Sums up each chunk in an earlier grid, and merges their states in this one."""
+    builder = attention.builder
+    epilogue = builder.epilogue
+    dtype = attention.dtype
+    rows = attention.chunks * epilogue.space.volume((*epilogue.batch, *epilogue.rows))
+    lengths = rows, rows, rows * epilogue.space.volume(epilogue.columns)
+    buffers = [partials.scratch(length, dtype) for length in lengths]
+    with partials.earlier_grid(builder) as first:
+        chunk = first.add_grid_axis(attention.chunks)
+        _tile(first, block)
+        own = Attention(first, attention.point, attention.rows, attention.columns)
+        state = own.over_chunk(own.hold_queries(), chunk)
+        for buffer, field, at in zip(buffers, state, _partial_offsets(first, chunk), strict=True):
+            scalars.store(buffer, field, at)
+
+    def add_chunk(chunk: Size, state: State) -> State:
+        places = zip(buffers, _partial_offsets(builder, chunk), strict=True)
+        fields = (scalars.addressed("kernel.load", dtype, [x], {}, at) for x, at in places)
+        return softmax.merge(state, State(*fields))
+
+    return softmax.fold(builder, dtype, attention.chunks, add_chunk)
 
 
 def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
     epilogue = builder.epilogue
     space = epilogue.space
-    target = builder.context.target
     rows = cpu.count_rows(space.volume(epilogue.rows), sizes)
     batch = cpu.count_matrices(epilogue, rows, sizes)
     columns = min(max(program.typical(space.volume(epilogue.columns), {}), 1), _MOST_COLUMNS)
-    found = [_Attention(builder, point, rows, columns) for point in space.products]
-    if target.processor == "cpu":
-        block = _cpu_block(builder, found, (batch, rows, columns))
-        builder.attributes["lanes"] = 2 * target.vector_bits // 32
-    else:
-        block = Tile(min(power_of_two(rows), _GPU_ROWS), power_of_two(columns))
-        builder.attributes["warps"] = 4
-    builder.tile({ROWS: block.rows, COLUMNS: block.columns})
-    products = {}
-    for attention in found:
-        with attention.point.definition.op.location:
-            products[attention.point] = attention.emit()
-    builder.store(products)
+    owners = _owners(space)
+    loops = {x: Attention(builder, x, rows, columns) for x in dict.fromkeys(owners.values())}
+    found = list(loops.values())
+    block = _cpu_block(builder, found, batch) if found[0].is_on_cpu else _gpu_block(found)
+    _tile(builder, block)
+    states = {}
+    for point, attention in loops.items():
+        with point.definition.op.location:
+            splits = _gains_by_splitting(attention, batch, sizes)
+            states[point] = _split_keys(attention, block) if splits else attention.over_all_chunks()
+    results = {}
+    for point, owner in owners.items():
+        with point.definition.op.location:
+            results[point] = loops[owner].result(point, states[owner])
+    builder.store(results)

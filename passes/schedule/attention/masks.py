@@ -1,11 +1,14 @@
 """Finds, in the ops on attention's scores, the conditions that hide a key from a query."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BOOL
-from fxmlir.passes.schedule import scalars
+from fxmlir.dialects.core.dtypes import BOOL, I32
+from fxmlir.dialects.kernel import blocks
+from fxmlir.passes.schedule import grids, scalars
 from fxmlir.passes.schedule.grids import BlockLowering
 from fxmlir.passes.space import Point, Space
 
@@ -22,44 +25,63 @@ def _is_minus_infinity(point: Point) -> bool:
     return passes_on and any(map(_is_minus_infinity, point.operands))
 
 
-class _Condition(NamedTuple):
+def _may_hide(bias: Point) -> bool:
+    """Whether it is worth testing for -inf. One such as ALiBi's `slope * distance` is not."""
+    if _is(bias, "fx.cast"):
+        return _may_hide(bias.operands[0])
+    return bias.definition.type.dtype.is_float and not _is(bias, "fx.mul")
+
+
+class Condition(NamedTuple):
     """A key can be seen only where the point does not have this value."""
 
     point: Point
     hiding: float
 
+    def is_visible(self, lowering: BlockLowering) -> ir.Value:
+        is_bool = self.point.definition.type.dtype is BOOL
+        return scalars.apply("xor" if is_bool else "ne", lowering.of(self.point), self.hiding)
 
-class Mask:
-    def __init__(self, space: Space, score: Point) -> None:
-        self.from_product = set(space.products)
-        for point in space.unique_points():
-            if not self.from_product.isdisjoint(point.operands):
-                self.from_product.add(point)
-        self.conditions = self._find(score)
 
-    def _find(self, score: Point) -> list[_Condition]:
-        """Those that need no product."""
-        if score not in self.from_product or not score.definition.type.dtype.is_float:
+def conditions(space: Space, score: Point) -> list[Condition]:
+    """Those that need no product. The last to be applied comes first, which is a block mask."""
+    from_product = set(space.products)
+    for point in space.unique_points():
+        if not from_product.isdisjoint(point.operands):
+            from_product.add(point)
+
+    def find(point: Point) -> list[Condition]:
+        if point not in from_product or not point.definition.type.dtype.is_float:
             return []
-        operands = score.operands
-        if _is(score, "fx.cast"):
-            return self._find(operands[0])
-        if _is(score, "fx.add"):
-            biases = [_Condition(x, -math.inf) for x in operands if x not in self.from_product]
-            return biases + [condition for x in operands for condition in self._find(x)]
-        if _is(score, "fx.select") and operands[0] not in self.from_product:
+        operands = point.operands
+        if _is(point, "fx.cast"):
+            return find(operands[0])
+        if _is(point, "fx.add"):
+            biases = (x for x in operands if x not in from_product and _may_hide(x))
+            found = [Condition(bias, -math.inf) for bias in biases]
+            return found + [condition for x in operands for condition in find(x)]
+        if _is(point, "fx.select") and operands[0] not in from_product:
             condition, if_true, if_false = operands
             if _is_minus_infinity(if_false):
-                return [_Condition(condition, hiding=False), *self._find(if_true)]
+                return [Condition(condition, hiding=False), *find(if_true)]
             if _is_minus_infinity(if_true):
-                return [_Condition(condition, hiding=True), *self._find(if_false)]
+                return [Condition(condition, hiding=True), *find(if_false)]
         return []
 
-    def visible(self, lowering: BlockLowering) -> ir.Value | None:
-        """False where a key is hidden. None if none is known to be."""
-        found = None
-        for point, hiding in self.conditions:
-            is_bool = point.definition.type.dtype is BOOL
-            test = scalars.apply("xor" if is_bool else "ne", lowering.of(point), hiding)
-            found = test if found is None else scalars.apply("and", found, test)
-        return found
+    return find(score)
+
+
+def skip_unless_any(is_visible: ir.Value, axes: Sequence[str]) -> None:
+    """Goes on to the loop's next step if a condition is false all along these axes.
+
+    It looks only along those that the condition varies along. A block mask has one entry for all
+    the keys of a block, and padding one for all its queries.
+    """
+    sources = list(blocks.cone([is_visible]))
+    if not any(map(blocks.is_held, sources)):
+        named = expr.symbols_of(e for x in sources for e in blocks.expressions(x.owner.operation))
+        axes = [axis for axis in axes if axis in named]
+    found = scalars.cast(is_visible, BOOL, I32)
+    if axes:
+        found = grids.reduce(found, "max", axes)
+    ops.create(blocks.CONTINUE_IF, [], [scalars.apply("le", found, 0)])
