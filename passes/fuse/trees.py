@@ -28,6 +28,7 @@ from fxmlir.dialects.core import attributes, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx import program, traits
+from fxmlir.dialects.fx.products import CONTRACTIONS
 from fxmlir.dialects.fx.traits import Kind
 from fxmlir.passes import space
 from fxmlir.passes.aliasing import Aliasing
@@ -160,6 +161,7 @@ class Forest:
             for storage in self.aliasing.writes(op):
                 self._writes[storage].append(position)
         self._scores = products.scores(self.body, self.definitions)
+        self._recomputed = products.recomputed(self.body, self.definitions)
         upstream = self._look_upstream()
         self._cut(upstream)
         if self._cut_large_trees(upstream):
@@ -283,7 +285,7 @@ class Forest:
             return False
         if demand.last_use > upstream.next_write:
             return True  # by then, what it is computed from has changed
-        if definition.op.result in self._scores:
+        if definition.op.result in self._scores or definition.op.result in self._recomputed:
             return False
         if definition.traits.folds:
             return True
@@ -295,7 +297,7 @@ class Forest:
         loaded = sum(upstream.loads.values())
         cheap = upstream.work <= _CHEAP and loaded <= self._bytes(definition.type)
         # A product's epilogue costs nothing, since its result would be stored otherwise.
-        is_epilogue = any(self.definitions[x].name == "fx.contract" for x in upstream.loads)
+        is_epilogue = any(self.definitions[x].name in CONTRACTIONS for x in upstream.loads)
         return demand.path is None and (is_epilogue or not cheap)
 
     def _is_loaded(self, value: ir.Value) -> bool:

@@ -29,7 +29,7 @@ class Epilogue:
             raise Illegal("a matrix product has loops of its own")
         indices = zip(*(point.index for point in space.products), strict=True)
         in_batch, in_rows, in_columns = map(space.axes_of, indices)
-        _, row, column = space.products[0].index
+        _, row, column = min(space.products, key=lambda point: point.is_statistic).index
 
         def ordered(axes: frozenset[str], index: Size) -> list[str]:
             def stride(axis: str) -> int:
@@ -52,9 +52,20 @@ class Epilogue:
         within = (index for point in self.space.products for index in point.index[1:])
         return not self.space.axes_of(within).isdisjoint(self.batch)
 
+    def position(self, axes: list[str]) -> Size:
+        """The row-major position among some of its axes."""
+        strides = types.contiguous_strides([self.space.extents[axis] for axis in axes])
+        return expr.dot([expr.symbol(axis) for axis in axes], strides)
+
+    def follows_groups(self) -> bool:
+        """Whether its rows are those of any grouped products, which must all have the same groups."""
+        grouped = [p for p in self.space.products if p.definition.name == "fx.grouped_contract"]
+        rows = self.position(self.rows), self.space.volume(self.rows)
+        are_whole = all((p.index[1], p.definition.type.shape[1]) == rows for p in grouped)
+        return are_whole and len({point.definition.operands[2] for point in grouped}) <= 1
+
     def first_columns(self) -> list[Size] | None:
         """Where each product's columns start, if they are all taken in order from there."""
-        strides = types.contiguous_strides([self.space.extents[axis] for axis in self.columns])
-        position = expr.dot([expr.symbol(axis) for axis in self.columns], strides)
-        starts = [point.index[2] - position for point in self.space.products]
+        position = self.position(self.columns)
+        starts = [p.index[2] - position for p in self.space.products if not p.is_statistic]
         return None if self.space.axes_of(starts).intersection(self.columns) else starts
