@@ -19,9 +19,9 @@ from fxmlir.frontend import overlap
 
 def _overlaps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
     """For each that overlaps another: its position, its storage's first, and the bytes between."""
-    storages = list(map(torch_internals.storage_id, tensors))
-    if len(set(storages)) == len(storages):
+    if len(set(map(torch.Tensor.untyped_storage, tensors))) == len(tensors):
         return []
+    storages = list(map(torch_internals.storage_id, tensors))
     starts = [int(x.storage_offset()) * x.element_size() for x in tensors]
     spans = [
         overlap.span(x, (storage << 64) + start)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import operator
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fxmlir import torch_types
-from fxmlir.freezing.writes import Witness
+from fxmlir.freezing.writes import Witness, Witnesses
 from fxmlir.weights import Weights, find
 
 KEY = "fxmlir_frozen"  # in a module's `meta`
@@ -26,16 +28,19 @@ class Watch:
         self.folded_by = folded_by
         self.kept = list(kept)
         self._witnesses = {name: Witness(weight) for name, weight in weights.items()}
+        self._together = Witnesses(self._witnesses.values())
+        self._tensors = list(map(weakref.ref, weights.values()))
         self._lookup: Weights | None = None
 
     def changed(self) -> list[str]:
+        if self._together.are_unchanged():
+            return []
         return [name for name, witness in self._witnesses.items() if not witness.is_unchanged()]
 
     def holds(self, weights: Sequence[Any]) -> bool:
         """Whether these are the very tensors, unchanged."""
-        witnesses = self._witnesses.values()
-        is_same = all(map(Witness.is_of, witnesses, weights))
-        return is_same and all(map(Witness.is_unchanged, witnesses))
+        is_same = all(map(operator.is_, map(operator.call, self._tensors), weights))
+        return is_same and self._together.are_unchanged()
 
     def gone(self) -> list[str]:
         return [name for name, witness in self._witnesses.items() if witness.tensor() is None]

@@ -13,8 +13,12 @@ it too, so a cleared mark only says to compare a checksum.
 """
 
 import ctypes
+import itertools
+import operator
 import weakref
 import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +30,7 @@ from fxmlir.dialects.core.locks import ForkSafeLock
 _lock = ForkSafeLock()
 # How often each storage has been marked. Another watcher's new mark must not hide a write.
 _marks = weakref.WeakKeyDictionary[torch.UntypedStorage, list[int]]()
+_all_marks = [0]  # likewise of all storages together
 
 
 def fingerprint(x: torch.Tensor) -> tuple[Any, ...]:
@@ -55,6 +60,7 @@ def _mark(x: torch.Tensor) -> bool:
     # `numpy()` fixes a storage's size for good, and its array is one more user while it lives.
     if not storage.resizable() and torch_internals.storage_users(storage) > 2:
         return False
+    _all_marks[0] += 1
     if not torch_internals.mark_copy_on_write(x):
         return False
     _marks.setdefault(storage, [0])[0] += 1
@@ -93,6 +99,11 @@ class Witness:
     def is_of(self, x: torch.Tensor) -> bool:
         return self._tensor() is x
 
+    def references(self) -> tuple[Any, Any] | None:
+        """To the tensor and to its storage, if the mark alone can vouch for them."""
+        is_marked = self._count[0] == self._seen and self._tensor() is not None
+        return (self._tensor, self._storage) if is_marked else None
+
     def is_unchanged(self) -> bool:
         x = self._tensor()
         if x is None and (x := self.tensor()) is None:
@@ -108,4 +119,51 @@ class Witness:
                 return False
             with torch_internals.outside_any_trace():
                 self._watch(x)
+        return True
+
+
+@dataclass(frozen=True)
+class _Index:
+    """It holds until any storage is marked again."""
+
+    marks: int
+    tensors: Sequence[Any]  # weak references
+    storages: Sequence[Any]
+    others: Sequence[Witness]  # which need more than a look at a mark
+
+    def is_intact(self) -> bool:
+        tensors = list(map(operator.call, self.tensors))
+        if self.marks != _all_marks[0] or any(map(operator.is_, tensors, itertools.repeat(None))):
+            return False
+        storages = map(torch.Tensor.untyped_storage, tensors)
+        return (
+            all(map(torch_internals.is_copy_on_write, tensors))
+            and all(map(operator.is_, storages, map(operator.call, self.storages)))
+            and all(map(Witness.is_unchanged, self.others))
+        )
+
+
+class Witnesses:
+    """Many, which a call can ask with no Python step for each."""
+
+    def __init__(self, witnesses: Iterable[Witness]) -> None:
+        self._all = list(witnesses)
+        self._index: _Index | None = None
+
+    def are_unchanged(self) -> bool:
+        index = self._index
+        if index is not None and index.is_intact():
+            return True
+        marks = _all_marks[0]
+        if not all(map(Witness.is_unchanged, self._all)):
+            self._index = None
+            return False
+        living = [witness for witness in self._all if witness.tensor() is not None]
+        references = [witness.references() for witness in living]
+        self._index = _Index(
+            marks,
+            [pair[0] for pair in references if pair],
+            [pair[1] for pair in references if pair],
+            [witness for witness, pair in zip(living, references, strict=True) if not pair],
+        )
         return True

@@ -131,6 +131,4 @@ def of(module: Any, inputs: Inputs, dynamic_shapes: Any) -> standing_in.Model | 
     retracer = _Retracer(skeleton, flat_inputs, dynamic_shapes)
     args, kwargs = inputs
     signature = inspect.signature(module.forward)
-    return standing_in.Model(
-        skeleton, Keywords(signature, len(args), kwargs, retracer.changes_nothing)
-    )
+    return standing_in.Model(skeleton, Keywords(signature, args, kwargs, retracer.changes_nothing))

@@ -1,15 +1,25 @@
 """Which weights `freeze` leaves live, and which of its new ones a model's graphs share."""
 
 import copy
+import cProfile
 import gc
 import io
+import pstats
 import weakref
 from unittest import mock
 
 import pytest
 import torch
 from harness import assert_same, native_ops, natively, report_of
-from test_freezing import CLOSE, Block, assert_near, counting_compiles, frozen, quantised
+from test_freezing import (
+    CLOSE,
+    Block,
+    assert_near,
+    counting_compiles,
+    frozen,
+    quantised,
+    under_torch_compile,
+)
 from torch import nn
 
 import fxmlir
@@ -123,3 +133,24 @@ def test_the_graphs_of_torch_compile_share_theirs():
         for x in (torch.randn(1, 64), torch.randn(2, 3, 64)):
             assert_same(fast(x), block(x), **CLOSE)
     assert len(made) == 2 * len(set(map(id, made))) == 10
+
+
+class Deep(nn.Sequential):
+    def __init__(self, layers):
+        super().__init__(*(nn.Linear(32, 32) for _ in range(layers)))
+
+    def forward(self, x, total):
+        return total.add_(super().forward(x)) * 2
+
+
+@pytest.mark.parametrize("entry", ["compile", "torch.compile"])
+def test_a_calls_python_does_not_grow_with_its_weights(entry):
+    counts = []
+    for model in (Deep(2), Deep(6)):
+        inputs = torch.randn(2, 32), torch.zeros(2, 32)
+        torch.compiler.reset()
+        fast = frozen(model, *inputs) if entry == "compile" else under_torch_compile(model)
+        for _ in range(4):
+            (profile := cProfile.Profile()).runcall(fast, *inputs)
+        counts.append(pstats.Stats(profile).total_calls)
+    assert counts[0] == counts[1]

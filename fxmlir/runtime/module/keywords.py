@@ -35,19 +35,20 @@ class Keywords:
     def __init__(
         self,
         signature: inspect.Signature,
-        positional_count: int,
+        args: Sequence[Any],
         keywords: Mapping[str, Any],
         changes_nothing: Callable[[Changes], bool],
     ) -> None:
-        """`positional_count` and `keywords` are the example's."""
+        """`args` and `keywords` are the example's."""
         self.signature = signature
         parameters = signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self._count = positional_count
+        self._count = len(args)
         self._keywords = list(keywords)
         self._unnamed = {key for key in keywords if key not in signature.parameters}
-        self._constants = {k: keywords[k] for k in self._unnamed if _is_constant(keywords[k])}
+        example = {**dict(zip(self._positional, args, strict=False)), **keywords}
+        self._constants = {name: x for name, x in example.items() if _is_constant(x)}
         self._changes_nothing = changes_nothing
         self._verdicts: dict[str, bool] = {}
 
@@ -65,9 +66,9 @@ class Keywords:
         names = [*self._positional[: self._count], *self._keywords]
         changes: dict[str, Any] = {}
         for name in (name for name in names if name not in given):
-            if name in self._defaults:
+            if name in self._defaults and name in self._constants:
                 given[name] = self._defaults[name]
-            elif name in self._constants:
+            elif name in self._unnamed and name in self._constants:
                 given[name] = self._constants[name]
                 changes[name] = Argument.ABSENT
             else:
