@@ -33,7 +33,6 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.declared import (
     Declared,
     OpView,
-    flag,
     integer,
     list_of,
     one_of,
@@ -81,6 +80,7 @@ class Grid(StepOp):
     block_sizes = Declared(list_of(integer))
     lanes = Declared(integer, default=1)  # how many elements a CPU takes at a time, outside a dot
     warps = Declared(integer, default=1)
+    stages = Declared(integer, default=1)  # how many steps of a loop a GPU has in flight
 
     @property
     def extents(self) -> dict[str, Size]:
@@ -131,7 +131,7 @@ class Sweep(OpView):
     axes = Declared(list_of(string))  # a stage's, outermost first, or those that a reduction folds
     kind = Declared(string)  # of a reduction
     own_lanes = Declared(optional(integer), name="lanes", default=None)
-    merged = Declared(flag, default=False)  # whether vectors run along the last two axes as one
+    merged = Declared(integer, default=1)  # how many of the last axes its vectors run along, as one
 
     def lanes(self, grid: Grid) -> int:
         return self.own_lanes or grid.lanes
@@ -144,6 +144,8 @@ class Dot(OpView):
     columns = Declared(string)
     groups = Declared(list_of(string), default=())
     depth = Declared(list_of(string))
+    # For a GPU: one axis over the points of `depth` in order, which the left operand has instead.
+    flat_depth = Declared(string, default="")
     instruction = Declared(string, default="")  # its name in `multiplies.TABLE`
     lane_axis = Declared(string)  # the columns, or an axis of the depth
     lanes = Declared(integer)  # of one accumulator
@@ -155,8 +157,13 @@ class Dot(OpView):
 
     def __init__(self, op: ir.Operation) -> None:
         super().__init__(op)
-        self.left, self.right, self.total, *scale = op.operands
-        self.scale: ir.Value | None = scale[0] if scale else None
+        self.left, self.right, self.total, *self.per_group = op.operands
+        given: list[ir.Value | None] = [*self.per_group, None, None, None]
+        self.scale, self.correction, self.offset = given[:3]
+
+    @property
+    def left_depth(self) -> tuple[str, ...]:
+        return (self.flat_depth,) if self.flat_depth else self.depth
 
 
 def expressions(op: ir.Operation) -> list[Size]:
