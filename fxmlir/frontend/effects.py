@@ -214,9 +214,10 @@ def _of_callable(
 def is_removable(node: Node) -> bool:
     """Whether it can go if its result is unused. A custom op is taken at its schema's word."""
     if not isinstance(node.target, OpOverload):
-        on_sizes = isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat)
-        pure = node.target is operator.getitem or (on_sizes and node.op == "call_function")
-        return pure or node.op == "get_attr"
+        if node.op != "call_function" or isinstance(node.target, HigherOrderOperator):
+            return node.op == "get_attr"
+        sizes = torch.SymInt | torch.SymBool | torch.SymFloat
+        return node.target is operator.getitem or isinstance(node.meta.get("val"), sizes)
     writes, _, returns = _annotations(node.target)
     stateful = name_of(node.target) in _NORMS_WITH_STATE or "c10d" in node.target.namespace
     return returns and not (writes or stateful or node.is_impure())
