@@ -12,7 +12,7 @@ import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule, Node
 
-from fxmlir import torch_internals
+from fxmlir import freezing, torch_internals
 from fxmlir.frontend import copies, effects
 from fxmlir.runtime.kernel import kernels
 from fxmlir.torch_internals import HigherOrderOperator, OpOverload
@@ -121,12 +121,18 @@ def _give_blocks_a_result(exported: ExportedProgram) -> None:
             node.meta["val"] = None
 
 
-def export(module: GraphModule, instead: Callable[..., Any] | None = None) -> ExportedProgram:
+def export(
+    module: GraphModule,
+    instead: Callable[..., Any] | None = None,
+    without: Sequence[torch.Tensor] = (),
+) -> ExportedProgram:
     """The input guards are traced with the rest, so the ranges of sizes carry over.
 
     `instead` is traced in the place of the module's `forward`, and takes the same arguments.
+    `without` has weights to leave out, which its graph does not read.
     """
     module = _twin(module, {})
+    freezing.drop(module, without)
     shapes = ShapesCollection()
     module.meta.pop(kernels.CODE, None)  # torch keeps its latest export, `meta` included
     torch_internals.make_guards_thread_safe(module)  # so that it shares no patch with the original

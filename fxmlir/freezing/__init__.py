@@ -30,7 +30,7 @@ def _storages(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
     return {torch_internals.storage_id(x): x.untyped_storage().nbytes() for x in plain}
 
 
-def _drop(root: GraphModule, weights: Iterable[torch.Tensor]) -> None:
+def drop(root: GraphModule, weights: Iterable[torch.Tensor]) -> None:
     """Under each of their names."""
     gone = set(map(id, weights))
     for module in root.modules():
@@ -66,7 +66,7 @@ def freeze(
     result.recompile()
     after = {id(value): value for _, _, value in folding.weights(result)}
     dropped = {path: value for path, value in before.items() if id(value) not in after}
-    _drop(result, (value for value in (*dropped.values(), *folded) if id(value) not in after))
+    drop(result, (value for value in (*dropped.values(), *folded) if id(value) not in after))
     watches.add(result, sources | dropped, "freeze=True")
     old = _storages(before.values())
     new = _storages(after.values())

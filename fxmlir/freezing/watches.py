@@ -45,6 +45,11 @@ class Watch:
     def gone(self) -> list[str]:
         return [name for name, witness in self._witnesses.items() if witness.tensor() is None]
 
+    def dropped(self) -> dict[str, torch.Tensor]:
+        """Those that the module does not hold, and that are not gone."""
+        found = ((name, w.tensor()) for name, w in self._witnesses.items() if name not in self.kept)
+        return {name: x for name, x in found if x is not None}
+
     def _replaced(self, module: torch.nn.Module) -> list[str]:
         if not self.kept:
             return []
