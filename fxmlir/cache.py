@@ -10,7 +10,6 @@ nobody else may write to either.
 import contextlib
 import functools
 import hashlib
-import importlib.util
 import logging
 import os
 import pickle
@@ -26,6 +25,7 @@ from typing import Any, BinaryIO
 import torch
 
 from fxmlir import files
+from fxmlir.dialects.core import bindings
 
 _DEFAULT_MEGABYTES = 4096
 _OURS = re.compile(r"[0-9a-f]{64}|\.fxmlir-\w+\.tmp")  # an entry, or a draft of one
@@ -61,18 +61,11 @@ _SOURCES = _sources()
 _SOURCE_DIGEST = _digest_of(_SOURCES)
 
 
-def _installed(package: str) -> list[str]:
-    """The names of its distributions, with their versions. It is not imported."""
-    spec = importlib.util.find_spec(package)
-    site = Path(spec.origin).parents[1] if spec and spec.origin else None
-    return sorted(path.name for path in site.glob(f"*{package}*.dist-info")) if site else []
-
-
 @functools.cache
 def build() -> tuple[Hashable, ...]:
     """The software that makes plans and kernels: fxmlir's very source, Python, torch and LLVM."""
     versions = sys.implementation.cache_tag, str(torch.__version__), torch.version.git_version
-    return _SOURCE_DIGEST, *versions, *_installed("torch_mlir")
+    return _SOURCE_DIGEST, *versions, bindings.version()
 
 
 def is_source_unchanged() -> bool:

@@ -15,6 +15,8 @@ from torch_mlir import passmanager as passmanager
 from torch_mlir.dialects import ext as ext
 from torch_mlir.dialects._ods_common import _cext
 
+_LIBRARY = Path(_cext.__file__).with_name("libTorchMLIRAggregateCAPI.so")
+
 
 class _StringRef(ctypes.Structure):
     _fields_ = (("data", ctypes.c_char_p), ("length", ctypes.c_size_t))
@@ -24,10 +26,15 @@ def _string(text: str) -> _StringRef:
     return _StringRef(data := os.fsencode(text), len(data))
 
 
+def version() -> str:
+    """Of the wheel, and so of its LLVM. `importlib.metadata` would take 20 ms to import."""
+    wheels = sorted(path.stem for path in _LIBRARY.parents[2].glob("torch_mlir-*.dist-info"))
+    return f"{', '.join(wheels)} with a library of {_LIBRARY.stat().st_size} bytes"
+
+
 @functools.cache
 def _engine_function(name: str) -> Any:
-    library = ctypes.CDLL(str(Path(_cext.__file__).with_name("libTorchMLIRAggregateCAPI.so")))
-    function = getattr(library, f"mlirExecutionEngine{name}")
+    function = getattr(ctypes.CDLL(str(_LIBRARY)), f"mlirExecutionEngine{name}")
     function.restype = ctypes.c_void_p
     return function
 

@@ -1,4 +1,4 @@
-"""An archive as a zip file. Each file in it is uncompressed and aligned, so it can be mapped.
+"""An archive as a zip file. Tensors are uncompressed and aligned in it, so they can be mapped.
 
 Names are relative to the one folder that holds them all.
 """
@@ -111,10 +111,10 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             self._zip.fp = None  # or it would add the directory, and pass for a whole zip file
 
     def write(self, name: str, content: bytes | str) -> None:
-        data = content.encode() if isinstance(content, str) else content
-        self.write_chunks(name, len(data), [data])
+        """Compressed, since a graph and its plan can be a good part of a small model's file."""
+        self._zip.writestr(zipfile.ZipInfo(f"archive/{name}"), content, zipfile.ZIP_DEFLATED)
 
-    def write_chunks(self, name: str, size: int, chunks: Iterable[bytes]) -> None:
+    def write_aligned(self, name: str, size: int, chunks: Iterable[bytes]) -> None:
         entry = zipfile.ZipInfo(f"archive/{name}")
         entry.CRC = 0
         is_large = size > 1 << 30

@@ -41,9 +41,11 @@ def _read_again(
     return Source.of(stored, path, renamed).module(values)
 
 
-def _watch_folded(module: GraphModule, stored: Stored) -> None:
+def _watch_folded(module: GraphModule, stored: Stored, values: tensors.Values) -> None:
     for folded_by, paths in stored.folded.items():
         watches.add(module, weights.find(module, paths), folded_by)
+    if tensors.FOLDED in values:
+        watches.add(module, values[tensors.FOLDED], "freeze=True")
 
 
 class Loader:
@@ -93,7 +95,7 @@ class Loader:
                 raise
             _log.info("%s is planned anew: %s", self.path, errors.describe(error))
             return None
-        _watch_folded(module, stored)
+        _watch_folded(module, stored, values)
         return module, examples
 
     def _rebuild(self, stored: Stored, name: str) -> tuple[GraphModule, Examples]:
@@ -115,7 +117,7 @@ class Loader:
             if plan and is_as_saved and (snapshot := source.snapshot(module, plan, values)):
                 cache.put(name, snapshot)
             module = with_plan(module, plan, strict=False)
-        _watch_folded(module, stored)
+        _watch_folded(module, stored, values)
         if (move and move.changes_kind) or is_wrong:
             module = retargeting.for_its_device(module)
         return module, Examples.of(module)

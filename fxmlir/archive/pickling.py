@@ -11,6 +11,7 @@
 Anything that would bring Dynamo or sympy into the reading process is refused.
 """
 
+import builtins
 import importlib
 import io
 import marshal
@@ -56,7 +57,10 @@ def _node(graph: Graph, op: str, target: Any, args: Any, kwargs: Any, name: str)
 
 
 def _blank_function(code: bytes, home: str | dict[str, Any], cells: int) -> Any:
-    names = vars(importlib.import_module(home)) if isinstance(home, str) else home
+    if isinstance(home, str):
+        names = vars(importlib.import_module(home))
+    else:
+        names = {**home, "__builtins__": vars(builtins)}
     closure = tuple(types.CellType() for _ in range(cells))
     return types.FunctionType(marshal.loads(code), names, closure=closure)
 

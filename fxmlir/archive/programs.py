@@ -74,11 +74,15 @@ class Stored:
         """Of the weights whose writes a frozen module must notice. A mapping would hide them."""
         paths = {path for paths in self.folded.values() for path in paths}
         entries = ((kind, *item) for kind, table in self.tables.items() for item in table.items())
-        return {tensors.file_of(kind, entry) for kind, path, entry in entries if path in paths}
+        return {
+            tensors.file_of(kind, entry)
+            for kind, path, entry in entries
+            if path in paths or kind == tensors.FOLDED
+        }
 
     def snapshot_name(self, model: str) -> str:
         """It names all that a snapshot is made from, so an edit to any of that makes it unused."""
         digest = hashlib.sha256(json.dumps([cache.build(), self.tables]).encode())
         for content in (self.manifest, self.graph, self.sample_inputs):
             digest.update(hashlib.sha256(content).digest())
-        return f"extra/{model}-{digest.hexdigest()}.snapshot"
+        return f"snapshots/{model}-{digest.hexdigest()}"

@@ -3,13 +3,14 @@
 import enum
 import logging
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from fxmlir import options, torch_internals
+from fxmlir import options, torch_internals, torch_types, weights
 from fxmlir.archive import container, exporting, programs, rebuilding, streams, tensors
 from fxmlir.archive.manifest import Manifest
 from fxmlir.archive.programs import Stored
@@ -48,12 +49,35 @@ def _check(module: Any, key: str | None) -> None:
             )
 
 
-def _export(module: GraphModule) -> tuple[ExportedProgram, Manifest]:
-    guarded.bring_up_to_date(module)
+def _folded_away(module: GraphModule) -> dict[str, torch.Tensor]:
+    """The weights that it has folded and does not hold, if something else keeps them alive."""
+    found = (item for watch in watches.of(module) for item in watch.dropped().items())
+    return dict(found)
+
+
+def _superseded(modules: Sequence[GraphModule]) -> list[torch.Tensor]:
+    """The weights that one module has folded and that none reads, though another may hold them.
+
+    Two functions of one model each hold all of its weights, but for those that they have frozen.
+    """
+    read = set()
+    for module in modules:
+        paths = (str(node.target) for node in module.graph.find_nodes(op="get_attr"))
+        read |= set(map(id, weights.find(module, paths).values()))
+    return [x for module in modules for x in _folded_away(module).values() if id(x) not in read]
+
+
+def _storages(values: Iterable[Any]) -> set[int]:
+    return set(map(torch_internals.storage_id, filter(torch_types.is_ordinary, values)))
+
+
+def _export(
+    module: GraphModule, without: Sequence[torch.Tensor]
+) -> tuple[ExportedProgram, Manifest]:
     state = module.meta.get(guarded.AUTOCAST)
     ops = original.find(module)
     with ir_context(), torch_internals.autocast_as(autocast.current() if state is None else state):
-        exported = exporting.export(module)
+        exported = exporting.export(module, without=without)
     return exported, Manifest(
         format=programs.FORMAT,
         kernels=[kernel.text for kernel in kernels.called_by(exported.graph_module)],
@@ -87,12 +111,19 @@ def save(modules: GraphModule | Mapping[str, GraphModule], file: streams.File) -
     for key, module in named.items():
         _check(module, key)
     streams.check(file, "write")
-    exports = dict(zip(programs.models_for(keys), map(_export, named.values()), strict=True))
+    for module in named.values():
+        guarded.bring_up_to_date(module)
+    superseded = _superseded(list(named.values()))
+    exports = [(module, *_export(module, superseded)) for module in named.values()]
+    held = _storages(torch_internals.tree_leaves([tensors.values_of(e) for _, e, _ in exports]))
     with streams.writing(file) as stream, container.Writer(stream) as archive:
-        weights = tensors.TensorWriter(archive)
-        for model, (exported, contents) in exports.items():
+        writer = tensors.TensorWriter(archive)
+        own_tables = [writer.write(tensors.values_of(exported)) for _, exported, _ in exports]
+        parts = zip(programs.models_for(keys), exports, own_tables, strict=True)
+        for model, (module, exported, contents), tables in parts:
             values = tensors.values_of(exported)
-            tables = weights.write(values)
+            if shared := {p: x for p, x in _folded_away(module).items() if _storages([x]) <= held}:
+                tables |= writer.write({tensors.FOLDED: shared})
             with ir_context():
                 graph, sample_inputs = torch_internals.serialize(exported)
                 stored = Stored(contents.model_dump_json().encode(), graph, sample_inputs, tables)

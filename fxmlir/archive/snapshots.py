@@ -19,7 +19,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import library_ops as library_ops  # it defines ops that graphs call
-from fxmlir import machine
+from fxmlir import machine, torch_internals
 from fxmlir.archive import pickling, tensors
 from fxmlir.archive.tensors import Dtypes, Values
 from fxmlir.dialects.core.context import ir_context
@@ -82,10 +82,10 @@ class _Metadata:
         self._found: tuple[list[dict[str, Any]], dict[Any, Any]] | None = None
 
     def _read(self) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
-        """In a new thread, which has none of the modes of a trace that the caller may be in."""
+        """The caller may be in a trace. Export's modes are global, and all others its thread's."""
         with ir_context():
             if self._found is None:
-                with ThreadPoolExecutor(1) as pool:
+                with torch_internals.without_dispatch_modes(), ThreadPoolExecutor(1) as pool:
                     module = pool.submit(self._read_again).result()
                 twins = _nodes(module)
                 assert [twin.name for twin in twins] == self._names, "it has another graph now"

@@ -2,6 +2,7 @@
 
 Each storage is one file, however many tensors and modules share it. For each module, two JSON
 *tables* say where its weights and its constants lie. What is not a plain tensor is pickled.
+A third table may list weights that the module has folded, and that only another module holds.
 """
 
 import ctypes
@@ -22,10 +23,11 @@ from fxmlir.archive.container import CHUNK, Reader, Writer
 from fxmlir.dialects.core.locks import cached_property
 
 Json = dict[str, Any]
-Tables = dict[str, dict[str, Json]]  # for "weights" and "constants": an entry for each path
+Tables = dict[str, dict[str, Json]]  # for each kind, such as "weights": an entry for each path
 Values = dict[str, dict[str, Any]]  # likewise, with what each entry describes
 Dtypes = Mapping[int, torch.dtype]  # by their codes in an entry
 
+FOLDED = "folded"  # the kind of the third table
 _STEMS = {"weights": "weight", "constants": "tensor"}
 _SCRIPT_OBJECT = "custom_obj"
 _OTHER_OBJECT = "opaque_obj"
@@ -68,14 +70,15 @@ class TensorWriter:
     def _new_file(self, value: Any, kind: str, *, is_raw: bool) -> str:
         if not is_raw:
             stem, data = _pickled(value, kind)
-            self._archive.write(name := f"data/{kind}/{stem}_{len(self._files)}", data)
+            name = f"data/{kind}/{stem}_{len(self._files)}"
+            self._archive.write_aligned(name, len(data), [data])
             return name
         name = f"data/{kind}/{_STEMS[kind]}_{len(self._files)}"
         if value.is_meta or isinstance(value, torch_internals.FakeTensor):
-            self._archive.write(name, b"")
+            self._archive.write_aligned(name, 0, [])
         else:
             storage = value.untyped_storage()
-            self._archive.write_chunks(name, storage.nbytes(), _chunks(storage))
+            self._archive.write_aligned(name, storage.nbytes(), _chunks(storage))
         return name
 
     def _entry(self, value: Any, kind: str) -> Json:
@@ -100,7 +103,8 @@ class TensorWriter:
 
 
 def read_tables(archive: Reader, model: str) -> Tables:
-    return {kind: json.loads(archive.read(table_name(model, kind)))["config"] for kind in _STEMS}
+    kinds = [*_STEMS, FOLDED] if table_name(model, FOLDED) in archive.entries else _STEMS
+    return {kind: json.loads(archive.read(table_name(model, kind)))["config"] for kind in kinds}
 
 
 def _tensor(entry: Json, dtypes: Dtypes, storage: torch.UntypedStorage | None) -> torch.Tensor:
