@@ -9,28 +9,33 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from fxmlir import targets, torch_internals, torch_types
-from fxmlir.backends.interface import Interface, Program
+from fxmlir import torch_internals, torch_types
+from fxmlir.backends.interface import Program
 from fxmlir.dialects import kernel as kernel_form
 from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.locks import ForkSafeLock
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.fx import calls, names, sources
-from fxmlir.passes.fuse.outline import kernel_name
 from fxmlir.runtime.kernel.calls import CallSite
 from fxmlir.runtime.kernel.signature import Signature
+from fxmlir.runtime.kernel.variants import Variants
 
 CODE = "fxmlir_code"  # in a module's `meta`: that of the kernels that it calls
+NO_BACKWARD = (
+    "a module from fxmlir.fuse or fxmlir.compile is for inference, and its kernels have no "
+    'backward. To train, use torch.compile(module, backend="fxmlir").'
+)
 
 _library = torch.library.Library("fxmlir", "FRAGMENT")
 _kernels: dict[str, Kernel] = {}
 _kept_for_good: list[Code] = []
+_defining = ForkSafeLock()
 
 
 class _NoBackward(torch.autograd.Function):
@@ -46,18 +51,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        raise RuntimeError(
-            "a module from fxmlir.fuse or fxmlir.compile is for inference, and its kernels have no "
-            'backward. To train, use torch.compile(module, backend="fxmlir").'
-        )
-
-
-@dataclass(frozen=True)
-class _Variant:
-    """A kernel as it was scheduled for some sizes."""
-
-    interface: Interface
-    program: Callable[[], Program]  # compiles it, the first time
+        raise RuntimeError(NO_BACKWARD)
 
 
 class Code:
@@ -65,8 +59,16 @@ class Code:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self._variants: dict[tuple[Target, frozenset[int]], list[_Variant]] = {}
+        self.expected: list[Mapping[str, int]] = []  # the example sizes of loaded plans
+        self._variants: dict[tuple[Target, frozenset[int]], Variants] = {}
         self.shared_site = functools.cache(self.site)
+
+    def variants(self, target: Target, contiguous: frozenset[int] = frozenset()) -> Variants:
+        if (found := self._variants.get((target, contiguous))) is None:
+            name = self.kernel.signature.name
+            expected = () if contiguous else self.expected
+            found = Variants(name, self._text(target), target, contiguous, expected)
+        return self._variants.setdefault((target, contiguous), found)
 
     def program(
         self,
@@ -75,26 +77,7 @@ class Code:
         examples: Mapping[str, int],
         overwrites: Collection[tuple[int, int]] = (),
     ) -> Program:
-        """One that is tuned for these values of its symbols. It is built if need be.
-
-        A plan that relies on `overwrites` gets the program that promised them, if this does not.
-        """
-        variants = self._variants.setdefault((target, contiguous), [])
-        tuned = next((v for v in variants if v.interface.is_tuned_for(examples)), None)
-        if tuned is None:
-            built = targets.build(self._text(target), target, contiguous, examples)
-            tuned = _Variant(built.interface, lambda: built)
-            variants.append(tuned)
-        able = (v for v in (tuned, *variants) if set(overwrites) <= set(v.interface.overwrites))
-        return next(able, tuned).program()
-
-    def overwrites(self, target: Target, call: Node) -> tuple[tuple[int, int], ...]:
-        """The results that may lie over inputs, each with its input. It compiles nothing."""
-        variants = self._variants.setdefault((target, frozenset()), [])
-        if not variants:
-            examples = self.kernel.example_sizes(call)
-            variants.append(_Variant(*targets.build_later(self._text(target), target, examples)))
-        return variants[0].interface.overwrites
+        return self.variants(target, contiguous).program(examples, overwrites)
 
     def _text(self, target: Target) -> str:
         """A GPU's profilers show the function's name, so there it starts with its main ops."""
@@ -117,12 +100,12 @@ class Kernel:
     op: torch_internals.OpOverload  # absent until `define_op` has finished
     label: str  # of the latest graph that has it
 
-    def __init__(self, function: ir.Operation) -> None:
-        self.signature = signature = Signature.read(function)
+    def __init__(self, signature: Signature, text: str) -> None:
+        self.signature = signature
         read = len(signature.inputs) - len(signature.written)
         are_last = not signature.takes_lists or min(signature.written, default=read) == read
         ops.require(are_last, "calls a kernel of many tensors that does not write its last ones")
-        self.text = ops.to_text(function, locations=True)
+        self.text = text
         self._code: Callable[[], Code | None] = lambda: None
 
     def code(self) -> Code:
@@ -209,6 +192,8 @@ class Kernel:
 
 def register(function: ir.Operation) -> Kernel:
     """The kernel with this IR. Whatever the function was called, it gets that kernel's name."""
+    from fxmlir.passes.fuse.outline import kernel_name  # `restore` needs no pass
+
     name = kernel_name(function)
     if name not in _kernels:
         # Kernel form has raw offsets and any op, and nothing checks that these are safe to run.
@@ -217,11 +202,19 @@ def register(function: ir.Operation) -> Kernel:
             "calls a function in kernel form, and not the kernel that it was scheduled from",
         )
         names.check_kernel(function)
-        _kernels[name] = Kernel(function)
-    _kernels[name].label = sources.kernel_labels([function])[name]
-    if not hasattr(_kernels[name], "op"):
-        _kernels[name].define_op()
-    return _kernels[name]
+        _kernels[name] = Kernel(Signature.read(function), ops.to_text(function, locations=True))
+    known = _kernels[name]
+    return restore(known.signature, known.text, sources.kernel_labels([function])[name])
+
+
+def restore(signature: Signature, text: str, label: str) -> Kernel:
+    """A kernel that `register` has checked, in this process or in another."""
+    with _defining:
+        kernel = _kernels.setdefault(signature.name, Kernel(signature, text))
+        kernel.label = label
+        if not hasattr(kernel, "op"):
+            kernel.define_op()
+    return kernel
 
 
 def named(name: str) -> Kernel:
