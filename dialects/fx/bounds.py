@@ -12,7 +12,7 @@ from fxmlir.dialects.core.types import Tensor, tensor_of, type_of
 from fxmlir.dialects.fx import native, traits
 
 _DEPTH = 16  # of the ops that are looked through
-_FOLLOWED = ("fx.cast", "fx.concat", "fx.select", "fx.and", "fx.shr", "fx.add", "fx.sub")
+_FOLLOWED = {f"fx.{x}" for x in ("cast", "concat", "select", "and", "shr", "add", "sub", "min")}
 
 
 class Bounds(NamedTuple):
@@ -88,6 +88,8 @@ def _of_op(op: ir.Operation, depth: int, known: dict[ir.Value, Bounds]) -> Bound
             return Bounds(0, min(masks))
         case "fx.shr", [a, by] if 0 <= by.least == by.most < 32:
             return Bounds(a.least >> by.least, a.most >> by.least)
+        case "fx.min", [a, b]:
+            return Bounds(min(a.least, b.least), min(a.most, b.most))
         case "fx.add", [a, b]:
             return Bounds(a.least + b.least, a.most + b.most)
         case "fx.sub", [a, b]:

@@ -86,4 +86,7 @@ def topk(
         if dtype.is_float
         else order.to(dtype)
     )
-    return found.reshape(site.shape), (last - (chosen & last)).to(I64).reshape(site.shape)
+    indices = last - (chosen & last)
+    if isinstance(length := x.shape[dim], int):  # which changes none, but shows their bounds
+        indices = apply("min", indices, length - 1)
+    return found.reshape(site.shape), indices.to(I64).reshape(site.shape)

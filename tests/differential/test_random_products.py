@@ -54,23 +54,32 @@ EPILOGUES = (
     lambda y: y[..., -1:, :] + 1,
     lambda y: y.flip(-1),
 )
+DEQUANTISERS = (
+    lambda codes, scales: codes.to(scales.dtype) * scales,
+    lambda codes, scales: scales * (codes.int() - 3).to(scales.dtype),
+    lambda codes, scales: (codes.to(scales.dtype) - scales.abs()) * scales * 2,
+    lambda codes, scales: codes.to(scales.dtype) * scales - scales.abs(),
+    lambda codes, scales: (1 - (codes & 3)).to(scales.dtype) * scales,
+    lambda codes, scales: (torch.arange(4).to(scales.dtype) - 1)[(codes & 3).long()] * scales,
+)
 
 
 class Product(torch.nn.Module):
     def __init__(self, rng):
         super().__init__()
-        self.dtype = rng.choice((torch.float32, torch.float32, torch.bfloat16, torch.float64))
+        self.dtype = rng.choice((torch.float32, torch.bfloat16) * 2 + (torch.float64,))
         self.depth = rng.choice(DEPTHS)
         self.batch = rng.choice(((), (), (2,), (3,)))
         columns = rng.choice(COLUMNS)
         stack = rng.choice(((), self.batch))
-        self.group = math.gcd(self.depth, rng.choice((0, 16, 32)))
-        self.is_quantised = not stack and rng.random() < 0.3
+        self.group = math.gcd(self.depth, rng.choice((0, 8, 16, 32, 96)))
+        self.is_quantised = not stack and rng.random() < 0.5
         dtype = torch.int8 if self.is_quantised else self.dtype
         weight = small(rng, *stack, columns, self.depth, dtype=dtype)
         self.register_buffer("weight", laid_out(rng, weight))
         scales = small(rng, columns, self.depth // self.group, 1, dtype=self.dtype)
         self.register_buffer("scales", scales)
+        self.dequantise = rng.choice(DEQUANTISERS)
         self.prologue = rng.choice(PROLOGUES)
         self.epilogue = rng.choice(EPILOGUES)
 
@@ -80,8 +89,8 @@ class Product(torch.nn.Module):
     def forward(self, x):
         weight = self.weight
         if self.is_quantised:
-            groups = weight.unflatten(1, (-1, self.group)).to(x.dtype)
-            weight = (groups * self.scales).flatten(1)
+            groups = weight.unflatten(1, (-1, self.group))
+            weight = self.dequantise(groups, self.scales).flatten(1)
         return self.epilogue(self.prologue(x) @ weight.mT)
 
 
@@ -99,6 +108,26 @@ class IntegerProduct(torch.nn.Module):
         if torch.compiler.is_exporting():
             return self.epilogue(torch._int_mm(x, self.weight.t()))
         return self.epilogue(x.int() @ self.weight.int().t())  # eager's own can saturate
+
+
+class GroupedProduct(torch.nn.Module):
+    """Its rows choose their groups, as tokens choose experts."""
+
+    def __init__(self, rng):
+        super().__init__()
+        self.dtype = rng.choice((torch.float32, torch.bfloat16))
+        shape = rng.choice((1, 3, 9)), rng.choice((8, 16, 40, 64, 600)), rng.choice((8, 64, 768))
+        self.register_buffer("weight", small(rng, *shape, dtype=self.dtype))
+        self.epilogue = rng.choice(EPILOGUES)
+
+    def inputs(self, rng, rows):
+        return (small(rng, rows, self.weight.shape[2], dtype=self.dtype),)
+
+    def forward(self, x):
+        groups = torch.arange(len(self.weight))
+        choices = (x[:, :1].long() + x[:, 1:2].long()) % len(groups)
+        ends = (choices == groups).sum(0).cumsum(0, dtype=torch.int32)
+        return self.epilogue(torch._grouped_mm(x.contiguous(), self.weight.mT, ends))
 
 
 class Attention(torch.nn.Module):
@@ -128,7 +157,7 @@ class Attention(torch.nn.Module):
 @torch.no_grad()
 def check(seed):
     rng = random.Random(seed)
-    model = rng.choice((Product, Product, Product, IntegerProduct, Attention))(rng)
+    model = rng.choice((Product, Product, Product, IntegerProduct, GroupedProduct, Attention))(rng)
     rows = rng.choice(ROWS)
     is_dynamic = rows > 1 and rng.random() < 0.4
     (x,) = model.inputs(rng, rows)

@@ -100,3 +100,20 @@ def test_smollm2_generates_eagers_tokens_in_gpu_kernels(target, run, capfd):
     _, fast, _ = run("smollm2")["main"](target)
     assert len(report_of(fast).calls) > 100
     assert "the same greedy tokens as eager" in capfd.readouterr().out
+
+
+@pytest.mark.hub
+def test_a_chat_streams_its_answers_from_one_archive(tmp_path):
+    script = EXAMPLES / "chat.py"
+    assert len(script.read_text().splitlines()) < 60
+    questions = "What is the capital of France?\nAnd of Italy?\n"
+    seeded = f"import runpy, torch; torch.manual_seed(0); runpy.run_path({str(script)!r})"
+    saving, loading = (
+        subprocess.check_output(
+            [sys.executable, "-c", seeded], input=questions, cwd=tmp_path, text=True
+        )
+        for _ in range(2)
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["chat.pt2"]
+    assert "Paris" in saving
+    assert "Paris" in loading

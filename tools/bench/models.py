@@ -54,19 +54,26 @@ def _inductor(module: torch.nn.Module, inputs: Inputs, *, frozen: bool, **option
     return compiled
 
 
-def _reader(count: int, device: torch.device) -> Racer:
+def reader(count: int, device: torch.device) -> Racer:
     """Reads so many bytes once."""
     memory = torch.ones(count // 4, device=device)
     return lambda *_: memory.sum()
 
 
-def _race(racers: Mapping[str, Racer], inputs: Inputs, rounds: int) -> dict[str, float]:
-    def call(racer: Racer) -> None:
-        racer(*inputs)
-        if inputs[0].is_cuda:
+def awaited(calls: Mapping[str, timing.Call], device: torch.device) -> dict[str, timing.Call]:
+    """Each returns only when the device is done."""
+
+    def call(launch: timing.Call) -> None:
+        launch()
+        if device.type == "cuda":
             torch.cuda.synchronize()
 
-    calls = {label: functools.partial(call, racer) for label, racer in racers.items()}
+    return {label: functools.partial(call, launch) for label, launch in calls.items()}
+
+
+def _race(racers: Mapping[str, Racer], inputs: Inputs, rounds: int) -> dict[str, float]:
+    given = {label: functools.partial(racer, *inputs) for label, racer in racers.items()}
+    calls = awaited(given, inputs[0].device)
     has_other_pools = "onnxruntime" in calls or "openvino" in calls
     return timing.race(calls, rounds, turn=0.05, pause=_PAUSE if has_other_pools else 0)
 
@@ -115,7 +122,7 @@ def _contenders(
         yield "eager", module
     if "read" in wanted and name in workloads.DECODING:
         assert isinstance(module, workloads.DecodeStep)
-        yield "read", _reader(module.weight_bytes, inputs[0].device)
+        yield "read", reader(module.weight_bytes, inputs[0].device)
     if "float32" in wanted and name in workloads.INT8:
         plain, _ = workloads.SERVING[name.removesuffix("_int8")](choices.device)
         yield "float32", fxmlir.compile(plain, inputs, strict=True, freeze=True)
@@ -140,12 +147,20 @@ def _check(name: str, racers: Mapping[str, Racer], inputs: Inputs, expected: tor
         timing.require_agreement(f"{label} on {name}", actual, expected, limit)
 
 
-@torch.no_grad()
-def pretrained(name: str, choices: Choices) -> Served:
+def native_products(module: Any) -> int:
+    return sum(policy.family(entry.op) in _PRODUCTS for entry in module.meta[REPORT].native)
+
+
+def workload(name: str, device: str) -> workloads.Workload:
     try:
-        module, inputs = workloads.WORKLOADS[name](choices.device)
+        return workloads.WORKLOADS[name](device)
     except (OSError, ImportError) as problem:
         raise Skip(f"its model cannot be had: {errors.describe(problem)}") from None
+
+
+@torch.no_grad()
+def pretrained(name: str, choices: Choices) -> Served:
+    module, inputs = workload(name, choices.device)
     torch.compiler.reset()
     group = workloads.group_of(name)
     with torch.autocast(choices.device, torch.bfloat16, enabled=group == "bfloat16"):
@@ -159,8 +174,7 @@ def pretrained(name: str, choices: Choices) -> Served:
                 exact = _in_float64(module, inputs)
                 error = float((frozen(*inputs) - exact).norm() / (expected - exact).norm())
         seconds = _race(racers, inputs, choices.rounds)
-    natives = sum(policy.family(entry.op) in _PRODUCTS for entry in frozen.meta[REPORT].native)
-    return Served(name, group, seconds, natives, error)
+    return Served(name, group, seconds, native_products(frozen), error)
 
 
 @torch.no_grad()

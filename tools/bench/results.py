@@ -109,6 +109,30 @@ class Served:
 
 
 @dataclass(frozen=True)
+class Chatted(Served):
+    """A frozen language model that takes both prompts and steps."""
+
+    prompt_at_peak: float | None  # seconds
+    held_megabytes: float  # its weights and its cache
+    added_megabytes: float  # at the peak of a prompt
+
+    def figures(self) -> dict[str, float]:
+        seconds = self.seconds
+        found = {"step, ms": seconds["step"] * 1e3}
+        found["vs reading"] = seconds["read"] / seconds["step"]
+        found["dynamic vs static"] = seconds["static"] / seconds["step"]
+        found["with a full cache, ms"] = seconds["full"] * 1e3
+        found["prompt, ms"] = seconds["prompt"] * 1e3
+        if self.prompt_at_peak is not None:
+            found["of float32's peak"] = self.prompt_at_peak / seconds["prompt"]
+        if self.error is not None:
+            found["error over eager's"] = self.error
+        found["MiB held"] = self.held_megabytes
+        found["MiB in a call"] = max(self.added_megabytes, 0.01)
+        return found
+
+
+@dataclass(frozen=True)
 class Product:
     """One frozen layer."""
 

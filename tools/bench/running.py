@@ -40,7 +40,7 @@ def _kernel_cases(args: argparse.Namespace) -> list[Step]:
 
 
 def _model_cases(args: argparse.Namespace) -> list[Step]:
-    from fxmlir.tools.bench import models, workloads, zoo
+    from fxmlir.tools.bench import chat, models, workloads, zoo
 
     members = {"zoo": zoo.MODELS, **workloads.GROUPS, "smollm2": ("prefill", "decode_f32")}
     _require_known("model", args.only, [*zoo.MODELS, *workloads.WORKLOADS, *members])
@@ -54,7 +54,7 @@ def _model_cases(args: argparse.Namespace) -> list[Step]:
             if name in zoo.MODELS and given not in workloads.GROUPS:
                 cases.append((name, models.from_zoo))
             if name in workloads.WORKLOADS and given != "zoo":
-                cases.append((name, models.pretrained))
+                cases.append((name, chat.measure if name in workloads.CHAT else models.pretrained))
     return [
         Step(name, functools.partial(measure, name, choices), _LIMIT)
         for name, measure in dict.fromkeys(cases)

@@ -19,7 +19,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _PROMPT = 128  # tokens
 _CACHE = 256
-_CHAT_CACHE = 2048
+CHAT_CACHE = 2048
 
 
 class DecodeStep(torch.nn.Module):
@@ -68,24 +68,27 @@ def _quantise(model: torch.nn.Module, bits: int) -> None:
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig() if bits == 8 else in_groups)
 
 
-@torch.no_grad()
-def decode(device: str, dtype: torch.dtype, batch: int = 1, bits: int | None = None) -> Workload:
-    """Its `weight_bytes` are those of its linear layers, without any scales."""
+def _language_model(device: str, dtype: torch.dtype, bits: int | None) -> tuple[Any, int]:
+    """With the bytes of its linear layers' weights, without any scales."""
     model = _load(transformers.AutoModelForCausalLM, SMOLLM2, device, dtype)
     count = sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
     if bits:
         _quantise(model, bits)
+    return model, count * (bits or 8 * dtype.itemsize) // 8
+
+
+@torch.no_grad()
+def decode(device: str, dtype: torch.dtype, batch: int = 1, bits: int | None = None) -> Workload:
+    model, weight_bytes = _language_model(device, dtype, bits)
     prompt = _tokens(device, batch, _PROMPT)
-    step = DecodeStep(model, prompt, count * (bits or 8 * dtype.itemsize) // 8)
+    step = DecodeStep(model, prompt, weight_bytes)
     return step, (prompt[:, :1].clone(), torch.tensor([_PROMPT], device=device))
 
 
 @torch.no_grad()
 def chat(device: str, bits: int | None = None) -> Workload:
-    model = _load(transformers.AutoModelForCausalLM, SMOLLM2, device, torch.bfloat16)
-    if bits:
-        _quantise(model, bits)
-    module = Chat(model, _tokens(device, 1, 2), 0, _CHAT_CACHE)
+    model, weight_bytes = _language_model(device, torch.bfloat16, bits)
+    module = Chat(model, _tokens(device, 1, 2), weight_bytes, CHAT_CACHE)
     return module, (_tokens(device, 1, _PROMPT), torch.tensor([0], device=device))
 
 
