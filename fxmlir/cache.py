@@ -74,8 +74,10 @@ def is_source_unchanged() -> bool:
 
 
 def root() -> Path:
-    named = os.environ.get("FXMLIR_CACHE_DIR") or "~/.cache/fxmlir"
-    return Path(os.path.expanduser(named))
+    """For a user with no home folder, the default is one that cannot be made."""
+    home = os.path.expanduser("~")
+    default = Path(os.devnull if home == "~" else home, ".cache", "fxmlir")
+    return Path(os.path.expanduser(os.environ.get("FXMLIR_CACHE_DIR") or default))
 
 
 def limit() -> int:
@@ -111,7 +113,7 @@ def open_file(key: Hashable) -> BinaryIO | None:
         return None
     with _as_a_miss("read"), contextlib.ExitStack() as stack:
         path = _path(key)
-        _require_trusted(path.parent.stat(), path.parent)
+        _require_trusted(path.parent.lstat(), path.parent)
         stream = stack.enter_context(path.open("rb"))
         _require_trusted(os.fstat(stream.fileno()), path)
         with contextlib.suppress(OSError):
@@ -149,7 +151,7 @@ def _writing(key: Hashable, size: int, mode: int) -> Iterator[BinaryIO]:
         raise OSError(f"{size} bytes would crowd out all else under FXMLIR_CACHE_MB")
     root().mkdir(0o755, parents=True, exist_ok=True)
     path.parent.mkdir(0o755, exist_ok=True)
-    _require_trusted(path.parent.stat(), path.parent)
+    _require_trusted(path.parent.lstat(), path.parent)
     _make_room(path.parent, size)
     with files.replacing(path, mode=mode) as stream:
         yield stream
