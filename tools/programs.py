@@ -75,7 +75,10 @@ def _load_fused(args: argparse.Namespace) -> GraphModule:
     if flags := [f"--{name.replace('_', '-')}" for name in given if name != "dump_dir"]:
         problem = f"fxmlir.save wrote this, so it is fused already, and {flags[0]} cannot apply"
         raise CompileError(problem, where=str(args.program))
-    return fxmlir.load(args.program)
+    if not isinstance(loaded := fxmlir.load(args.program), GraphModule):
+        problem = f"it holds the modules {', '.join(map(repr, loaded))}, and this command takes one"
+        raise CompileError(problem, where=str(args.program), note="save that one by itself")
+    return loaded
 
 
 def explain(args: argparse.Namespace) -> None:
