@@ -8,7 +8,7 @@ import stat
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, cast
 
 from fxmlir.dialects.core import errors
 
@@ -101,8 +101,8 @@ class _Forwards:
 
 class Writer(contextlib.AbstractContextManager["Writer"]):
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream: Any = _Forwards(stream)
-        self._zip = zipfile.ZipFile(self._stream, "w")
+        self._stream = _Forwards(stream)
+        self._zip = zipfile.ZipFile(cast(IO[bytes], self._stream), "w")
 
     def __exit__(self, *error: Any) -> None:
         if error[0] is None:

@@ -100,7 +100,7 @@ def _snapshot(stored: Stored, values: tensors.Values) -> Snapshot | None:
     except Exception as error:
         _log.info("the archive holds no plan: %s", errors.describe(error))
         return None
-    return plan and source.snapshot(module, plan, values)
+    return None if plan is None else source.snapshot(module, plan, values)
 
 
 def save(modules: GraphModule | Mapping[str, GraphModule], file: streams.File) -> None:

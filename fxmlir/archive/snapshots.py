@@ -54,7 +54,7 @@ class _Deferred(collections.UserDict[Any, Any]):
         self._find = find
 
     @cached_property
-    def data(self) -> dict[Any, Any]:  # type: ignore[override]
+    def data(self) -> dict[Any, Any]:
         return self._find()
 
     def copy(self) -> Any:

@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule
 from torch.utils import _pytree
 
-script_object_to_bytes: Callable[[Any], bytes] = torch._C._pickle_save  # type: ignore[attr-defined]
-script_object_from_bytes: Callable[[bytes], Any] = torch._C._pickle_load_obj  # type: ignore[attr-defined]
+script_object_to_bytes: Callable[[Any], bytes] = torch._C._pickle_save
+script_object_from_bytes: Callable[[bytes], Any] = torch._C._pickle_load_obj
 # A graph module's attributes that `recompile` sets, or that export adds and we do without.
 _NOT_KEPT = ("_code", "_lineno_map", "_in_spec", "_out_spec", "train", "eval", "range_constraints")
 

@@ -4,17 +4,15 @@ import io
 import os
 import threading
 import zipfile
-from unittest import mock
 
 import pytest
 import torch
+from compiling import forget_code, nothing_compiled
 from harness import CUDA, assert_same, build, natively
 from torch.export import Dim
 
 import fxmlir
 from fxmlir.archive import manifest, moving
-from fxmlir.backends.llvm import CpuProgram
-from fxmlir.runtime.kernel import kernels
 
 randn = torch.randn
 
@@ -147,19 +145,15 @@ class Stateful(torch.nn.Module):
 
 @pytest.mark.parametrize(("freeze", "rows"), [(False, 2), (True, 200)])
 @torch.no_grad()
-def test_warm_leaves_nothing_to_compile_and_runs_nothing(freeze, rows, monkeypatch):
+def test_warm_leaves_nothing_to_compile_and_runs_nothing(freeze, rows):
     model, shapes = Stateful(), None if freeze else [{0: Dim("rows")}]
     data = saved(
         build(model, (randn(rows, 256),), native=None, freeze=freeze, dynamic_shapes=shapes)
     )
-    for kernel in kernels._kernels.values():  # as in a new process
-        monkeypatch.setattr(kernel, "_code", lambda: None)
+    forget_code()
     generator = torch.get_rng_state()
     loaded = fxmlir.load(io.BytesIO(data), warm=True)
     assert loaded.calls == 0 and torch.equal(torch.get_rng_state(), generator)
-    with (
-        mock.patch.object(CpuProgram, "__init__", side_effect=AssertionError("a late compile")),
-        natively(),
-    ):
+    with nothing_compiled(), natively():
         for x in (torch.rand(rows, 256), -torch.rand(200, 256)):
             torch.testing.assert_close(loaded(x), model(x))

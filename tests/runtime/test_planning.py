@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from compiling import forget_code
 from harness import assert_same, build, compare, host_steps, natively, report_of
 from torch.export import Dim
 
@@ -19,7 +20,6 @@ from fxmlir.dialects.fx import program
 from fxmlir.frontend import importer
 from fxmlir.passes import manager
 from fxmlir.pipeline import registry
-from fxmlir.runtime.kernel import kernels
 
 ROWS = ({0: Dim("rows")}, None, None)
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -85,15 +85,15 @@ def test_torch_compile_imports_once_and_plans_once(passes):
 
 
 def test_a_load_schedules_each_kernel_once(passes, monkeypatch):
+    monkeypatch.setenv("FXMLIR_CACHE_MB", "0")
     fxmlir.save(build(model, inputs(), native=None, dynamic_shapes=ROWS), file := io.BytesIO())
-    for kernel in kernels._kernels.values():  # as in a new process
-        monkeypatch.setattr(kernel, "_code", lambda: None)
+    forget_code()
     passes.clear()
     loaded = fxmlir.load(io.BytesIO(file.getvalue()))
     with natively():
         compare(loaded, model, inputs(), **CLOSE)
     assert passes.count("schedule") == len(report_of(loaded).by_kernel()) > 1
-    assert (passes.count("import"), passes.count("plan")) == (1, 1)
+    assert "import" not in passes and "plan" not in passes
 
 
 def what_runs(fast):

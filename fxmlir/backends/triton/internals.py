@@ -53,7 +53,8 @@ def compile_for(
     knobs = sorted(item for item in os.environ.items() if item[0].startswith(_KNOBS))
     source = function.fn.__code__.co_filename, function.__name__  # `load` names it by its hash
     key = triton.__version__, repr((knobs, arch, source, signature, multiples_of_16, options))
-    if (binary := cache.get(key)) is None:
+    binary: Binary | None = cache.get(key)
+    if binary is None:
         compiled = _compile(arch, function, signature, multiples_of_16, **options)
         binary = Binary(dict(compiled.asm), SimpleNamespace(**compiled.metadata._asdict()))
         cache.put(key, binary)

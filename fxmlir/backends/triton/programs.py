@@ -116,10 +116,10 @@ class GpuProgram(_TritonProgram):
         if for_any_sizes:
             symbols = self.interface.symbols
             largest = {name: facts.get("max", _MAX_PROGRAMS) for name, facts in symbols.items()}
-            choices = ([(), (name,)] for name in self._lengths)
-            widths = {False, self.variant(largest).wide}
-            for wide, *multiples in itertools.product(widths, *choices):
-                self.compile(Variant(wide, frozenset().union(*multiples)))
+            counts = range(len(self._lengths) + 1)
+            subsets = (each for n in counts for each in itertools.combinations(self._lengths, n))
+            for multiples, wide in itertools.product(subsets, {False, self.variant(largest).wide}):
+                self.compile(Variant(wide, frozenset(multiples)))
 
     def compile(self, variant: Variant) -> tuple[TritonCode, list[Any]]:
         if variant not in self._compiled:

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals, torch_types
+from fxmlir.backends.interface import Program
 from fxmlir.backends.llvm import jit
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.target import Target
@@ -80,7 +81,7 @@ class Examples:
 
 
 def warm(examples: Examples, runs: Sequence[RunSite]) -> None:
-    started = []
+    started: list[Program] = []
     with jit.on_other_cores():
         for call in examples.calls:
             device = torch.empty(0, device=call.device).device  # with its index
