@@ -3,8 +3,9 @@
 from collections.abc import Hashable
 
 from fxmlir.dialects import fx
-from fxmlir.dialects.core import attributes, ops
+from fxmlir.dialects.core import attributes, ops, types
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx import assumptions, native
 
 # Storage that the caller can reach. A call may pass one tensor twice, so it all counts as one,
@@ -18,6 +19,25 @@ def unversioned(tensor: ir.Value) -> ir.Value:
     return tensor
 
 
+def _new_item(op: ir.Operation) -> Hashable | None:
+    """A key for the storage of one of an ATen op's new results, such as the indices of `topk`.
+
+    Results of two dtypes are sure to be apart.
+    """
+    source = ops.producer(op.operands[0]) if op.name == native.GETITEM and op.operands else None
+    if source is None or not source.name.startswith("aten.") or native.ALIASES in source.attributes:
+        return None
+    items = [
+        types.type_of(user.result) for user in ops.users(source.result) if user.name == op.name
+    ]
+    is_taken_apart = len(items) == len(list(ops.users(source.result)))
+    if not (
+        native.is_pure(source) and is_taken_apart and all(isinstance(x, Tensor) for x in items)
+    ):
+        return None
+    return source.result, types.tensor_of(op.result).dtype
+
+
 class Aliasing:
     def __init__(self, function: ir.Operation) -> None:
         self._parents: dict[ir.Value, ir.Value] = {}
@@ -25,13 +45,17 @@ class Aliasing:
         parameters: list[ir.Value] = []
         writes: list[ir.Value] = []
         held: dict[str, ir.Value] = {}  # by its path in the module
+        items: dict[Hashable, ir.Value] = {}
         is_apart = self._is_apart = assumptions.takes_inputs_apart(function)
         self._unknown: set[ir.Value] = set()  # the results of ops that may do anything
         for op in ops.children(function):
             name = op.name
             if not (native.is_native(name) or name in ("fx.after", *fx.WRITES)):
                 continue
-            for source in native.aliased(op):
+            sources = native.aliased(op)
+            if key := _new_item(op):
+                sources = [items.setdefault(key, op.result)]
+            for source in sources:
                 if (root := self.root(op.result)) != self.root(source):
                     self._parents[root] = self.root(source)
             writes += native.written(op)

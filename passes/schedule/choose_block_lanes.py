@@ -45,19 +45,27 @@ def _fits(axes: Sequence[Axis], offsets: Sequence[Size], lanes: int, ranges: Ran
     return _are_runs(offsets, {x.name: at for x, at in zip(axes, index, strict=True)}, ranges)
 
 
-def _choose(op: ir.Operation, axes: Sequence[Axis], grid: Grid, ranges: Ranges) -> None:
+def _axes_of_array(value: ir.Value, varies: BlockAxes) -> tuple[str, ...]:
+    stage = ops.producer(value, blocks.STAGE)
+    return tuple(Sweep(stage).axes) if stage else varies[value]
+
+
+def _choose(
+    op: ir.Operation, axes: Sequence[Axis], grid: Grid, ranges: Ranges, varies: BlockAxes
+) -> None:
     sources = [x for x in map(ops.producer, blocks.cone(blocks.scalar_operands(op))) if x]
     accesses = (x for x in (op, *sources) if x.name in ("kernel.load", "kernel.store"))
     offsets = [blocks.expressions(access)[0] for access in accesses]
     # A stage's first axis is the rows, which are padded apart.
     mergeable = {blocks.STAGE: axes[1:], blocks.REDUCE: axes}.get(op.name, ())
-    stages = [Sweep(x).axes for x in sources if x.name == blocks.STAGE]
+    held = filter(blocks.is_held, blocks.cone(blocks.scalar_operands(op)))
+    arrays = [_axes_of_array(value, varies) for value in held]
     widths = [grid.lanes >> n for n in range(grid.lanes.bit_length())]
     widths = [lanes for lanes in widths if lanes >= _FEWEST_LANES]
     for lanes in widths:
         count = _count_merged(mergeable, lanes)
         names = tuple(axis.name for axis in axes[-count:])
-        lie_alike = all(tuple(held[-count:]) == names for held in stages)
+        lie_alike = all(x[-count:] == names or set(x).isdisjoint(names) for x in arrays)
         if count > 1 and lie_alike and _fits(axes[-count:], offsets, lanes, ranges):
             Sweep(op).merged = count
             Sweep(op).own_lanes = lanes if lanes < grid.lanes else None
@@ -75,7 +83,7 @@ def _choose_all(grid: Grid) -> None:
         if op.name in (blocks.STAGE, blocks.REDUCE, "kernel.store"):
             names = varies.read_by(op) if op.name == "kernel.store" else Sweep(op).axes
             if names:
-                _choose(op, [known[name] for name in names], grid, ranges)
+                _choose(op, [known[name] for name in names], grid, ranges, varies)
 
 
 def run(module: ir.Operation) -> None:

@@ -115,8 +115,9 @@ class GroupedProduct(torch.nn.Module):
 
     def __init__(self, rng):
         super().__init__()
+        pytest.importorskip("transformers.integrations.moe")
         self.dtype = rng.choice((torch.float32, torch.bfloat16))
-        shape = rng.choice((1, 3, 9)), rng.choice((8, 16, 40, 64, 600)), rng.choice((8, 64, 768))
+        shape = rng.choice((1, 3, 9)), rng.choice((8, 16, 40, 64, 600)), rng.choice((7, 64, 900))
         self.register_buffer("weight", small(rng, *shape, dtype=self.dtype))
         self.epilogue = rng.choice(EPILOGUES)
 
@@ -127,7 +128,7 @@ class GroupedProduct(torch.nn.Module):
         groups = torch.arange(len(self.weight))
         choices = (x[:, :1].long() + x[:, 1:2].long()) % len(groups)
         ends = (choices == groups).sum(0).cumsum(0, dtype=torch.int32)
-        return self.epilogue(torch._grouped_mm(x.contiguous(), self.weight.mT, ends))
+        return self.epilogue(torch.ops.transformers.grouped_mm_fallback(x, self.weight.mT, ends))
 
 
 class Attention(torch.nn.Module):

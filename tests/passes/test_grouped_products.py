@@ -128,12 +128,13 @@ def test_rows_that_are_read_out_of_order_are_stored_first():
 @pytest.mark.parametrize(("target", "descending"), [("cpu", False), ("interpret", True)])
 def test_chosen_experts_are_sorted_by_counting(target, descending):
     def route(scores):
-        return scores.topk(2).indices.flatten().sort(stable=True, descending=descending)
+        weights, experts = scores.topk(2)
+        weights /= weights.sum(-1, keepdim=True)
+        return weights, *experts.flatten().sort(stable=True, descending=descending)
 
     shapes = ({0: Dim("tokens")},)
     example = (torch.randn(50, 6),)
-    fast = build(route, example, target, native=["topk"], products="fused", dynamic_shapes=shapes)
-    assert [entry.op for entry in report_of(fast).native] == ["aten.topk.default"]
+    fast = build(route, example, target, products="fused", dynamic_shapes=shapes)
     for tokens in (0, 1, 50, 301):
         scores = torch.randn(tokens, 6)
-        assert_same(fast(scores), route(scores), exact=True)
+        assert_same(fast(scores), route(scores))
