@@ -48,7 +48,7 @@ class _Product:
         self.dtype = gpu_tiles.operand_type(operands.left, operands.right)
         self.depth = depth = Depth(builder, operands)
         most = gpu_tiles.step_depth(self.dtype, is_quantised=operands.is_quantised)
-        self.loops, inside = depth.take(self.fields_last(), most)
+        self.loops, inside = self.cut_depth(most)
         self.sizes = {axis: power_of_two(depth.size(axis) or 1) for axis in depth.in_order(inside)}
         self.pad_depth()
         self.steps = expr.product(depth.extents[axis] for axis in self.loops)
@@ -61,6 +61,19 @@ class _Product:
             return self.operands.stride(axis) == 0 and size is not None and size <= _MOST_FIELDS
 
         return [self.depth.names[axis] for axis in sorted(self.operands.depth, key=is_field)]
+
+    def cut_depth(self, most: int) -> tuple[list[str], list[str]]:
+        """The axes that count steps, and those in a step. Powers of two keep its loads aligned."""
+        outer = self.fields_last()
+        inner: list[str] = []
+        while outer and most > 1:
+            inner.append(outer.pop())
+            size = self.depth.size(inner[-1])
+            if size is None or size > most:
+                outer.append(self.depth.split(inner[-1], most))
+                break
+            most //= power_of_two(size)
+        return outer, inner
 
     @property
     def step_depth(self) -> int:
