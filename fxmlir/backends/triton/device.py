@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice as libdevice
 
-from fxmlir.backends.triton import division
+from fxmlir.backends.triton import division, unaligned
 
 jit = triton.jit
+load_unaligned = unaligned.load  # the interpreter has no vectors, and so no need of it
 _DIVIDE, _DIVIDE_OPERANDS = tl.constexpr(division.ASSEMBLY), tl.constexpr(division.CONSTRAINTS)
 _PACK, _FURTHEST_DIVISOR = tl.constexpr(division.PACK), tl.constexpr(division.FURTHEST_DIVISOR)
 

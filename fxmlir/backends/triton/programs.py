@@ -110,7 +110,11 @@ class GpuProgram(_TritonProgram):
         if variant not in self._compiled:
             with self.function() as function:
                 code = source.write(
-                    function, wide=variant.wide, target=self.target, tuning=variant.tuning
+                    function,
+                    wide=variant.wide,
+                    target=self.target,
+                    tuning=variant.tuning,
+                    multiples_of_16=variant.multiples_of_16,
                 )
             functions = internals.load(code.text, {"device": device})
             aligned = [

@@ -136,7 +136,12 @@ class _Part:
 
 
 def write(
-    function: ir.Operation, *, wide: bool, target: Target = INTERPRET, tuning: Tuning | None = None
+    function: ir.Operation,
+    *,
+    wide: bool,
+    target: Target = INTERPRET,
+    tuning: Tuning | None = None,
+    multiples_of_16: frozenset[str] = frozenset(),
 ) -> TritonCode:
     """`wide` asks for 64-bit indices."""
     signature = _signature(Interface.read(function), wide=wide)
@@ -152,6 +157,8 @@ def write(
         has_float16=has_float16,
         converts_float8=target.capability >= 90,  # for sm_89, Triton rounds to float16 first
         tf32=TF32 in target.features,
+        is_compiled=target.arch is not None,
+        multiples_of_16=multiples_of_16,
     )
     overlaps = _can_overlap(target)
     arguments, lines, phases = ", ".join(signature), [], []

@@ -89,6 +89,8 @@ class Flags:
     has_float16: bool  # whether any value of the kernel has that type
     converts_float8: bool  # whether to leave that to Triton
     tf32: bool  # whether a dot may round float32 operands to 11 bits
+    is_compiled: bool  # or else interpreted
+    multiples_of_16: frozenset[str]  # among the sizes
 
 
 def index_op(

@@ -14,7 +14,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from fxmlir.backends.triton import division, spelling, trees
 from fxmlir.dialects import fx, kernel
-from fxmlir.dialects.core import attributes, expr, ops
+from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, F32, I32, I64
 from fxmlir.dialects.core.expr import Atom, Size
@@ -24,6 +24,8 @@ from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.stages import Loop, Stage
 from fxmlir.dialects.kernel.tiles import WARP, Dim, Tile
 from fxmlir.dialects.kernel.views import CheckOp, FoldOp, ReduceOp, ScanOp, Style
+
+_VECTOR_BYTES = 16
 
 
 class NestWriter:
@@ -46,6 +48,7 @@ class NestWriter:
         self.cascades: dict[ir.Operation, tuple[str, str]] = {}  # finished runs' total, and a count
         self.references: dict[ir.Operation, tuple[str, str]] = {}  # of a `sum_exp`, and its maxima
         self.scanned: dict[ir.Operation, str] = {}  # what a scan has folded in earlier blocks
+        self.starts: dict[str, str] = {}  # of the block that each loop is at
         self.last_source: str | None = None
         # A grid dimension that takes one point at a time is a scalar, not part of the blocks.
         self.dims = [dim for dim in tile.grid if dim.block > 1]
@@ -205,8 +208,43 @@ class NestWriter:
         if op.operands[0] in self.by_value:
             dtype = attributes.dtype_of(op.result.type)
             return self.define(buffer, spelling.from_bits(buffer, dtype))
+        if run := self.unaligned_run(op):
+            return self.define(buffer, f"device.load_unaligned({buffer}, {run})")
         address, mask = self.access(op, extra)
         return self.define(buffer, f"tl.load({address}{mask})")
+
+    def is_multiple(self, e: Size, vector: int) -> bool:
+        """Whether Triton can tell that it is."""
+        atom = expr.as_atom(e)
+        if atom and atom.kind == "min":
+            return all(self.is_multiple(side, vector) for side in atom.args)
+        known = {name: 16 * expr.symbol(name) for name in self.flags.multiples_of_16}
+        return expr.exact_quotient(expr.substitute(e, known), vector) is not None
+
+    def unaligned_run(self, op: ir.Operation) -> str | None:
+        """The arguments of `unaligned.load`, for a long row that Triton would load by elements."""
+        dims = self.dims_of(self.nest.axes[op])
+        is_input = self.nest.function.roles[op.operands[0].arg_number] == "in"
+        is_plain = not (self.nest.table or kernel.conditions(op) or kernel.index_operands(op))
+        is_row = len(dims) == 1 and dims[0] in self.tile.inner and self.frame(dims) == dims
+        size = kernel.dtype_moved(op).bytes
+        if not (self.flags.is_compiled and is_input and is_plain and is_row and size in (2, 4)):
+            return None
+        (dim,) = dims
+        vector = _VECTOR_BYTES // size
+        at = self.ranges.substitute(kernel.offset(op), self.axes)
+        if expr.stride_of(at, dim.name) != 1 or dim.block < WARP * self.tile.warps * vector:
+            return None
+        position = expr.symbol(dim.name)
+        extent = self.ranges.substitute(dim.extent, self.axes)
+        if self.is_multiple(at - position, vector) and self.is_multiple(extent, vector):
+            return None
+        buffer = types.tensor_of(op.operands[0])
+        span = 1 + expr.dot([n - 1 for n in buffer.shape], buffer.strides)
+        first = {dim.name: self.starts.get(dim.name, "0")}
+        zero = spelling.constant(0, I64 if self.flags.wide else I32)
+        sizes = (f"{zero} + {self.index(e, first)}" for e in (at, extent - position, span))
+        return f"{', '.join(sizes)}, {dim.block}, {self.is_multiple(span, vector)}"
 
     def shares_divisor(self, op: ir.Operation) -> bool:
         """Whether each thread divides many of its elements by one float32, and must round them."""
@@ -401,6 +439,7 @@ class NestWriter:
         start, tasks = self.fresh(f"{dim.name}_start"), list(stages.tasks_in(loop.stages))
         for op in self.nest.scans_in(loop.axis, tasks):
             self.start_scan(op, dim)
+        self.starts[dim.name] = start
         self.line(f"for {start} in range(0, {stop}, {dim.block}):")
         with self.indented():
             zero = spelling.constant(0, I64 if self.flags.wide else I32)

@@ -1,15 +1,15 @@
-"""Chooses whether a nest's reductions are split, and into which chunks."""
+"""Chooses whether a nest's reductions and scans are split, and into which chunks."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fxmlir.dialects import kernel
+from fxmlir.dialects import fx, kernel
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.fx.program import typical
 from fxmlir.dialects.kernel import sum_exp
 from fxmlir.dialects.kernel.analysis import NestAnalysis
-from fxmlir.dialects.kernel.views import ReduceOp, Style
+from fxmlir.dialects.kernel.views import ReduceOp, ScanOp, Style
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 
 # In elements of the reduced axes: the most that stay whole, and the least in a chunk.
@@ -20,6 +20,7 @@ _LIMITS = {
     ("cpu", Style.COLUMNS): (64, 32),
 }
 _WHOLE_SOFTMAX = {"cpu": 1024, "gpu": 256}  # across columns; chunks take each exponential twice
+_WHOLE_SCAN = 1 << 15  # chunks of a scan are read twice
 _SHORT_GROUP = 32  # channels
 _FEWEST_PIXELS = 16
 _CHUNK_OF_PIXELS = 128
@@ -36,12 +37,17 @@ class Chunks(NamedTuple):
 
 
 def _can_split(nest: NestAnalysis) -> bool:
-    """Not with a scan, since a chunk would need the end of the one before."""
     if not nest.inner or CHUNK in nest.axis_names or PARTIAL in nest.axis_names:
         return False
-    if nest.scans or any(ReduceOp(op).kind == sum_exp.KIND for op in nest.reductions):
+    if any(ReduceOp(op).kind == sum_exp.KIND for op in nest.reductions):
         return False
-    return {ReduceOp(op).axes for op in nest.reductions} == {nest.inner}
+    spans = {ReduceOp(op).axes for op in nest.reductions}
+    if nest.scans:
+        has_totals = all(ScanOp(op).kind in fx.REDUCTIONS for op in nest.scans)
+        if nest.function.processor != "gpu" or nest.updated or not has_totals:
+            return False
+        spans |= {(ScanOp(op).axis,) for op in nest.scans}
+    return spans == {nest.inner}
 
 
 def channel_of_groups(nest: NestAnalysis) -> str | None:
@@ -89,11 +95,13 @@ def choose(nest: NestAnalysis) -> Chunks | None:
     whole, chunk = _LIMITS[processor, nest.style]
     if nest.style is Style.COLUMNS and nest.named("math.exp") and len(nest.reductions) > 1:
         whole = _WHOLE_SOFTMAX[processor]
+    if nest.scans:
+        whole = _WHOLE_SCAN
     volume = nest.volume(nest.inner)
     most = nest.sizes.upper(volume)
     if most is not None and most <= whole:
         return None
-    if not isinstance(volume, int) and nest.style is Style.ROWS and nest.parallel:
+    if not isinstance(volume, int) and (nest.scans or (nest.style is Style.ROWS and nest.parallel)):
         # A row of unknown length is looped over, but a GPU has too many cores for few long ones.
         may_split = processor == "gpu" and nest.table is None
         if not may_split or ExampleSizes.of(nest.function).is_at_most(volume, whole):

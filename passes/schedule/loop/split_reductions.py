@@ -15,6 +15,12 @@ avoid that: they are taken against the chunk's own maximum or mean, and correcte
     phase 1   maximum = max(top[p] for p)
               total = sum(partial[p] * exp(top[p] - maximum) for p)
 
+On a GPU, a long scan is split too. Each chunk goes on from the total of those before it.
+
+    phase 0   partial[c] = sum(x[4096c + r] for r)
+    phase 1   so_far = cumsum(partial)
+    phase 2   for r:  y[4096c + r] = so_far[c - 1] + cumsum(x[4096c + r])
+
 `choose_chunks` picks the chunks from the reduced extent and the layout, never the number of rows.
 Where a row is a few neighbouring channels of many pixels, each channel is a chunk too. All channels
 are then columns, and only the step that combines the partials knows of their groups.
@@ -25,14 +31,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fxmlir.dialects import fx
 from fxmlir.dialects.core import expr, ops, types
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import I64
+from fxmlir.dialects.core.dtypes import BOOL, I64
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.tables import ROW_SIZE, Table
-from fxmlir.dialects.kernel.views import FunctionOp, NestOp, ReduceOp, StepOp, Style
+from fxmlir.dialects.kernel.views import FoldOp, FunctionOp, NestOp, ReduceOp, StepOp, Style
 from fxmlir.passes.schedule import functions, scalars
 from fxmlir.passes.schedule.loop import centered_sums, choose_chunks, copy_nests
 from fxmlir.passes.schedule.loop.centered_sums import CenteredSum
@@ -109,6 +116,7 @@ class _Splitter:
         self.nest = nest
         self.axes = _ChunkedAxes(nest, cut)
         self.centered = {op: centered_sums.match(nest, op) for op in nest.reductions}
+        self.centered |= dict.fromkeys(nest.scans)
         self.phases = _assign_phases(nest, self.centered)
         self.partial_buffers: dict[ir.Operation, list[ir.Value]] = {}
         self.scratch: list[ir.Value] = []  # every argument that it has added to the function
@@ -131,7 +139,9 @@ class _Splitter:
 
         With any number of chunks, the latter would take time quadratic in the extent.
         """
-        return not isinstance(self.axes.chunk_count, int) or bool(self.axes.channels)
+        return not isinstance(self.axes.chunk_count, int) or bool(
+            self.axes.channels or self.nest.scans
+        )
 
     def spaced(self, phase: int) -> int:
         return 2 * phase if self.combines_separately else phase
@@ -143,10 +153,11 @@ class _Splitter:
         return ops.body(self.made[-1].op), Copier(self.nest, self.axes.substitution, extents)
 
     def results_needed(self, tasks: Sequence[ir.Operation], phase: int) -> list[ir.Operation]:
-        """The reductions of earlier phases that these tasks use."""
+        """The reductions and scans of earlier phases that these tasks use."""
         roots = [found.x if (found := self.centered.get(op)) else op for op in tasks]
         needed = {*self.nest.cone(roots), *roots}
-        return [op for op in self.nest.reductions if op in needed and self.phases[op] < phase]
+        folds = (op for op in self.nest.body if op in self.centered and op in needed)
+        return [op for op in folds if self.phases[op] < phase]
 
     def emit_for_chunks(self, tasks: Sequence[ir.Operation], phase: int) -> None:
         axes = self.axes
@@ -162,12 +173,14 @@ class _Splitter:
         with ir.InsertionPoint(body):
             for op in needed:
                 with op.location:
-                    if totals:
+                    if op.name == "kernel.scan":
+                        copier.copies[op] = self.continue_scan(op, totals[op], copier)
+                    elif totals:
                         copier.copies[op] = _load(totals[op], _linear_index(axes.columns))
                     else:
                         copier.copies[op] = self.combine_partials(op, copier)
             for op in tasks:
-                if op.name == "kernel.reduce":
+                if op in self.centered:
                     with op.location:
                         self.store_partials(op, self.reduce_chunk(op, copier, of_chunk))
                 else:
@@ -175,7 +188,7 @@ class _Splitter:
 
     def emit_for_rows(self, tasks: Sequence[ir.Operation], phase: int) -> None:
         """For the stores and checks that a row has one of."""
-        needed = self.results_needed(tasks, phase)
+        needed = [op for op in self.results_needed(tasks, phase) if op.name == "kernel.reduce"]
         inner = self.axes.partials if needed else {}
         body, copier = self.start_nest(self.axes.rows, inner, self.spaced(phase))
         with ir.InsertionPoint(body):
@@ -186,14 +199,17 @@ class _Splitter:
                 copier.value(op)
 
     def emit_totals(
-        self, reductions: Sequence[ir.Operation], phase: int
+        self, folds: Sequence[ir.Operation], phase: int
     ) -> dict[ir.Operation, ir.Value]:
         """Returns the buffer in which it leaves the result of each."""
         body, copier = self.start_nest(self.axes.rows, self.axes.partials, phase)
         buffers = {}
         with ir.InsertionPoint(body):
-            for op in reductions:
+            for op in folds:
                 with op.location:
+                    if op.name == "kernel.scan":
+                        buffers[op] = self.scan_partials(op)
+                        continue
                     copier.copies[op] = self.combine_partials(op, copier)
                     buffers[op] = self.allocate(op, 1)
                     scalars.store(buffers[op], copier.copies[op], _linear_index(self.axes.columns))
@@ -228,7 +244,7 @@ class _Splitter:
         centered = self.centered[op]
         if centered is None:
             (term,) = self.nest.sources(op)
-            of_chunk[op] = scalars.reduce(copier.value(term), ReduceOp(op).kind, axes)
+            of_chunk[op] = scalars.reduce(copier.value(term), FoldOp(op).kind, axes)
             return [of_chunk[op]]
         anchor = of_chunk[centered.anchor]
         dtype = scalars.dtype_of(anchor)
@@ -248,6 +264,28 @@ class _Splitter:
         for buffer, partial in zip(buffers, partials, strict=True):
             scalars.store(buffer, partial, at)
         self.partial_buffers[op] = buffers
+
+    def scan_partials(self, op: ir.Operation) -> ir.Value:
+        """Returns a buffer that has, for each chunk, the scan's value at its end."""
+        at = self.axes.partial_index(expr.symbol(PARTIAL))
+        partial = _load(self.partial_buffers[op][0], at)
+        dtype = scalars.dtype_of(partial)
+        buffer = self.allocate(op, self.axes.chunk_count)
+        so_far = scalars.build("kernel.scan", dtype, partial, kind=FoldOp(op).kind, axis=PARTIAL)
+        scalars.store(buffer, so_far, at)
+        return buffer
+
+    def continue_scan(self, op: ir.Operation, so_far: ir.Value, copier: Copier) -> ir.Value:
+        kind = FoldOp(op).kind
+        dtype = scalars.dtype_of(op.result)
+        previous = expr.symbol(CHUNK) - 1
+        at = self.axes.partial_index(previous)
+        start = scalars.select(
+            scalars.addressed("kernel.when", BOOL, [], {}, when=[previous]),
+            scalars.addressed("kernel.load", dtype, [so_far], {}, at, [previous]),
+            scalars.constant(fx.identity(kind, dtype), dtype),
+        )
+        return scalars.fold(kind, start, copier.value(op))
 
     def combine_partials(self, op: ir.Operation, copier: Copier) -> ir.Value:
         at = self.axes.partial_index(expr.symbol(PARTIAL))

@@ -103,6 +103,12 @@ def _for_columns(space: Space, parallel: list[str], sizes: ExampleSizes) -> list
     return order
 
 
+def _with_transposed_axis_last(space: Space, parallel: list[str]) -> list[str]:
+    """A GPU's program then takes rows that are neighbours for an access which crosses them."""
+    whole = [x.offset for x in space.accesses() if x.axes.issuperset(space.extents)]
+    return sorted(parallel, key=lambda axis: any(expr.stride_of(at, axis) == 1 for at in whole))
+
+
 def choose(
     space: Space, target: Target, sizes: ExampleSizes, unrolled: Container[str]
 ) -> tuple[Style, list[str]]:
@@ -118,6 +124,8 @@ def choose(
         return order_scatters.style(space), parallel
     if inner:
         style = _for_reductions(space, target, parallel, inner)
+        if not is_cpu and style is Style.ROWS:
+            return style, _with_transposed_axis_last(space, parallel)
         has_choice = is_cpu and style is Style.COLUMNS
         return style, _for_columns(space, parallel, sizes) if has_choice else parallel
     if len(parallel) < 2:

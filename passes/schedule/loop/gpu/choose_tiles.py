@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from fxmlir.dialects import kernel
+from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import F32
 from fxmlir.dialects.core.target import Target
@@ -15,9 +16,12 @@ from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.tiles import Dim, Tile
 from fxmlir.dialects.kernel.views import Style
 from fxmlir.passes.schedule import functions
+from fxmlir.passes.schedule.example_sizes import ExampleSizes
 
 _IN_REGISTERS = 64 << 10  # bytes of a row
 _LOOPED_BLOCK = 1 << 10
+_LONG_BLOCK = 1 << 12  # of a loop over a row that is longer than this
+_SECTOR = 32  # bytes: the least that memory moves
 _ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
 
 
@@ -74,21 +78,50 @@ def _volume(nest: NestAnalysis, inner: Sequence[Dim]) -> int:
     return max(math.prod(d.block for d in inner if d.name in axes) for axes in _domains(nest))
 
 
+def _has_long_dynamic_rows(nest: NestAnalysis) -> bool:
+    length = nest.volume(nest.inner)
+    if nest.table or nest.is_chunked(length) or nest.sizes.nonnegative(_LONG_BLOCK - length):
+        return False
+    return not ExampleSizes.of(nest.function).is_at_most(length, _LONG_BLOCK)
+
+
 def row_dims(nest: NestAnalysis) -> tuple[Dim, ...]:
     """The inner dimensions of the tile of a nest in rows."""
     static = all(
         isinstance(nest.extents[a], int) or nest.is_chunked(nest.extents[a]) for a in nest.inner
     )
+    if not static:
+        block = _LONG_BLOCK if _has_long_dynamic_rows(nest) else _LOOPED_BLOCK
+        return _inner_dims(nest, block, block)
     held = (kernel.dtype_moved(op).bytes for op in (*nest.reductions, *nest.scans))
-    whole = _IN_REGISTERS // max([F32.bytes, *held]) if static else _LOOPED_BLOCK
-    return _inner_dims(nest, whole, _LOOPED_BLOCK * (4 if static else 1))
+    return _inner_dims(nest, _IN_REGISTERS // max([F32.bytes, *held]), _LONG_BLOCK)
+
+
+def _rows_in_a_sector(nest: NestAnalysis) -> int:
+    """Of an access that is transposed: one that runs on from each row's element to the next's."""
+    found = [1]
+    for op in nest.accesses if nest.parallel else ():
+        is_whole = nest.axes[op].issuperset(nest.inner)
+        if is_whole and expr.stride_of(kernel.offset(op), nest.parallel[-1]) == 1:
+            found.append(_SECTOR // kernel.dtype_moved(op).bytes)
+    return max(found)
+
+
+def _most_elements(nest: NestAnalysis, inner: Sequence[Dim]) -> int:
+    """That a program of the most warps holds with no spill. A loop has accumulators too."""
+    loads = [op for op in nest.named("kernel.load") if nest.axes[op].issuperset(nest.axis_names)]
+    is_light = len(loads) < 2 and not nest.scans and not any(dim.looped for dim in inner)
+    widest = max((kernel.dtype_moved(op).bytes for op in nest.reductions), default=F32.bytes)
+    return _IN_REGISTERS * (2 if is_light else 1) // max(widest, F32.bytes)
 
 
 def _rows(nest: NestAnalysis, vector: int) -> Tile:
+    """No sum's order depends on how many rows a program takes."""
     inner = row_dims(nest)
     row = _volume(nest, inner)
-    rows = _flattened(nest, "x", nest.parallel, max(1024 // row, 1))
-    return Tile((rows,), inner, _clamp(row // 512, 4, 16), vector)
+    across = min(_rows_in_a_sector(nest), _most_elements(nest, inner) // row)
+    rows = _flattened(nest, "x", nest.parallel, max(1024 // row, across, 1))
+    return Tile((rows,), inner, _clamp(rows.block * row // 512, 4, 16), vector)
 
 
 def _columns(nest: NestAnalysis, vector: int) -> Tile:
