@@ -15,16 +15,17 @@ _LONGEST_ON_GPU = 1 << 15  # of a row that is too much for one program, unless t
 _MOST_OF_TOP, _LONGEST_FOR_TOP = 16, 1 << 12
 
 
-def _along(site: Site, x: Value, dim: int) -> tuple[Value, int]:
+def _along(kind: str, site: Site, x: Value, dim: int) -> tuple[Value, int]:
     dim, x = wrap_dim(dim, x.rank), at_least_1d(x)
     length, rows = map(site.settings.typical, (x.shape[dim], expr.product(x.resized(dim))))
     is_slow = site.device != "cpu" and length > _LONGEST_ON_GPU * max(rows // 16, 1)
-    require(not is_slow, "scan: a few long rows would leave most of a GPU idle")
+    can_split = kind in fx.REDUCTIONS
+    require(can_split or not is_slow, "scan: a few long rows would leave most of a GPU idle")
     return x, dim
 
 
 def _running(kind: str, site: Site, x: Value, dim: int, **_: Any) -> Value:
-    x, dim = _along(site, x, dim)
+    x, dim = _along(kind, site, x, dim)
     return x.to(site.dtype).widen().scan(kind, dim).round_to(site.dtype).reshape(site.shape)
 
 
@@ -35,7 +36,7 @@ rule("logcumsumexp", "_logcumsumexp")(functools.partial(_running, "logsumexp"))
 
 def _running_extreme(kind: str, site: Site, x: Value, dim: int) -> tuple[Value, Value]:
     """With the position of its last NaN or else its last occurrence."""
-    wide, dim = _along(site, x.widen(), dim)
+    wide, dim = _along(kind, site, x.widen(), dim)
     best, place = wide.scan(kind, dim), iota(wide.shape, position(dim))
     place = place.to(I32) if site.ranges.nonnegative(2**31 - wide.shape[dim]) else place
     places = where(wide.eq(best) | wide.ne(wide), place, 0).scan("max", dim)
