@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,24 +19,29 @@ from fxmlir import torch_internals, torch_types
 from fxmlir.backends import disassembly
 from fxmlir.backends.triton.programs import GpuProgram
 from fxmlir.dialects import kernel
-from fxmlir.dialects.core import expr
+from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.target import CUDA
 from fxmlir.dialects.fx import calls
+from fxmlir.dialects.fx.program import typical
 from fxmlir.dialects.kernel import analysis, blocks
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.blocks import Grid
 from fxmlir.dialects.kernel.tiles import WARP
+from fxmlir.report import REPORT
 from fxmlir.runtime.kernel import kernels
-from fxmlir.tools.bench import cliffs
+from fxmlir.tools.bench import cliffs, gpu_cases
 from fxmlir.tools.bench.kernels import PATTERNS
 from fxmlir.tools.bench.results import Counts
 from fxmlir.tools.steps import Skip
 
 _OPTIONS: dict[str, Any] = {"target": "simulate", "arch": CUDA.arch}
 _SECTOR = 32  # bytes
+_ACCESSES = ("kernel.load", "kernel.store")
+_COUNTED = {"in": 1, "value": 1, "out": 1, "inout": 2, "scratch": 0}  # passes over each buffer
 _SAMPLE = 64  # points along each dimension of a tile
 _LINE = re.compile(r"^(\.L\w+):|^\s+/\*\w+\*/\s+(.*?) ?;", re.MULTILINE)
+_LOAD = re.compile(r"\bLDG(?:STS)?(\.[.\w]+) ")  # to registers, or straight to shared memory
 _LOAD_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
 
 
@@ -64,7 +70,7 @@ def _executed(sass: str, trips: int) -> list[tuple[str, int]]:
 
 
 def _load_bytes(instruction: str) -> int:
-    suffixes = instruction.partition("LDG")[2].split()[0].split(".")
+    suffixes = _LOAD.findall(instruction)[0].split(".")
     return next((_LOAD_BYTES[suffix] for suffix in suffixes if suffix in _LOAD_BYTES), 4)
 
 
@@ -79,10 +85,34 @@ def _first_tile(nest: NestAnalysis, sizes: Mapping[str, int]) -> Iterator[dict[s
         yield {**sizes, **dict(zip(nest.extents, itertools.chain(*point), strict=True))}
 
 
+def _sectors_of_grid(grid: Grid, sizes: Mapping[str, int]) -> float:
+    """As `_sectors`, over all the accesses of its first step, since a weight's scales are few."""
+    touched = wanted = 0
+    for op in grid.body:
+        if op.name in _ACCESSES and not kernel.index_operands(op):
+            at = kernel.offset(op)
+            size = kernel.dtype_moved(op).bytes
+            axes = [axis for axis in grid.block_axes.values() if axis.name in expr.symbols(at)]
+            first = dict.fromkeys(expr.symbols(at), 0) | dict(sizes)
+            names = [axis.name for axis in axes]
+            points = itertools.product(*(range(min(axis.size, _SAMPLE)) for axis in axes))
+            places = (first | dict(zip(names, point, strict=True)) for point in points)
+            starts = {expr.evaluate(at, place) * size for place in places}
+            touched += len({start // _SECTOR for start in starts}) * _SECTOR
+            wanted += max(len(starts) * size, _SECTOR)
+    return touched / wanted
+
+
+def _steps(parent: ir.Operation, sizes: Mapping[str, int]) -> int:
+    """Of the longest of its loops, with those inside that."""
+    loops = (blocks.For(op) for op in ops.children(parent) if op.name == blocks.FOR)
+    return max((typical(x.extent, sizes) * _steps(x.op, sizes) for x in loops), default=1)
+
+
 def _sectors(nest: NestAnalysis | Grid, sizes: Mapping[str, int]) -> float:
     """The bytes in the sectors that a nest's tile touches, over those that it wants, at worst."""
     if isinstance(nest, Grid):
-        return 1.0
+        return _sectors_of_grid(nest, sizes)
 
     def waste(op: ir.Operation) -> float:
         size, at = kernel.dtype_moved(op).bytes, kernel.offset(op)
@@ -99,8 +129,7 @@ def _sectors(nest: NestAnalysis | Grid, sizes: Mapping[str, int]) -> float:
 def _trips(nest: NestAnalysis | Grid, sizes: Mapping[str, int]) -> int:
     known = {**dict.fromkeys(nest.extents, 0), **sizes}
     if isinstance(nest, Grid):
-        loops = (blocks.For(op) for op in nest.body if op.name == blocks.FOR)
-        return math.prod(expr.evaluate(loop.extent, known) for loop in loops)
+        return _steps(nest.op, known)
     looped = (dim for dim in nest.tile.inner if dim.looped)
     counts = (nest.for_each_row(expr.ceildiv(dim.extent, dim.block))[0] for dim in looped)
     return math.prod(expr.evaluate(count, known) for count in counts)
@@ -115,7 +144,9 @@ def _phases(program: GpuProgram, sizes: Mapping[str, int], moved: int) -> Iterat
             cubin, programs = binary.asm["cubin"], expr.evaluate(phase.programs, sizes)
             trips = max(_trips(nest, sizes) for nest in nests)
             executed = _executed(disassembly.of_cubin(cubin) or "", trips)
-            loads = [(_load_bytes(text), n) for text, n in executed if "LDG" in text] or [(0, 1)]
+            loads = [(_load_bytes(text), n) for text, n in executed if _LOAD.search(text)] or [
+                (0, 1)
+            ]
             each = sum(n for _, n in executed) / len(nests)
             usage = disassembly.resources(cubin)
             yield Counts(
@@ -129,6 +160,23 @@ def _phases(program: GpuProgram, sizes: Mapping[str, int], moved: int) -> Iterat
             )
 
 
+def _added_by_phases(program: GpuProgram, sizes: Mapping[str, int]) -> int:
+    """The bytes that the report leaves out: partial results, and inputs that are read again."""
+    touches = Counter[int]()
+    with program.function() as function:
+        for steps in analysis.phases(function):
+            accesses = (op for step in steps for op in step.body if op.name in _ACCESSES)
+            touches.update(at for at, _ in {(x.operands[0].arg_number, x.name) for x in accesses})
+    interface = program.interface
+    spans = program.spans(sizes)
+    return sum(
+        max(count - _COUNTED[interface.roles[at]], 0)
+        * spans[at]
+        * interface.buffers[at].dtype.bytes
+        for at, count in touches.items()
+    )
+
+
 def count(name: str, fast: Any, inputs: Sequence[torch.Tensor]) -> Counts:
     """The instructions of all its launches, the loads and blocks of the longest, and the worst."""
 
@@ -139,6 +187,8 @@ def count(name: str, fast: Any, inputs: Sequence[torch.Tensor]) -> Counts:
     tensors = torch_internals.tree_leaves((inputs, results))
     moved = sum((torch_internals.example_size(x.numel()) or 0) * x.itemsize for x in tensors)
     found: list[Counts] = []
+    report = fast.meta[REPORT]
+    total = report.after.bytes
     for node in fast.graph.nodes:
         if called := kernels.behind(node.target):
             args: Any = torch.fx.map_arg(node.args, example)
@@ -147,12 +197,14 @@ def count(name: str, fast: Any, inputs: Sequence[torch.Tensor]) -> Counts:
             program = called.direct_site(**node.kwargs).compile_for(torch.device("cpu"), sizes)
             assert isinstance(program, GpuProgram)
             found += _phases(program, sizes, moved)
+            total += _added_by_phases(program, sizes)
     if not found:
         raise Skip("it has no kernel")
     longest = max(found, key=lambda counts: counts.instructions)
     worst = {key: max(vars(c)[key] for c in found) for key in ("sectors", "registers", "spilled")}
     instructions = sum(counts.instructions for counts in found)
-    return dataclasses.replace(longest, case=name, instructions=instructions, **worst)
+    traffic = {"moved": total, "unfused": report.before.bytes}
+    return dataclasses.replace(longest, case=name, instructions=instructions, **worst, **traffic)
 
 
 @torch.no_grad()
@@ -160,6 +212,17 @@ def of_pattern(name: str, rows: int, dtype: torch.dtype) -> Counts:
     function, inputs = PATTERNS[name](rows, dtype)
     fast = fxmlir.compile(function, inputs, strict=True, **_OPTIONS)
     return count(f"{name}; {rows} rows; {str(dtype).removeprefix('torch.')}", fast, inputs)
+
+
+@torch.no_grad()
+def of_gpu_case(name: str) -> Counts:
+    """A product is held against cuBLAS, with kernels of ours for the ops around that."""
+    function, inputs = gpu_cases.CASES[name]()
+    options = {"strict": True, **_OPTIONS}
+    fast = fxmlir.compile(function, inputs, products="fused", autotune=True, **options)
+    found = count(name, fast, inputs)
+    plain = fxmlir.compile(function, inputs, **options).meta[REPORT]
+    return dataclasses.replace(found, unfused=plain.after.bytes) if plain.native else found
 
 
 @torch.no_grad()

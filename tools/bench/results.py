@@ -155,6 +155,8 @@ class Counts:
     registers: int
     spilled: int  # bytes, in each thread
     instructions: float  # for each byte of its inputs and results
+    moved: int = 0  # bytes
+    unfused: int = 0  # likewise
 
     def __str__(self) -> str:
         return f"{self.instructions:.1f} instructions a byte"
@@ -294,13 +296,14 @@ def _cliffs(found: Sequence[Cliff]) -> str:
 def _counts(found: Sequence[Counts]) -> str:
     head = (
         "| estimate | blocks | bytes a load | sectors | registers | spilled | instructions a byte |"
+        " MB moved | unfused |"
     )
     rows = [
         f"| {c.case} | {c.blocks:,} | {c.load_bytes:.0f} | {c.sectors:.1f} | {c.registers} "
-        f"| {c.spilled} | {c.instructions:.1f} |"
+        f"| {c.spilled} | {c.instructions:.1f} | {c.moved / 1e6:.1f} | {c.unfused / 1e6:.1f} |"
         for c in sorted(found, key=lambda counts: -counts.instructions)
     ]
-    return "\n".join(rows and [head, "|---" + "|--:" * 6 + "|", *rows])
+    return "\n".join(rows and [head, "|---" + "|--:" * 8 + "|", *rows])
 
 
 def page(outcomes: Sequence[Outcome], title: str) -> str:

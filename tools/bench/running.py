@@ -5,13 +5,22 @@ import functools
 import importlib.util
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from tqdm import tqdm
 
 from fxmlir.tools import steps
-from fxmlir.tools.bench import cliffs, counts, kernels, more_patterns, patterns, products, results
+from fxmlir.tools.bench import (
+    cliffs,
+    counts,
+    gpu_cases,
+    kernels,
+    more_patterns,
+    patterns,
+    products,
+    results,
+)
 from fxmlir.tools.steps import Outcome, Step
 
 _LIMIT = 900  # seconds for a case, most of them for Inductor's compiles
@@ -23,13 +32,24 @@ def _require_known(kind: str, given: list[str], known: list[str]) -> None:
 
 
 def _kernel_cases(args: argparse.Namespace) -> list[Step]:
-    groups = {"patterns": patterns.PATTERNS, "more_patterns": more_patterns.PATTERNS}
-    _require_known("pattern", args.only, [*kernels.PATTERNS, *groups])
+    groups: dict[str, Collection[str]] = {
+        "patterns": patterns.PATTERNS,
+        "more_patterns": more_patterns.PATTERNS,
+    }
+    if args.count:
+        groups["gpu_cases"] = gpu_cases.CASES
+    _require_known("pattern", args.only, [*itertools.chain(*groups.values()), *groups])
     names = [name for given in args.only or groups for name in groups.get(given, [given])]
+    own = [
+        Step(n, functools.partial(counts.of_gpu_case, n), _LIMIT)
+        for n in names
+        if n in gpu_cases.CASES
+    ]
+    names = [name for name in names if name in kernels.PATTERNS]
     rows = args.rows or (*patterns.ROWS, *[patterns.BEYOND_GPU_CACHE] * (args.device == "cuda"))
     dtypes = [getattr(torch, name) for name in args.dtypes] or patterns.DTYPES
     measure = functools.partial(kernels.measure, device=args.device)
-    return [
+    return own + [
         Step(
             f"{name}, {count} rows, {str(dtype).removeprefix('torch.')}",
             functools.partial(counts.of_pattern if args.count else measure, name, count, dtype),
