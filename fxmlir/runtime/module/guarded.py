@@ -22,13 +22,13 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.graph import PythonCode
 
-from fxmlir import options, torch_internals
+from fxmlir import torch_internals
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.freezing import watches
 from fxmlir.frontend import autocast
 from fxmlir.frontend.checks import BrokenAssumption
 from fxmlir.runtime.kernel.signature import ArgumentError
-from fxmlir.runtime.module import inputs, original, preconditions, source, updates
+from fxmlir.runtime.module import inputs, original, preconditions, source, standing_in, updates
 from fxmlir.runtime.module.original import Original
 
 AUTOCAST = "fxmlir_autocast"  # in a module's `meta`: the state that it was traced under
@@ -141,6 +141,8 @@ class Boundary:
     def needs_original_for_autocast(self, args: Any, kwargs: Any) -> bool:
         if self.accepts_autocast():
             return False
+        from fxmlir import options  # a loaded module starts sooner without pydantic
+
         states = self.module.meta[AUTOCAST], autocast.current()
         traced, now = map(autocast.describe, states)
         problem = f"this module was compiled with {traced}, and is called with {now}"
@@ -254,6 +256,7 @@ class GuardedModule(GraphModule):
             cls: Any = type(self)
             cls.forward = updates.applied_by(cls.forward)
             cls.__call__ = torch.nn.Module.__call__
+        standing_in.take_its_calls(self)
         return code
 
     def install(self, boundary: Boundary) -> None:
@@ -268,6 +271,7 @@ class GuardedModule(GraphModule):
         source.follow(self)
         copy = super().__deepcopy__(memo)
         torch_internals.copy_persistence(self, copy)
+        standing_in.attach_like(copy, self)
         return copy
 
     def __reduce__(self) -> NoReturn:
