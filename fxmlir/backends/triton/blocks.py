@@ -99,7 +99,17 @@ class GridWriter:
         return [name for name in self.axes if name in axes]
 
     def operand(self, value: ir.Value, frame: Sequence[str]) -> str:
-        return _expanded(self.names[value], self.varies[value], frame)
+        """With a dimension for each axis of the frame.
+
+        A matrix of codes is reshaped, since Triton carries its load's layout through that. After
+        an index of None it would fall back on a layout of single bytes.
+        """
+        x = self.names[value]
+        axes = self.varies[value]
+        if 1 < len(axes) < len(frame) and not _dtype(value).is_float and _dtype(value) is not BOOL:
+            shape = [self.axes[name].size if name in axes else 1 for name in frame]
+            return self.define("codes", f"tl.reshape({x}, {shape})")
+        return _expanded(x, axes, frame)
 
     def index(self, e: Size, frame: Sequence[str] = (), operands: Sequence[str] = ()) -> str:
         """As a tensor with a dimension for each axis of the frame."""
@@ -134,10 +144,9 @@ class GridWriter:
                     found.append(self.define("inside", f"{position} < {self.index(limit, frame)}"))
         return found
 
-    def access(self, op: ir.Operation, operands: Sequence[str]) -> tuple[str, str]:
+    def access(self, op: ir.Operation, axes: Sequence[str], operands: Sequence[str]) -> tuple[str, str]:
         """The address of a load or a store, and the `mask` argument if it needs one."""
         offset, *conditions = blocks.expressions(op)
-        axes = self.varies.read_by(op)
         tests = self.in_range(axes, axes) + self.tests(conditions, axes, operands)
         address = f"{self.buffers[op.operands[0]]} + ({self.index(offset, axes, operands)})"
         if not expr.symbols(offset).issuperset(axes):
@@ -161,10 +170,14 @@ class GridWriter:
             return self.define("index", f"{spelling.constant(0, I64)} + {position}")
         if op.name != "kernel.load":
             return self.define(op.name.partition(".")[2], spelling.spell(op, operands, self.flags))
+        return self.load(op, frame)
+
+    def load(self, op: ir.Operation, frame: Sequence[str]) -> str:
         buffer = self.buffers[op.operands[0]]
         if op.operands[0] in self.by_value:
             return self.define(buffer, spelling.from_bits(buffer, _dtype(op.result)))
-        address, mask = self.access(op, operands)
+        indices = [self.operand(x, frame) for x in blocks.scalar_operands(op)]
+        address, mask = self.access(op, frame, indices)
         zeros = f", other={spelling.constant(0, _dtype(op.result))}" if mask else ""
         return self.define(buffer, f"tl.load({address}{mask}{zeros})")
 
@@ -209,10 +222,12 @@ class GridWriter:
     def matrix(self, value: ir.Value, side: str, depth: Sequence[str]) -> str:
         """An operand of a dot, as `side` by the flattened depth, with zeros past its end."""
         frame = self.in_order((side, *depth))
-        x = self.spread(value, frame)
-        is_loaded = ops.producer(value, "kernel.load") and set(depth) <= set(self.varies[value])
-        if not is_loaded:
-            x = self.masked(x, spelling.constant(0, _dtype(value)), depth, frame)
+        load = ops.producer(value)
+        if load is not None and self.is_loaded_by_dots(load):
+            x = self.load(load, frame)  # even one row is pipelined only if it is loaded as a block
+        else:
+            zero = spelling.constant(0, _dtype(value))
+            x = self.masked(self.spread(value, frame), zero, depth, frame)
         x = self.permuted(x, frame, [side, *depth])
         if len(depth) == 1:
             return x
@@ -223,10 +238,21 @@ class GridWriter:
     def size(self, axes: Sequence[str]) -> int:
         return math.prod(self.axes[name].size for name in axes)
 
-    def dot(self, dot: Dot) -> str:
+    def is_of_matrices(self, dot: Dot) -> bool:
+        """Whether `tl.dot` takes it."""
         sums, least = GPU_DOTS.get(_dtype(dot.left), (None, 0))
-        is_scaled = dot.scale is not None or bool(dot.groups)
-        if sums is not _dtype(dot.total) or self.size(dot.depth) < least or is_scaled:
+        is_plain = dot.scale is None and not dot.groups
+        return is_plain and sums is _dtype(dot.total) and self.size(dot.depth) >= least
+
+    def is_loaded_by_dots(self, op: ir.Operation) -> bool:
+        """Whether it is a load that `matrix` writes, and nothing else needs."""
+        if op.name != "kernel.load" or op.operands[0] in self.by_value:
+            return False
+        users = ((use.owner.operation, use.operand_number) for use in op.result.uses)
+        return all(x.name == blocks.DOT and at < 2 and self.is_of_matrices(Dot(x)) for x, at in users)
+
+    def dot(self, dot: Dot) -> str:
+        if not self.is_of_matrices(dot):
             return self.sum_of_products(dot)
         wanted = [dot.rows, dot.columns]
         kept = self.in_order(wanted)
@@ -271,8 +297,9 @@ class GridWriter:
     def store(self, op: ir.Operation) -> None:
         frame = self.varies.read_by(op)
         x, *operands = (self.operand(value, frame) for value in blocks.scalar_operands(op))
-        address, mask = self.access(op, operands)
-        if any(user.name == "kernel.load" for user in ops.users(op.operands[0])):
+        address, mask = self.access(op, frame, operands)
+        loads = (user for user in ops.users(op.operands[0]) if user.name == "kernel.load")
+        if any(load in self.grid.body for load in loads):
             self.line("tl.debug_barrier()")  # another warp may hold a copy of these elements
         self.line(f"tl.store({address}, {x}{mask})")
 
@@ -304,7 +331,7 @@ class GridWriter:
                         self.names[op.result] = self.dot(Dot(op))
                     case blocks.REDUCE:
                         self.names[op.result] = self.reduce(op)
-                    case _:
+                    case _ if not self.is_loaded_by_dots(op):
                         self.names[op.result] = self.scalar(op)
 
     def write(self) -> list[str]:
