@@ -11,13 +11,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fxmlir.dialects.core.dtypes import BF16, F16, F32, F64, I8, I32
+from fxmlir.dialects.core.dtypes import BF16, F16, F32, I8, I32
 
 FLOAT16_CONVERSION = "float16-conversion"  # a feature of every CPU but an x86 without F16C
 TF32 = "tf32"  # a feature of an NVIDIA GPU, while torch lets products of float32 use it
 
 # For the operands that a GPU multiplies as matrices: the type of their sum, and the least depth.
-GPU_DOTS = {BF16: (F32, 16), F16: (F32, 16), F32: (F32, 16), F64: (F64, 16), I8: (I32, 32)}
+# Triton's for float64 does not compile after a prologue that unpacks codes.
+GPU_DOTS = {BF16: (F32, 16), F16: (F32, 16), F32: (F32, 16), I8: (I32, 32)}
 # The KiB of shared memory that a block may have, by NVIDIA's compute capability.
 _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 _LEAST_SHARED_KIB = 64  # of other GPUs, among them AMD's

@@ -184,3 +184,27 @@ def test_a_sample(seed):
 @pytest.mark.parametrize("seed", range(24, 1000))
 def test_many(seed):
     check(seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 200))]
+)
+@torch.no_grad()
+def test_on_a_simulated_gpu(seed):
+    """The simulator has bounds of its own. Large cases are drawn again, since it is slow."""
+    rng = random.Random(seed)
+    while True:
+        model = rng.choice((Product, Product, Product, IntegerProduct, GroupedProduct))(rng)
+        rows = rng.choice(ROWS)
+        is_traced = not isinstance(model, GroupedProduct) or model.dtype is torch.bfloat16
+        if is_traced and max(rows, 64) * model.weight.numel() < 1 << 22:
+            break
+    (x,) = model.inputs(rng, rows)
+    options = rng.choice(({"freeze": True}, {"products": "fused"}))
+    if rows > 1 and rng.random() < 0.4:
+        options["dynamic_shapes"] = ({x.dim() - 2: Dim.AUTO},)
+    else:
+        x = laid_out(rng, x)
+    arch = rng.choice(("sm_80", "sm_90"))
+    fast = build(model, (x,), "simulate", arch=arch, autotune=True, **options)
+    assert_same(fast(x), model(x), atol=0, rtol=0)

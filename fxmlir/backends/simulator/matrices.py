@@ -24,8 +24,8 @@ from fxmlir.backends.simulator.memory import WARP
 from fxmlir.backends.simulator.syntax import Instruction, Operand
 from fxmlir.backends.simulator.threads import Step, Threads, instruction, vector
 
-_SHAPES = "m8n8k4 m16n8k4 m16n8k8 m16n8k16 m16n8k32"
-_SUMS = {"f16": "f32", "bf16": "f32", "tf32": "f32", "f64": "f64", "s8": "s32", "u8": "s32"}
+_SHAPES = "m16n8k4 m16n8k8 m16n8k16 m16n8k32"
+_SUMS = {"f16": "f32", "bf16": "f32", "tf32": "f32", "s8": "s32", "u8": "s32"}
 _TF32_BITS = np.uint32(0xFFFFE000)  # a tensor core ignores the others
 _LARGE = " ".join(f"m64n{n}k{k}" for n in range(8, 257, 8) for k in (8, 16, 32))  # of `wgmma`
 _DEPTH_BYTES = 32  # of each of those
@@ -43,8 +43,7 @@ def _values(data: Array, type_: str) -> Array:
 
 def _fragments(threads: Threads, operand: Operand, type_: str) -> Array:
     """The values that each lane holds, in the order of its registers."""
-    width = max(BITS[type_], 32)
-    return _values(np.stack([threads.read_each(x, width) for x in vector(operand)], 1), type_)
+    return _values(np.stack([threads.read_each(x, 32) for x in vector(operand)], 1), type_)
 
 
 def _matrix(fragments: Array, lines: int, run: int) -> Array:
@@ -59,7 +58,7 @@ def _accumulate(
 ) -> None:
     """Writes each warp's `start + left @ right.T` to the instruction's first operand."""
     sums = op.types[0]
-    wide = {"s32": np.int64, "f32": np.float64, "f64": np.longdouble}[sums]
+    wide = np.int64 if sums == "s32" else np.float64
     total = left.astype(wide) @ right.astype(wide).transpose(0, 2, 1)
     warps, rows, _ = total.shape
     if start is not None:
@@ -74,7 +73,7 @@ def _accumulate(
 
 def _run(type_: str) -> int:
     """How many elements a register holds."""
-    return max(32 // BITS[type_], 1)
+    return 32 // BITS[type_]
 
 
 @instruction("mma", f"sync aligned row col satfinite {_SHAPES}")

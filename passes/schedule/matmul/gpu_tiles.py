@@ -76,7 +76,7 @@ class Block:
 def block(target: Target, rows: int, columns: int, dtype: DType, depth: int, sums: int) -> Block:
     """`sums` is how many blocks of sums a program holds at once, and `depth` that of a step."""
     if dtype.bits >= 32:  # which may have no tensor core, and then hold operands in registers too
-        rows = min(rows, ROW_COUNTS[1])
+        rows = min(rows, ROW_COUNTS[1] if dtype in GPU_DOTS else ROW_COUNTS[0])
         sums *= dtype.bytes // 2
     warps = 8 if rows == ROW_COUNTS[-1] else 4
     widest = _SUM_REGISTERS * warps * target.warp_size // (rows * sums)
