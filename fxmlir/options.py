@@ -50,6 +50,7 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     numerics: Literal["eager", "fast"] = "eager"
     products: Literal["native", "fused"] = "native"
     freeze: bool = False
+    unfrozen: tuple[str, ...] = ()
     bypass_ops: tuple[Annotated[str, pydantic.BeforeValidator(_op_name)], ...] = ()
     implicit_fallbacks: bool = True
     strict: bool = False
@@ -79,12 +80,14 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
     @property
     def portable(self) -> dict[str, Any]:
         """Those by which a graph is fused again for another device, if they are not the default."""
-        names = {"numerics", "products", "freeze", "bypass_ops", "autotune", "cuda_graphs"}
+        names = {"numerics", "products", "freeze", "unfrozen", "bypass_ops"}
+        names |= {"autotune", "cuda_graphs"}
         return self.model_dump(mode="json", include=names, exclude_defaults=True)
 
     @property
     def settings(self) -> Settings:
         """The options that passes read."""
+        can_try = self.target == "simulate" or (self.autotune and torch.cuda.is_available())
         return Settings(
             target=self.target,
             vector_bits=machine.vector_bits(),
@@ -94,7 +97,7 @@ class Options(pydantic.BaseModel, frozen=True, extra="forbid"):
             arch=self.arch or "",
             numerics=self.numerics,
             products="fused" if self.fuses_products else "native",
-            tries_products=self.autotune and self.target == "simulate",
+            tries_products=self.autotune and self.fuses_products and can_try,
             frozen=self.freeze,
             bypass_ops=self.bypass_ops,
             default_dtype=str(torch.get_default_dtype()).removeprefix("torch."),

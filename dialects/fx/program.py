@@ -56,6 +56,7 @@ class Settings:
     # The products that were timed and lost, by their nodes, each with the reason to stay native.
     slower_nodes: Mapping[str, str] = field(default_factory=dict)
     frozen: bool = False
+    unfrozen: tuple[str, ...] = ()  # the paths of the weights that may change all the same
     default_dtype: str = "float32"  # in which an integer tensor meets a Python float
     bypass_ops: tuple[str, ...] = ()
     implicit_fallbacks: bool = True

@@ -21,11 +21,14 @@ from fxmlir.dialects.fx import assumptions, program
 from fxmlir.dialects.fx.program import Settings
 from fxmlir.driver.fusion import Fusion
 from fxmlir.driver.open_graph import OpenGraph, Step
+from fxmlir.driver.time_products import ProductTimer
 from fxmlir.driver.untyped import with_untyped_nodes
 from fxmlir.dumps import Dumps
+from fxmlir.freezing import folding
 from fxmlir.frontend import (
     autocast,
     copies,
+    draws,
     effects,
     exporter,
     flex_attention,
@@ -34,6 +37,7 @@ from fxmlir.frontend import (
     strides,
 )
 from fxmlir.options import Options
+from fxmlir.passes.decompose import policy
 from fxmlir.report import Report
 from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.module import guarded
@@ -53,6 +57,20 @@ class _Fused:
 def _has_values(root: GraphModule) -> bool:
     calls = [node for node in root.graph.nodes if node.op.startswith("call_")]
     return not calls or any("val" in node.meta for node in root.graph.nodes)
+
+
+def unfrozen_paths(root: GraphModule, options: Options) -> tuple[str, ...]:
+    """Under `torch.compile` such weights stay inputs, and the others have lost their names."""
+    return () if FROM_DYNAMO in root.meta else folding.unfrozen(root, options.unfrozen)
+
+
+def _written_out(root: GraphModule, settings: Settings) -> GraphModule:
+    """With ops that can be fused in the place of those that an option takes in."""
+    if settings.products == "fused" and not policy.is_bypassed("py.flex_attention", settings):
+        root = flex_attention.inlined(root, settings.autocast)
+    if settings.numerics == "fast":
+        root = draws.rewritten(root, lambda x: not policy.is_bypassed(str(x.target), settings))
+    return root
 
 
 def _nested_graphs(module: Module, prefix: str = "") -> Iterator[tuple[str, GraphModule]]:
@@ -116,17 +134,20 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
             corrects = is_outermost and FROM_DYNAMO not in root.meta
             self._open[path] = OpenGraph(strides.corrected(root) if corrects else root)
         graph = self._open[path]
-        if step.settings.products == "fused":
-            source = flex_attention.inlined(graph.source, step.settings.autocast)
-            if source is not graph.source:
-                self._open[path] = OpenGraph(source, graph.rewrites)
+        if (source := _written_out(graph.source, step.settings)) is not graph.source:
+            self._open[path] = OpenGraph(source, graph.rewrites)
         return self._open[path]
 
     def _step(self, root: GraphModule, path: str, options: Options) -> Step:
         if path not in self._autocast:
             self._autocast[path] = autocast.of_graph(root)
-        facts = {"autocast": self._autocast[path], "inputs_are_guarded": FROM_DYNAMO in root.meta}
-        return Step(options, dataclasses.replace(options.settings, **facts))  # type: ignore[arg-type]
+        settings = dataclasses.replace(
+            options.settings,
+            autocast=self._autocast[path],
+            inputs_are_guarded=FROM_DYNAMO in root.meta,
+            unfrozen=unfrozen_paths(root, options),
+        )
+        return Step(options, settings)
 
     def _dumps_for(self, path: str, graph: OpenGraph, folder: Path | None = None) -> Dumps:
         """A graph keeps its folder when it is exported and imported again."""
@@ -237,17 +258,27 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         del self._open[path]
         with contextlib.ExitStack() as dumping:
             failed: tuple[str, ...] = ()
+            timer: ProductTimer | None = None
             while True:
                 dumps = dumping.enter_context(self._dumps_for(path, graph, step.options.dump_dir))
-                settings = dataclasses.replace(step.settings, failed_nodes=failed)
+                slower = timer.slower_nodes if timer else {}
+                settings = dataclasses.replace(
+                    step.settings, failed_nodes=failed, slower_nodes=slower
+                )
                 fusion = Fusion(graph, Step(step.options, settings), dumps)
                 if not fusion.failed_nodes:
-                    break
+                    if timer or not fusion.timer:
+                        break
+                    timer = fusion.timer
+                    timer.run(fusion.module)
+                    if not timer.slower_nodes:
+                        break
                 failures += fusion.failures
                 failed += tuple(fusion.failed_nodes)
                 dumping.close()
                 graph.drop_ir()
-            dumps.report = report = with_untyped_nodes(fusion.report(), fusion)
+            report = with_untyped_nodes(fusion.report(), fusion)
+            dumps.report = report = report + Report(timings=tuple(timer.timings) if timer else ())
             cases = assumptions.read(fusion.function)
             children = {}
             symbols = Settings.read(fusion.module).symbols

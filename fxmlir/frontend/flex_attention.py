@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fxmlir import library_ops, torch_internals, torch_types  # noqa: F401  (it registers its ops)
+from fxmlir import torch_internals, torch_types
+from fxmlir.dialects.core.errors import Unsupported
 from fxmlir.dialects.core.ops import require
-from fxmlir.frontend import copies, effects, vmaps
+from fxmlir.frontend import building, copies, effects, own_ops, vmaps  # noqa: F401
 
 _ATEN = torch.ops.aten
 _LIBRARY = torch.ops.fxmlir_library
@@ -63,12 +64,14 @@ def _listed_blocks(columns: int, *lists: Tensor) -> Tensor:
 
 def _as_number(size: Node | int) -> Node | int:
     """Unless it can change from call to call."""
-    found = torch_types.size_from_torch(vmaps.value_of(size))
+    found = torch_types.size_from_torch(building.value_of(size))
     return found if isinstance(found, int) else size
 
 
 class _Inliner:
-    def __init__(self, root: GraphModule, builder: vmaps.Builder, tables: dict[Any, Node]) -> None:
+    def __init__(
+        self, root: GraphModule, builder: building.Builder, tables: dict[Any, Node]
+    ) -> None:
         self.root = root
         self.call = builder.call
         self.traced = builder.traced
@@ -102,16 +105,7 @@ class _Inliner:
         is_same = x.meta["val"].dtype == dtype
         return x if is_same else self.call(_ATEN._to_copy.default, x, dtype=dtype)
 
-    def laid_out_like(self, x: Node, wanted: Tensor) -> Node:
-        strides = [torch_internals.example_size(stride) for stride in wanted.stride()]
-        order = sorted(range(wanted.dim()), key=lambda dim: -strides[dim])
-        if order == sorted(order):
-            return x
-        x = self.call(_ATEN.permute.default, x, order)
-        x = self.call(_ATEN.clone.default, x, memory_format=torch.contiguous_format)
-        return self.call(_ATEN.permute.default, x, [order.index(dim) for dim in sorted(order)])
-
-    def results(self, node: Node, used: Container[int], autocast: Container[str]) -> list[Node]:
+    def results(self, node: Node, used: Container[Any], autocast: Container[str]) -> list[Node]:
         args: Any = node.args
         q, k, v, score_mod, block_mask, scale, _, *captured = args
         *sizes, mask_mod = block_mask[-3:]
@@ -127,23 +121,18 @@ class _Inliner:
         mixed = self.call(_LIBRARY.flex_mix.default, scores, v, table, block_size, 1 in used)
         first, *statistics = (self.call(operator.getitem, mixed, at) for at in range(3))
         in_base_2 = (self.call(_ATEN.div.Tensor, x, math.log(2)) for x in statistics)
-        return [self.laid_out_like(first, result), *in_base_2]
+        return [first, *in_base_2]
 
 
 def _replace(
     root: GraphModule, node: Node, tables: dict[Any, Node], autocast: Container[str]
 ) -> None:
-    require(
-        all(x.target is operator.getitem for x in node.users), "its results are used as a tuple"
-    )
-    numbers: dict[Node, Any] = {item: item.args[1] for item in node.users}
-    used = [number for item, number in numbers.items() if item.users]
-    with vmaps.building_before(node) as builder:
+    require(building.has_only_items(node), "its results are used as a tuple")
+    used = [item.args[1] for item in node.users if item.users]
+    with building.before(node) as builder:
         results = _Inliner(root, builder, tables).results(node, used, autocast)
-    for item, number in numbers.items():
-        item.replace_all_uses_with(results[number])
-        node.graph.erase_node(item)
-    node.graph.erase_node(node)
+        results[0] = builder.laid_out_like(results[0], node.meta["val"][0])
+    building.replace(node, results)
 
 
 def _is_flex_attention(node: Node) -> bool:
@@ -176,7 +165,7 @@ def inlined(root: GraphModule, autocast: Container[str]) -> GraphModule:
         if _is_flex_attention(node):
             try:
                 _replace(root, node, tables, autocast)
-            except Exception:
+            except Unsupported:
                 tables.clear()
         elif _may_write(node):
             tables.clear()

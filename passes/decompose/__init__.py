@@ -29,6 +29,7 @@ from fxmlir.passes.decompose import (
     bilinear,  # noqa: F401
     complex_numbers,
     counting,  # noqa: F401
+    draws,  # noqa: F401
     faults,
     indexing,  # noqa: F401
     losses,  # noqa: F401
@@ -248,6 +249,8 @@ class _Decomposer:
             return type_.value
         if _is_host_scalar(operand, op):
             return self.read(operand)  # and whatever computes it stays on the CPU
+        if op.name == native.UNIFORM:  # so that a kernel does not name its row of the seeds
+            return self.read(operand)
         # A view that is updated in place is read as itself, which shows that the update is safe.
         source = ops.producer(operand)
         if operand in native.written(op) and source is not None and native.is_view(source):
