@@ -19,7 +19,7 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.types import Shape, Tensor
 from fxmlir.dialects.fx import native, scatters, values
-from fxmlir.dialects.fx.values import Operand, Value, apply, checked, full, where
+from fxmlir.dialects.fx.values import Operand, Value, apply, checked, full, iota, where
 from fxmlir.passes.decompose import writes
 from fxmlir.passes.decompose.rules import Site, as_fill_value, as_type, at_least_1d, rule, wrap_dim
 
@@ -90,15 +90,60 @@ def _is_constant_along(x: Value, dims: Sequence[int]) -> bool:
     return all((Value(op.operands[0]) if op else x).shape[dim] == 1 for dim in dims)
 
 
-def _require_fast(site: Site, update: Update, index: Value) -> None:
-    """`index` is as it was given, with the value's rank."""
-    shape, followed = update.value.shape, [dim for dim in update.follows if dim is not None]
-    row = site.settings.typical(expr.product(shape[dim] for dim in followed))
-    steps = site.settings.typical(expr.product(n for d, n in enumerate(shape) if d not in followed))
-    has_rows = row >= scatters.ROW_FOR_AN_OWNER and _is_constant_along(index, followed)
-    most = scatters.MOST_STEPS_ON_GPU if has_rows else scatters.FEW_STEPS_ON_GPU
-    why = f"scatter: a GPU would be slow to add {steps} elements in a fixed order, so atomics do it"
-    require(site.device == "cpu" or steps <= most, why)
+def _chunk_size(site: Site, x: Value, update: Update, index: Value) -> int | None:
+    """How many steps a GPU is to take in order. None stands for all of them.
+
+    `index` is as it was given, with the value's rank.
+    """
+    followed = [dim for dim in update.follows if dim is not None]
+    row = site.settings.typical(expr.product(update.value.shape[dim] for dim in followed))
+    has_rows = row >= scatters.ROW_ON_GPU and _is_constant_along(index, followed)
+    stepped = (n for dim, n in enumerate(update.value.shape) if dim not in followed)
+    steps = site.settings.typical(expr.product(stepped))
+    if steps <= (scatters.FEW_ROWS_ON_GPU if has_rows else scatters.FEW_STEPS_ON_GPU):
+        return None
+    indexed = (n for n, dim in zip(x.shape, update.follows, strict=True) if dim is None)
+    places = site.settings.typical(expr.product(indexed))
+    if places <= scatters.MOST_STEPS_IN_A_CHUNK:  # the copies are no larger than the terms
+        return max(places, scatters.FEW_STEPS_ON_GPU)
+    why = f"scatter: a GPU would be slow to add {steps} elements in a fixed order"
+    require(has_rows and steps <= scatters.MOST_ROWS_ON_GPU, why)
+    return None
+
+
+def _in_chunks(site: Site, x: Value, update: Update, size: int) -> Value:
+    """Gives each chunk of the steps a tensor of its own, and then folds those in a fixed order.
+
+    For `x.index_add(0, rows, terms)` with 10,000 rows of terms and 2 of `x`, in chunks of 64:
+
+        for c < 157, in parallel:
+          for j < 64:   partial[c, rows[64*c + j], :] += terms[64*c + j, :]
+        x + partial.sum(0)
+    """
+    kind = str(update.kind)
+    shape = update.value.shape
+    followed = [dim for dim in update.follows if dim is not None]
+    stepped = [dim for dim in range(len(shape)) if dim not in followed]
+    steps = expr.product(shape[dim] for dim in stepped)
+    chunks = expr.ceildiv(steps, size)
+    step = iota((chunks, size), size * values.position(0) + values.position(1))
+
+    def chunked(operand: Value) -> Value:
+        arranged = operand.expand(shape).permute([*stepped, *followed])
+        return arranged.reshape([steps, *(shape[dim] for dim in followed)]).gather(0, step)
+
+    nowhere = expr.product(n for n, dim in zip(x.shape, update.follows, strict=True) if dim is None)
+    is_real = (step < steps).reshape([chunks, size, *(1 for _ in followed)])
+    index = where(is_real, chunked(update.index), nowhere)
+    follows = (0, *(None if dim is None else 2 + followed.index(dim) for dim in update.follows))
+    nothing = full((chunks, *x.shape), fx.identity(kind, x.dtype), x.dtype)
+    partial = Scatter(nothing, (Update(index, chunked(update.value), follows, kind),)).value(site)
+    total = partial.reduce(kind, [0]).reshape(x.shape)
+    return apply(fx.POINTWISE[fx.REDUCTIONS[kind]].name, x, total)
+
+
+def _as_value(site: Site, result: Scatter | Value) -> Value:
+    return result.value(site) if isinstance(result, Scatter) else result
 
 
 def _scattered(
@@ -113,17 +158,19 @@ def _scattered(
     """With `fresh`, the elements that it stores to do not count themselves."""
     if update.kind is None:
         return Scatter(x, (update,))
-    _require_fast(site, update, index)
+    chunk = None if site.device == "cpu" else _chunk_size(site, x, update, index)
+    require(not (chunk and fresh), "scatter: on a GPU, a long one must include its own elements")
     require(x.dtype.bits > 8 or not x.dtype.is_float, f"scatter: it adds up {x.dtype}")
     if x.dtype is BOOL:
         update = replace(update, kind={"sum": "max", "prod": "min"}.get(update.kind, update.kind))
     is_rounded = x.dtype.is_narrow_float and update.kind in ("sum", "prod") and not rounds_each
-    if is_rounded or (fresh and x.dtype.bits < 32):
+    if is_rounded or ((fresh or chunk) and x.dtype.bits < 32):
         wide = _scattered(
             site, x.widen(), replace(update, value=update.value.widen()), index, fresh=fresh
         )
-        assert isinstance(wide, Scatter)
-        return wide.value(site).round_to(x.dtype)
+        return _as_value(site, wide).round_to(x.dtype)
+    if chunk:
+        return _in_chunks(site, x, update, chunk)
     nothing = (
         full(update.value.shape, fx.identity(str(update.kind), x.dtype.widened), x.dtype)
         if fresh
@@ -186,11 +233,9 @@ def _reduced(site: Site, x: Value, update: Update, index: Value, how: str, with_
     wide = replace(update, value=update.value.widen())
     total = _scattered(site, x.widen(), wide, index, fresh=not with_self)
     ones = replace(update, value=full(update.value.shape, 1, I32))
-    assert isinstance(total, Scatter)
-    sums = total.value(site)
-    count = apply("max", Scatter(full(x.shape, with_self, I32), (ones,)).value(site), 1).to(
-        sums.dtype
-    )
+    sums = _as_value(site, total)
+    counted = _scattered(site, full(x.shape, with_self, I32), ones, index)
+    count = apply("max", _as_value(site, counted), 1).to(sums.dtype)
     if x.dtype.is_float:
         return (sums / count).round_to(x.dtype)
     sums = sums.to(x.dtype).widen()

@@ -146,13 +146,54 @@ def test_dynamic_sizes(target):
         compare(fast, FOLDS["index_add"], inputs(*sizes), target)
 
 
-def test_a_gpu_leaves_long_runs_of_duplicates_to_atomics():
-    inputs = torch.zeros(9), torch.randint(9, (500,)), torch.randn(500)
+def test_a_gpu_leaves_many_single_elements_in_a_large_tensor_to_pytorch():
+    inputs = torch.zeros(2000), torch.randint(9, (500,)), torch.randn(500)
     fast = build(
         lambda x, at, y: x.index_add(0, at, y * 2), inputs, "simulate", native=["index_add"]
     )
     assert "500 elements in a fixed order" in report_of(fast).native[0].reason
     assert_same(fast(*duplicate(inputs)), inputs[0].index_add(0, inputs[1], inputs[2] * 2))
+
+
+LONG = {
+    "index_add_": lambda x, at, y: x.index_add_(1, at, y * 2),
+    "scatter_add": lambda x, at, y: x.scatter_add(1, (at + y.long()) % 9, y),
+    "amax": lambda x, at, y: x.scatter_reduce(1, at.expand_as(y), y, "amax"),
+    "mean": lambda x, at, y: x.scatter_reduce(1, at.expand_as(y), y, "mean"),
+    "two indices": lambda x, at, y: x.index_put((at % 3, at), y[0], accumulate=True),
+    "bytes": lambda x, at, y: x.char().index_add(1, at, y.char()),
+    "bools": lambda x, at, y: (x > 3).index_add(1, at, y > 3),
+    "bfloat16": lambda x, at, y: x.bfloat16().index_add(1, at, y.bfloat16()),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.sweep) if n else x for n, x in enumerate(LONG)]
+)
+def test_a_gpu_adds_a_long_run_of_duplicates_in_chunks(name):
+    def inputs(count):
+        return small(3, 9), torch.randint(9, (count,)), small(3, count)
+
+    count = Dim("count")
+    shapes = None, {0: count}, {1: count}
+    fast = build(LONG[name], inputs(500), "simulate", dynamic_shapes=shapes)
+    for given in map(inputs, (500, 128, 3, 0)):
+        compare(fast, LONG[name], given, "simulate")
+    x, at, y = inputs(500)
+    at[-1] = 9
+    if name != "scatter_add":
+        with pytest.raises((IndexError, RuntimeError)):
+            fast(x, at, y)
+
+
+@pytest.mark.parametrize("rows", [2, pytest.param(1100, marks=pytest.mark.sweep)])
+def test_a_gpu_fuses_the_gradient_of_an_embedding_of_many_tokens(rows):
+    def gradient(grad, ids):
+        return aten.embedding_dense_backward(grad * 0.5, ids, rows, 1, False)
+
+    inputs = torch.randn(4, 1030, 16), torch.randint(rows, (4, 1030))
+    fast = build(gradient, inputs, "simulate")
+    assert_same(fast(*inputs), gradient(*inputs), atol=1e-4, rtol=1e-5)
 
 
 @on_every_target
