@@ -1,6 +1,7 @@
 """Kernels in Triton, ready to launch."""
 
 import ctypes
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 
 from fxmlir.backends import executor
 from fxmlir.backends.interface import Interface, Launch
-from fxmlir.backends.triton import device, driver, emulation, internals, source
+from fxmlir.backends.triton import device, driver, emulation, hip, internals, source
 from fxmlir.backends.triton.source import TritonCode
 from fxmlir.backends.triton.tuning import Tuning
 from fxmlir.dialects import fx
@@ -63,7 +64,7 @@ class _TritonProgram:
             module = ir.Module.parse(self._text)
             yield program.kernels(module.operation)[0]
 
-    def wait(self) -> None:
+    def wait(self, *, for_any_sizes: bool = False) -> None:
         """Triton compiles in the caller's thread."""
 
     def spans(self, sizes: Mapping[str, int]) -> list[int]:
@@ -106,6 +107,20 @@ class GpuProgram(_TritonProgram):
         self._usual = self.variant({s: examples.get(s, _ANY_SIZE) for s in self.interface.symbols})
         self.compile(self._usual)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """`compile_for` keeps its binaries."""
+        return vars(self) | {"_compiled": {}, "_loaded": {}}
+
+    def wait(self, *, for_any_sizes: bool = False) -> None:
+        self.compile(self._usual)
+        if for_any_sizes:
+            symbols = self.interface.symbols
+            largest = {name: facts.get("max", _MAX_PROGRAMS) for name, facts in symbols.items()}
+            choices = ([(), (name,)] for name in self._lengths)
+            widths = {False, self.variant(largest).wide}
+            for wide, *multiples in itertools.product(widths, *choices):
+                self.compile(Variant(wide, frozenset().union(*multiples)))
+
     def compile(self, variant: Variant) -> tuple[TritonCode, list[Any]]:
         if variant not in self._compiled:
             with self.function() as function:
@@ -145,7 +160,7 @@ class GpuProgram(_TritonProgram):
         )
 
     def gpu(self, device: torch.device) -> driver.Gpu:
-        return driver.gpu(device.index)
+        return driver.gpu(device.index) if self.target.capability else hip.gpu(device.index)
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
         return self.bind_variant(self.variant(sizes), sizes, device)
