@@ -31,24 +31,18 @@ def rounds_shares(site: Site, mixed: Value) -> bool:
     return site.device != "cpu" and mixed.dtype.is_narrow_float
 
 
-def _require_ours(site: Site, left: Value, right: Value) -> None:
-    """Where cuBLAS would take one of attention's products, the scores would be stored."""
-    if site.device == "cpu" or not site.is_in_attention:
-        routes.require_ours(site, left, right)
-
-
 def contract(site: Site, left: Value, right: Value, dtype: DType) -> Value:
     """Of `[b, m, k]` and `[b, n, k]`, computed in `dtype` and not yet rounded."""
     rows = left.shape[1]
     columns = right.shape[1]
     if (scores := softmaxes.scores_of(left)) is not None and scores.dtype is dtype:
-        _require_ours(site, left, right)
+        routes.require_ours(site, left, right)
         rounds = rounds_shares(site, right)
         return values.attend(scores, right.to(dtype), masked="nan", rounds_shares=rounds)
     is_thin = isinstance(columns, int) and columns <= products.FEW_COLUMNS
     if is_thin and not site.is_in_attention and site.ranges.nonnegative(rows - columns - 1):
         return contract(site, right, left, dtype).permute((0, 2, 1))
-    _require_ours(site, left, right)
+    routes.require_ours(site, left, right)
     return values.contract(left.to(dtype), right.to(dtype))
 
 

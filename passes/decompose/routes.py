@@ -29,6 +29,8 @@ def _require_ours_on_gpu(site: Site, right: Value) -> None:
     settings = site.settings
     if reason := settings.slower_nodes.get(ops.node_name(ir.Location.current) or ""):
         raise Unsupported(reason)
+    if site.is_in_attention:  # for cuBLAS, the scores would have to be stored
+        return
     can_try = settings.target == "simulate" or settings.device.startswith("cuda")
     why = "matrix product: on a GPU, fusing it needs a quantised weight, or a win under autotune"
     require((settings.tries_products and can_try) or _is_quantised(site, right), why)
