@@ -1,8 +1,8 @@
 """The ops of `torch.ops.fxmlir_library`.
 
 With some, `freeze` packs weights as `dialects/fx/products.py` describes, and reads them again. Two
-are the halves of `flex_attention`. Each is defined by ATen ops, so it runs on any machine, and
-under any mode.
+are the halves of `flex_attention`, and one stands for a random draw. Each is defined by ATen ops,
+so it runs on any machine, and under any mode.
 """
 
 import math
@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from fxmlir import torch_internals
+from fxmlir.dialects import fx
 from fxmlir.dialects.core.dtypes import I32
 from fxmlir.dialects.fx.products import INT4_BLOCK, PANEL
 
 _EACH_BYTE = 0x01010101
+_WORD = 2**32 - 1
 
 
 def _to_words(columns: Tensor) -> Tensor:
@@ -117,6 +119,25 @@ def flex_mix(
     return mixed, scores.logsumexp(-1), top.squeeze(-1)
 
 
+def digits_of(dtype: torch.dtype) -> int:
+    """The bits of a float's significand."""
+    return 1 - round(math.log2(torch.finfo(dtype).eps))
+
+
+def uniform(seed: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Random numbers in [0, 1), from the low bits of `fx.philox(seed[1] + index, seed[0])`."""
+    counter = seed[1] + torch.arange(math.prod(size), device=seed.device).view(size)
+    first = counter & _WORD
+    second = counter >> 32
+    for number in range(fx.PHILOX_ROUNDS):
+        product = first * fx.PHILOX_MULTIPLIER
+        first = ((product >> 32) ^ second ^ (seed[0] + number * fx.PHILOX_KEY_STEP)) & _WORD
+        second = product
+    steps = 1 << digits_of(dtype)
+    whole: Tensor = (first | (second << 32)) & (steps - 1)
+    return whole.to(dtype) / steps
+
+
 _SIGNATURES: dict[Callable[..., Any], str] = {
     pack_panels: "(Tensor weight, int[] order, int columns, int per_word) -> Tensor",
     unpack_panels: "(Tensor packed, int[] size, int[] stride, int[] order, int columns, "
@@ -125,6 +146,7 @@ _SIGNATURES: dict[Callable[..., Any], str] = {
     flex_scores: "(Tensor q, Tensor k, float scale) -> Tensor",
     flex_mix: "(Tensor scores, Tensor v, Tensor? blocks, SymInt[] block_size, bool wants_sums) "
     "-> (Tensor, Tensor, Tensor)",
+    uniform: "(Tensor seed, SymInt[] size, ScalarType dtype) -> Tensor",
 }
 _library = torch.library.Library("fxmlir_library", "DEF")
 for _function, _signature in _SIGNATURES.items():

@@ -9,7 +9,7 @@ import torch
 from fxmlir import library_ops, torch_internals  # noqa: F401  (it registers its ops)
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.fx import native
-from fxmlir.frontend import checks, own_ops  # noqa: F401  (likewise)
+from fxmlir.frontend import checks  # noqa: F401  (likewise)
 
 _OPERATORS = "getitem add sub mul floordiv truediv mod pow neg abs eq ne lt le gt ge and_ or_"
 _FUNCTIONS = {

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fxmlir import torch_internals, torch_types
+from fxmlir import library_ops, torch_internals, torch_types  # noqa: F401  (it registers its ops)
 from fxmlir.dialects.core.errors import Unsupported
-from fxmlir.frontend import building, copies, effects, own_ops  # noqa: F401
+from fxmlir.frontend import building, copies, effects
 
 _ATEN = torch.ops.aten
 _DROPOUTS = (_ATEN.dropout.default, _ATEN.dropout_.default, _ATEN.native_dropout.default)

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fxmlir import torch_internals, torch_types
+from fxmlir import library_ops, torch_internals, torch_types  # noqa: F401  (it registers its ops)
 from fxmlir.dialects.core.errors import Unsupported
 from fxmlir.dialects.core.ops import require
-from fxmlir.frontend import building, copies, effects, own_ops, vmaps  # noqa: F401
+from fxmlir.frontend import building, copies, effects, vmaps
 
 _ATEN = torch.ops.aten
 _LIBRARY = torch.ops.fxmlir_library

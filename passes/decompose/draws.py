@@ -8,7 +8,7 @@ from fxmlir.dialects.core.dtypes import F64, I32, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import native, values
 from fxmlir.dialects.fx.values import Value, iota, position
-from fxmlir.frontend.own_ops import digits_of
+from fxmlir.library_ops import digits_of
 from fxmlir.passes.decompose.products import RULES
 from fxmlir.passes.decompose.rules import Site
 

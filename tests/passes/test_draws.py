@@ -12,7 +12,7 @@ from torch.export import Dim
 from torch.utils.checkpoint import checkpoint
 
 import fxmlir
-from fxmlir.frontend import own_ops
+from fxmlir import library_ops
 
 FAST = {"backend": "fxmlir", "options": {"numerics": "fast", "strict": True}}
 BACK_ENDS = pytest.mark.parametrize("target", ["cpu", "simulate"])
@@ -42,7 +42,7 @@ def seeds(seed, count):
     ],
 )
 def test_philox_gives_the_known_answers_of_random123(counter, key, words):
-    drawn = own_ops.uniform(torch.tensor([key, counter]), [], torch.float64)
+    drawn = library_ops.uniform(torch.tensor([key, counter]), [], torch.float64)
     assert drawn.item() * 2**53 == words % 2**53
 
 
@@ -55,7 +55,7 @@ def test_a_kernel_draws_those_numbers_from_torchs_generator(target):
 
     x = torch.ones(3, 37)
     fast = drawing(draw, x, target=target)
-    want = [own_ops.uniform(s, x.shape, d) for s, d in zip(seeds(5, 4), dtypes, strict=True)]
+    want = [library_ops.uniform(s, x.shape, d) for s, d in zip(seeds(5, 4), dtypes, strict=True)]
     assert_same(seeded(5, fast, x), want, exact=True)
     assert not torch.equal(fast(x)[0], want[0])
     assert not host_steps(fast)
@@ -111,7 +111,7 @@ def test_draws_in_place_with_dynamic_sizes_after_saving(tmp_path):
     fxmlir.save(fast, tmp_path / "dropout.pt2")
     x = torch.ones(70, 9)
     y = seeded(2, fxmlir.load(tmp_path / "dropout.pt2"), x)
-    first, second = (own_ops.uniform(seed, x.shape, x.dtype) for seed in seeds(2, 2))
+    first, second = (library_ops.uniform(seed, x.shape, x.dtype) for seed in seeds(2, 2))
     assert_same((x, y), (2.0 * (first >= 0.5), 2.0 * (first >= 0.5) * (second < 0.25)))
 
 
