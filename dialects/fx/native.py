@@ -42,6 +42,7 @@ PACK_PANELS = "custom.fxmlir_library.pack_panels.default"
 UNPACK_PANELS = "custom.fxmlir_library.unpack_panels.default"
 FLEX_SCORES = "custom.fxmlir_library.flex_scores.default"
 FLEX_MIX = "custom.fxmlir_library.flex_mix.default"
+UNIFORM = "custom.fxmlir_library.uniform.default"
 
 _NAMESPACES = ("aten.", "prims.", "custom.", "py.")
 

@@ -113,6 +113,7 @@ TABLE: dict[str, Traits] = {
     "fx.bitcast": _CONVERSION,
     "fx.select": _SELECT,
     "fx.check": _ELEMENTWISE,
+    "fx.philox": replace(_ELEMENTWISE, cost=40),
     "fx.per_device": _ELEMENTWISE,
     "fx.reshape": replace(_INDEX_MAP, complicates_index=True),
     "fx.permute": _INDEX_MAP,

@@ -21,7 +21,7 @@ from fxmlir.passes.decompose.rules import Site
 
 
 def _by_kv_head(x: Value, outer: Sequence[Size], kv_heads: Size) -> Value:
-    """`[..., heads, rows, depth]` as one matrix for each KV head, with the rows of all its heads."""
+    """`[..., heads, rows, depth]` as a matrix for each KV head, with all its heads' rows."""
     heads = kv_heads if x.shape[-3] == 1 else x.shape[-3]
     shared = expr.exact_quotient(heads, kv_heads)
     require(shared is not None, "attention: its heads vary in size")

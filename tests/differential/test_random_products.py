@@ -13,6 +13,7 @@ from accuracy import MACHINES, on_machine
 from guard_pages import SIDES, fenced, fenced_results
 from harness import assert_same, build
 from torch.export import Dim
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 ROWS = (1, 2, 3, 5, 7, 13, 50, 97, 260)
 COLUMNS = (1, 3, 5, 8, 16, 24, 40, 47, 64, 130, 600)
@@ -155,12 +156,40 @@ class Attention(torch.nn.Module):
         return self.epilogue(F.scaled_dot_product_attention(q, self.k, self.v, mask, **options))
 
 
+class FlexAttention(Attention):
+    """With up to three chunks of keys."""
+
+    def __init__(self, rng):
+        super().__init__(rng)
+        keys = rng.choice((1, 70, 512, 513, 1100))
+        for name in ("k", "v"):
+            held = getattr(self, name)
+            setattr(self, name, laid_out(rng, small(rng, *held.shape[:2], keys, held.shape[3])))
+        self.seen = torch.arange(keys) >= rng.randrange(keys)
+        self.register_buffer("slopes", small(rng, self.heads) / 64)
+        self.block_size = rng.choice((None, 16, 100, 128))
+
+    def forward(self, q):
+        def biased(score, b, h, i, j):
+            return torch.where(self.seen[j], score + self.slopes[h] * ((i - j) % 9), -math.inf)
+
+        def is_near(b, h, i, j):
+            return (j - 5 * i + b).abs() < 600
+
+        sizes = 2, None, q.shape[2], self.k.shape[2], "cpu", self.block_size
+        mask = self.block_size and create_block_mask(is_near, *sizes)
+        return self.epilogue(flex_attention(q, self.k, self.v, biased, mask, enable_gqa=True))
+
+
+PRODUCTS = Product, Product, Product, IntegerProduct, GroupedProduct
+
+
 @torch.no_grad()
-def check(seed):
+def check(seed, kinds=(*PRODUCTS, Attention), native=()):
     rng = random.Random(seed)
-    model = rng.choice((Product, Product, Product, IntegerProduct, GroupedProduct, Attention))(rng)
+    model = rng.choice(kinds)(rng)
     rows = rng.choice(ROWS)
-    is_dynamic = rows > 1 and rng.random() < 0.4
+    is_dynamic = rows > 1 and rng.random() < 0.4 and not getattr(model, "block_size", None)
     (x,) = model.inputs(rng, rows)
     x = x if is_dynamic else laid_out(rng, x)
     options = rng.choice(({"freeze": True}, {"products": "fused"}))
@@ -170,7 +199,7 @@ def check(seed):
     for name, held in model.named_buffers():
         setattr(model, name, fenced(held, rng.choice(SIDES)))
     with on_machine(rng.choice(list(MACHINES))), fenced_results() as results:
-        fast = build(model, (x,), **options)
+        fast = build(model, (x,), native=native, **options)
         for results.side in SIDES:
             assert_same(fast(fenced(x, results.side)), model(x), **tolerance)
             (x,) = model.inputs(rng, rng.choice(ROWS[1:])) if is_dynamic else (x,)
@@ -195,10 +224,9 @@ def test_on_a_simulated_gpu(seed):
     """The simulator has bounds of its own. Large cases are drawn again, since it is slow."""
     rng = random.Random(seed)
     while True:
-        model = rng.choice((Product, Product, Product, IntegerProduct, GroupedProduct))(rng)
+        model = rng.choice(PRODUCTS)(rng)
         rows = rng.choice(ROWS)
-        is_traced = not isinstance(model, GroupedProduct) or model.dtype is torch.bfloat16
-        if is_traced and max(rows, 64) * model.weight.numel() < 1 << 22:
+        if max(rows, 64) * model.weight.numel() < 1 << 22:
             break
     (x,) = model.inputs(rng, rows)
     options = rng.choice(({"freeze": True}, {"products": "fused"}))
@@ -209,3 +237,10 @@ def test_on_a_simulated_gpu(seed):
     arch = rng.choice(("sm_80", "sm_90"))
     fast = build(model, (x,), "simulate", arch=arch, autotune=True, **options)
     assert_same(fast(x), model(x), atol=0, rtol=0)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(60))
+def test_flex_attention(seed):
+    torch.compiler.reset()
+    check(seed, [FlexAttention], native=["argsort"])

@@ -134,6 +134,20 @@ def _training_cases(args: argparse.Namespace) -> list[Step]:
     return [Step(name, function, _LIMIT) for name, function in cases.items()]
 
 
+def _flex_cases(args: argparse.Namespace) -> list[Step]:
+    from fxmlir.tools.bench import flex
+
+    _require_known("case", args.only, list(flex.CASES))
+    names = args.only or flex.CASES
+    cases: dict[str, Callable[[], object]] = {
+        f"{name}, {dtype}": functools.partial(flex.call_time, name, args.device, dtype, args.rounds)
+        for dtype, name in itertools.product(args.dtypes or ["float32"], names)
+    }
+    for tokens in flex.LENGTHS if args.device == "cpu" else ():  # last, as they slow their process
+        cases[f"memory, {tokens} tokens"] = functools.partial(flex.call_memory, names[-1], tokens)
+    return [Step(name, function, _LIMIT) for name, function in cases.items()]
+
+
 def _cliff_cases(args: argparse.Namespace) -> list[Step]:
     _require_known("op", args.only, list(cliffs.OPS))
     measure = functools.partial(cliffs.measure, device=args.device)
@@ -151,6 +165,7 @@ _SUITES = {
     "products": _product_cases,
     "serving": _serving_cases,
     "training": _training_cases,
+    "flex": _flex_cases,
     "compile": _compile_cases,
     "cliffs": _cliff_cases,
 }
