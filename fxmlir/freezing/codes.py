@@ -61,9 +61,8 @@ def _compact(root: GraphModule, name: str, codes: torch.Tensor) -> Node | None:
     fits = least >= -8 and most < (8 if codes.dtype.is_signed else 16)
     if not fits or codes.dim() != 2 or codes.shape[1] % INT4_BLOCK:
         return None
-    packed = folding.add_buffer(
-        root, f"packed_{name}", library_ops.pack_int4(codes), persistent=True
-    )
+    halves = sharing.shared(library_ops.pack_int4(codes), [codes])
+    packed = folding.add_buffer(root, f"packed_{name}", halves, persistent=True)
     return root.graph.call_function(torch.ops.fxmlir_library.unpack_int4.default, (packed,))
 
 
