@@ -80,4 +80,5 @@ def test_the_guide_runs_as_written(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert re.search(r"^[1-9]\d* kernels, called \d{3} times", done.stdout, re.MULTILINE)
-    assert "The capital of France is Paris" in done.stdout
+    answers = "Das Haus ist wunderbar.", "is Paris", "is Rome", "La maison est merveilleuse."
+    assert all(answer in done.stdout for answer in answers), done.stdout[-1000:]
