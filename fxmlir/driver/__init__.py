@@ -48,9 +48,9 @@ def _has_values(root: GraphModule) -> bool:
     return not calls or any("val" in node.meta for node in root.graph.nodes)
 
 
-def unfrozen_paths(root: GraphModule, options: Options) -> tuple[str, ...]:
+def unfrozen_patterns(root: GraphModule, options: Options) -> tuple[str, ...]:
     """Under `torch.compile` such weights stay inputs, and the others have lost their names."""
-    return () if FROM_DYNAMO in root.meta else folding.unfrozen(root, options.unfrozen)
+    return () if FROM_DYNAMO in root.meta else options.unfrozen
 
 
 def _nested_graphs(module: Module, prefix: str = "") -> Iterator[tuple[str, GraphModule]]:
@@ -122,7 +122,7 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
             options.settings,
             autocast=self._autocast[path],
             inputs_are_guarded=FROM_DYNAMO in root.meta,
-            unfrozen=unfrozen_paths(root, options),
+            unfrozen=folding.unfrozen(root, unfrozen_patterns(root, options)),
         )
         return Step(options, settings)
 

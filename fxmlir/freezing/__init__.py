@@ -13,7 +13,7 @@ The passes in `passes/rewrite/` decide what is computed ahead of time. They see 
 whatever needs the weights' values happens here, on the FX graph.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 from torch.fx import GraphModule, Node
@@ -39,6 +39,17 @@ def _drop(root: GraphModule, weights: Iterable[torch.Tensor]) -> None:
                 del table[name]
 
 
+def _unread_parameters(root: GraphModule, unfrozen: Sequence[str]) -> list[torch.Tensor]:
+    """Such as an encoder's, in a step of its decoder. Another module may hold them packed."""
+    nodes = (node for node in root.graph.nodes if node.op in ("get_attr", "call_module"))
+    read = tuple(f"{node.target}." for node in nodes)
+    named = list(root.named_parameters(remove_duplicate=False))
+    kept = {
+        id(x) for path, x in named if f"{path}.".startswith(read) or folding.matches(path, unfrozen)
+    }
+    return [x for _, x in named if id(x) not in kept]
+
+
 def _is_packed(node: Node) -> bool:
     ours = torch.ops.fxmlir_library
     unpackers = ours.unpack_panels.default, ours.unpack_int4.default
@@ -46,11 +57,11 @@ def _is_packed(node: Node) -> bool:
 
 
 def freeze(
-    root: GraphModule, marked: Container[str], unfrozen: Container[str]
+    root: GraphModule, marked: Container[str], unfrozen: Sequence[str]
 ) -> tuple[GraphModule, Report]:
-    """A copy in which the marked nodes are weights, without the weights that only they read.
+    """A copy in which the marked nodes are weights, without the weights that it no longer reads.
 
-    `unfrozen` has the paths of those that may change. The report has only the bytes of the weights
+    `unfrozen` has patterns for those that may change. The report has only the bytes of the weights
     that were added and dropped.
     """
     result: GraphModule = graphs.duplicate(root)
@@ -61,12 +72,13 @@ def freeze(
     folding.as_buffers(result, nodes, persistent=True)
     result = graphs.clean(result)
     folded = [value for _, _, value in folding.weights(result)]
-    codes.compact(result, unfrozen)
+    codes.compact(result, set(folding.unfrozen(result, unfrozen)))
     result = graphs.clean(result)
     result.recompile()
     after = {id(value): value for _, _, value in folding.weights(result)}
     dropped = {path: value for path, value in before.items() if id(value) not in after}
     _drop(result, (value for value in (*dropped.values(), *folded) if id(value) not in after))
+    _drop(result, _unread_parameters(result, unfrozen))
     watches.add(result, sources | dropped, "freeze=True")
     old = _storages(before.values())
     new = _storages(after.values())

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from fxmlir import freezing
 from fxmlir import options as option_parsing
-from fxmlir.driver import FROM_DYNAMO, Compilation, unfrozen_paths
+from fxmlir.driver import Compilation, unfrozen_patterns
 from fxmlir.freezing import folding
 from fxmlir.frontend import effects, modes
 from fxmlir.options import Options
@@ -43,13 +43,13 @@ def _freeze(
     compilation: Compilation, root: GraphModule, path: str, options: Options
 ) -> tuple[GraphModule, Report]:
     folding.require_weights(root, "freeze=True")
-    for pattern in () if FROM_DYNAMO in root.meta else options.unfrozen:
+    unfrozen = unfrozen_patterns(root, options)
+    for pattern in unfrozen:
         if not folding.unfrozen(root, [pattern]):
             warnings.warn(f"unfrozen: {pattern!r} matches no weight of the graph", stacklevel=2)
     compilation.rewrite(root, path, "freeze", options, lambda _: True)
     marked = _mark_constants(compilation, root, path, options).get(path, ())
-    unfrozen = unfrozen_paths(root, options)
-    frozen, report = freezing.freeze(compilation.export(root, path), marked, set(unfrozen))
+    frozen, report = freezing.freeze(compilation.export(root, path), marked, unfrozen)
     frozen.meta.pop(original.KEY, None)  # those ops read the weights that are gone
     return frozen, report
 

@@ -119,6 +119,14 @@ def test_modules_of_one_model_share_their_new_weights():
     assert not any(weight() is not None for weight in weights)
 
 
+def test_an_archive_of_a_models_halves_holds_each_weight_once():
+    model, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)), torch.randn(2, 512)
+    halves = {"both": frozen(model, x), "last": frozen(lambda x: model[1](x), x)}
+    fxmlir.save(halves, file := io.BytesIO())
+    assert len(file.getvalue()) < 1.05 * sum(weight.nbytes for weight in model.parameters())
+    assert_same(fxmlir.load(io.BytesIO(file.getvalue()))["last"](x), model[1](x), **CLOSE)
+
+
 def test_packed_codes_are_shared():
     model, x = quantised("int4")
     first, second = frozen(model, x), frozen(model, x)
