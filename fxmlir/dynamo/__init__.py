@@ -11,7 +11,7 @@ from fxmlir.dynamo import saving, sharing
 from fxmlir.dynamo.caching import TracedGraph
 from fxmlir.dynamo.compiler import Compiler
 from fxmlir.freezing import folding
-from fxmlir.frontend import statistics, strides, upsampling
+from fxmlir.frontend import flex_attention, statistics, strides, upsampling
 from fxmlir.options import unknown
 from fxmlir.torch_internals import compilers
 
@@ -46,6 +46,8 @@ def backend(
     compiler = _compiler_for(mode or "default", options or {})
     strides.before_tracing(graph_module)
     upsampling.before_tracing(graph_module)
+    if compiler.options.settings.products == "fused":
+        flex_attention.before_tracing(graph_module)
     writes = []
     names = compilers.input_names(graph_module)
     unfrozen = {at for at, x in enumerate(names) if folding.matches(x, compiler.options.unfrozen)}
