@@ -42,6 +42,7 @@ NATIVE_OPS = {
     ),
     "ordering": ("py.control_deps", "py.with_effects", "prims.*_token*"),
 }
+_SEEDS = "draws the seeds with which kernels draw their own random numbers"
 _PADS = {"reflect": "reflection_pad", "replicate": "replication_pad"}
 
 
@@ -86,6 +87,14 @@ def _keeps_statistics(op: ir.Operation) -> bool:
     return any(attributes.get(item, "arg1") == 1 and ops.is_used(item.result) for item in items)
 
 
+def _draws_seeds(op: ir.Operation) -> bool:
+    """Whether it is the draw of a graph under fast numerics, each of whose rows is a seed."""
+    if op.name != "aten.randint.low":
+        return False
+    rows = (user for user in ops.users(op.result) if native.is_view(user))
+    return any(user.name == native.UNIFORM for row in rows for user in ops.users(row.result))
+
+
 def admit(op: ir.Operation, settings: program.Settings) -> None:
     """Raises the reason for an op to stay native, if its name and effects give one."""
     name = op.name
@@ -100,6 +109,7 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
         native.UNPACK_PANELS,
         native.FLEX_SCORES,
         native.FLEX_MIX,
+        native.UNIFORM,
     ):
         return
     if settings.products == "fused" and name in products.RULES:
@@ -115,6 +125,7 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
     require(not name.startswith("py."), "is not a tensor operator")
     require(not name.startswith("custom."), "is a custom op with no registered decomposition")
     effect = attributes.get(op, native.EFFECT)
+    require(not _draws_seeds(op), _SEEDS)
     require(effect != native.RANDOM, "draws random numbers")
     require(
         effect is None or not types.symbols_in(types.type_of(op.result)),
@@ -129,7 +140,7 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
 def refuse_fallback(op: ir.Operation, settings: program.Settings) -> None:
     """Raises if an op is left to compute tensors natively, and nobody asked for that."""
     reason = attributes.get(op, native.REASON)
-    if not reason or not native.makes_tensors(op):
+    if reason in (None, "", _SEEDS) or not native.makes_tensors(op):
         return
     name = native.torch_name(op.name)
     is_ours = name.startswith(("fxmlir.", "fxmlir_library.")) or op.name == native.INNER_TENSOR

@@ -10,7 +10,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, F32, F64, I8, I64
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.target import Target
-from fxmlir.passes.schedule import scalars
+from fxmlir.passes.schedule import philox, scalars
 from fxmlir.passes.schedule.loop.order_scatters import OWNER
 from fxmlir.passes.space import Point, Space, Store
 
@@ -121,6 +121,8 @@ class PointLowering:
                 return operands[0] if same else scalars.build("arith.bitcast", dtype, *operands)
             case "fx.select":
                 return scalars.select(*operands)
+            case "fx.philox":
+                return philox.emit(*operands)
             case "fx.concat":
                 return scalars.select(self.when([self.renamed(point.offset)]), *operands)
             case "fx.check":
