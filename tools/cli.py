@@ -69,6 +69,7 @@ def _add_diagnosis(
     profile.set_defaults(run=_profile)
     for command in (explain, profile):
         command.add_argument("--json", action="store_true", help="print JSON")
+        command.add_argument("--module", metavar="KEY", help="of an archive that holds several")
     for command in (verify, profile):
         command.add_argument(
             "--inputs",

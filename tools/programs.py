@@ -75,7 +75,13 @@ def _load_fused(args: argparse.Namespace) -> GraphModule:
     if flags := [f"--{name.replace('_', '-')}" for name in given if name != "dump_dir"]:
         problem = f"fxmlir.save wrote this, so it is fused already, and {flags[0]} cannot apply"
         raise CompileError(problem, where=str(args.program))
-    return fxmlir.load(args.program)
+    loaded = fxmlir.load(args.program)
+    modules: dict[Any, GraphModule] = loaded if isinstance(loaded, dict) else {None: loaded}
+    if args.module not in modules:
+        problem = f"give --module one of its keys: {', '.join(map(str, modules))}"
+        problem = "it holds one module, so --module cannot apply" if None in modules else problem
+        raise CompileError(problem, where=str(args.program))
+    return modules[args.module]
 
 
 def explain(args: argparse.Namespace) -> None:

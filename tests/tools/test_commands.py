@@ -13,6 +13,7 @@ import pytest
 import torch
 from harness import CUDA
 
+import fxmlir
 from fxmlir.tools import check, cli, steps
 from fxmlir.tools.bench import products, results, running
 from fxmlir.tools.steps import Step
@@ -135,3 +136,12 @@ def test_asking_for_gpu_tests_leaves_out_the_sweeps():
     )
     assert b"test_transcendentals_are_within_bounds[exp-cuda]" in listed
     assert b"every_float32" not in listed
+
+
+def test_explain_picks_one_of_several_modules(tmp_path, capsys):
+    fast = fxmlir.compile(lambda x: x.sin().exp(), (torch.ones(4),), strict=True)
+    fxmlir.save({"first": fast, "second": fast}, path := str(tmp_path / "two.pt2"))
+    cli.main(["explain", path, "--module", "second"])
+    assert "1 kernel" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="one of its keys: first, second"):
+        cli.main(["explain", path])
