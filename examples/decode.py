@@ -52,7 +52,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         example = prompt[:, :1].clone(), torch.tensor(0)
         fxmlir.save(fxmlir.compile(eager, example, freeze=True), Path(folder) / "step.pt2")
-        loaded = fxmlir.load(Path(folder) / "step.pt2")
+        loaded = fxmlir.load(Path(folder) / "step.pt2", warm=True)
 
     found = {}
     for name, step in (("eager", eager), ("fxmlir", loaded)):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -15,14 +16,20 @@ def build(folder):
     length = torch.export.Dim("length", max=512)
     fast = fxmlir.compile(model, (torch.randn(2, 16, 64),), dynamic_shapes=({1: length},))
     fxmlir.save(fast, folder / "layer.pt2")
-    x = torch.randn(2, 40, 64)
-    torch.save((x, model(x)), folder / "check.pt")
+    requests = [torch.randn(2, size, 64) for size in (40, 3, 200)]
+    torch.save((requests, [model(x).detach() for x in requests]), folder / "check.pt")
 
 
 def serve(folder):
-    fast = fxmlir.load(folder / "layer.pt2")
-    x, expected = torch.load(folder / "check.pt")
-    torch.testing.assert_close(fast(x), expected)
+    fast = fxmlir.load(folder / "layer.pt2", warm=True)
+    requests, expected = torch.load(folder / "check.pt")
+
+    @torch.inference_mode()  # each thread has its own mode
+    def handle(x):
+        return fast(x)
+
+    with ThreadPoolExecutor(2) as pool:
+        torch.testing.assert_close(list(pool.map(handle, requests)), expected)
     print(f"{len(fast.meta['fxmlir_report'].calls)} kernel calls loaded; matches eager")
 
 

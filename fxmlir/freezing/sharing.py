@@ -23,11 +23,11 @@ class _Origin:
 
 
 _lock = ForkSafeLock()
-_origins = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_origins = WeakIdKeyDictionary()
 
 
 def _origins_of(x: torch.Tensor) -> frozenset[_Origin]:
-    found: frozenset[_Origin] = _origins.setdefault(x, frozenset({_Origin()}))  # type: ignore[no-untyped-call]
+    found: frozenset[_Origin] = _origins.setdefault(x, frozenset({_Origin()}))
     return found
 
 

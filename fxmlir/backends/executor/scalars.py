@@ -66,7 +66,7 @@ def call_of(
         list(values) == names.split(), "its function in torch's C interface has other arguments"
     )
     meets_floats = any(x.dtype.is_float for x in types.tensors_in(tuple(operands))[:1])
-    words = []
+    words: list[int | OperandRef] = []
     doubles = []
     for key, value in values.items():
         kind = kinds[key]

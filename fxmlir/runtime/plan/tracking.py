@@ -124,12 +124,12 @@ class Tracking:
         sources = list(map(tensors.__getitem__, self._sources))
         written = list(map(tensors.__getitem__, self._written))
         for x in written:
-            _NoBackward.apply(x, [], *(source for source in sources if source is not x))  # type: ignore[no-untyped-call]
+            _NoBackward.apply(x, [], *(source for source in sources if source is not x))
         done = set(map(id, written))
         places = [at for at in self._results if id(results[at]) not in done]
         if not places:
             return results
-        tracked = _NoBackward.apply(None, [results[at] for at in places], *sources)  # type: ignore[no-untyped-call]
+        tracked = _NoBackward.apply(None, [results[at] for at in places], *sources)
         answer = list(results)
         for at, x in zip(places, tracked, strict=True):
             answer[at] = x
