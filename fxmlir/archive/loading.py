@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import pickle
 from collections.abc import Iterator
@@ -131,4 +132,6 @@ class Loader:
                 assert isinstance(module, CompiledModule)
                 warming.warm(examples, module.native_runs)
             found.append(module)
+        if warm:
+            gc.collect()  # a full collection is nearly due, and would stall a call for 0.1 s
         return found

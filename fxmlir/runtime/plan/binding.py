@@ -87,7 +87,7 @@ class Binding:
                 offsets.append(offsets[-1] + _aligned(memory.bytes_of(type_, sizes)))
         self.most_scratch = max(self.most_scratch, offsets.pop())
         record = launches.record(launch, offsets)
-        self.owners += (site, launch, record)
+        self.owners += (*launch.owners, record)  # no more, or new sizes would bring on collections
         return ctypes.addressof(record)
 
     def lay_out_arena(self) -> None:
