@@ -56,13 +56,20 @@ def _node(graph: Graph, op: str, target: Any, args: Any, kwargs: Any, name: str)
     return node
 
 
+def _in_file(code: types.CodeType, name: str) -> types.CodeType:
+    """Where fxmlir is installed is each machine's own business."""
+    inner = (_in_file(x, name) if isinstance(x, types.CodeType) else x for x in code.co_consts)
+    return code.replace(co_filename=name, co_consts=tuple(inner))
+
+
 def _blank_function(code: bytes, home: str | dict[str, Any], cells: int) -> Any:
     if isinstance(home, str):
         names = vars(importlib.import_module(home))
     else:
         names = {**home, "__builtins__": vars(builtins)}
     closure = tuple(types.CellType() for _ in range(cells))
-    return types.FunctionType(marshal.loads(code), names, closure=closure)
+    placed = _in_file(marshal.loads(code), names.get("__file__", "<string>"))
+    return types.FunctionType(placed, names, closure=closure)
 
 
 def _fill_function(function: Any, state: Any) -> None:
@@ -81,7 +88,7 @@ def _reduce_function(function: types.FunctionType) -> Any:
     home = names["__name__"] if is_in_module else {n: names[n] for n in code.co_names if n in names}
     values = [cell.cell_contents for cell in function.__closure__ or ()]
     state = function.__defaults__, function.__kwdefaults__, values
-    arguments = marshal.dumps(code), home, len(values)
+    arguments = marshal.dumps(_in_file(code, "")), home, len(values)
     return _blank_function, arguments, state, None, None, _fill_function
 
 

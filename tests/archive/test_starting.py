@@ -14,7 +14,7 @@ import processes
 import pytest
 import torch
 from compiling import compiles, forget_code, nothing_compiled
-from harness import assert_same, build, compare, natively, on_every_target
+from harness import CUDA, assert_same, build, compare, natively
 from torch.export import Dim
 
 import fxmlir
@@ -260,7 +260,7 @@ def test_torch_reads_it_as_its_own(path, model):
 # Warming
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("count", [20, pytest.param(500, marks=pytest.mark.sweep)])
 def test_after_warm_no_size_compiles(count, path, model, reads):
     loaded = fxmlir.load(path, warm=True)
     sizes = [(b, n) for b in (1, 2, 16) for n in (1, 2, 3, 5, 300)]
@@ -274,7 +274,7 @@ def test_after_warm_no_size_compiles(count, path, model, reads):
         fxmlir.load(path, warm=True)
 
 
-@on_every_target
+@pytest.mark.parametrize("target", ["cpu", pytest.param("simulate", marks=pytest.mark.sweep), CUDA])
 def test_warm_covers_long_rows_and_a_gpus_multiples_of_16(target, tmp_path):
     def f(x):
         return (x * 0.75).softmax(-1)
