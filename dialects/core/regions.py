@@ -75,9 +75,11 @@ def cover(
         name: (-_LARGEST if low is None else low, _LARGEST if high is None else high)
         for name, (low, high) in bounds.items()
     }
+    nonempty = {name: (min(max(low, 1), high), high) for name, (low, high) in whole.items()}
     pending: list[list[Size]] = [[]]
     while pending:
         uncovered = pending.pop()
-        if (sizes := find(uncovered, whole)) is not None:
+        sizes = find(uncovered, nonempty) or find(uncovered, whole)
+        if sizes is not None:
             new = [each for each in region_of({**examples, **sizes}) if each not in uncovered]
             pending += ([*uncovered, *new[:at], -1 - each] for at, each in enumerate(new))

@@ -21,8 +21,10 @@ _KERNEL = "torch.ops.fxmlir."
 _AUTOCAST = "torch.ops.higher_order.wrap_with_autocast"
 
 
-def devices_in(graph: str) -> set[torch.device]:
-    return {torch.device(kind, json.loads(index)) for kind, index in _DEVICE.findall(graph)}
+def sources_in(graph: str) -> frozenset[torch.device]:
+    """The devices whose tensors would move."""
+    named = {torch.device(kind, json.loads(index)) for kind, index in _DEVICE.findall(graph)}
+    return frozenset({device for device in named if device.type != "cpu"} or named)
 
 
 def _autocast_blocks(graph: str) -> list[str]:
@@ -49,15 +51,14 @@ class Move:
     @classmethod
     def of(cls, graph: str, contents: Manifest, target: torch.device) -> "Move | None":
         """None if the archive is there already."""
-        named = devices_in(graph)
-        sources = {device for device in named if device.type != "cpu"} or named
+        sources = sources_in(graph)
         left = {device.type for device in sources} - {target.type}
         if cast_on := left & {*(contents.autocast or ()), *_autocast_blocks(graph)}:
             raise ValueError(
                 f"it was compiled with autocast on {min(cast_on)}, which casts other ops than on "
                 f"{target.type}; compile the model there"
             )
-        return cls(frozenset(sources), target) if sources - {target} else None
+        return cls(sources, target) if sources - {target} else None
 
     @property
     def changes_kind(self) -> bool:

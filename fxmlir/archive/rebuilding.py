@@ -81,7 +81,7 @@ class Source:
                 plan,
                 Examples.of(module),
                 values,
-                devices=frozenset(moving.devices_in(self.stored.graph.decode())),
+                devices=moving.sources_in(self.stored.graph.decode()),
                 dtypes=torch_internals.dtypes_by_code(),
                 renamed=self.renamed,
             )

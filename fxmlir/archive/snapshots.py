@@ -104,7 +104,7 @@ class _Metadata:
 
 @dataclass(frozen=True)
 class Snapshot:
-    devices: frozenset[torch.device]  # that its graph names
+    devices: frozenset[torch.device]  # that a move would leave
     dtypes: Dtypes
     cpu: Target  # that it was planned on
     renamed: dict[str, str]  # the kernels that have another name than in the archive

@@ -13,6 +13,7 @@ from unittest import mock
 import processes
 import pytest
 import torch
+from archives import released
 from compiling import compiles, forget_code, nothing_compiled
 from harness import CUDA, assert_same, build, compare, natively
 from torch.export import Dim
@@ -150,6 +151,16 @@ def test_another_build_plans_it_once(path, model, reads, monkeypatch):
     for _ in range(2):
         agrees(fxmlir.load(path), model, 2, 5)
         assert reads.call_count == 1
+
+
+def test_an_old_archive_is_planned_once_and_can_be_edited(reads):
+    path = Path(__file__).parents[1] / "archives/released-squeezed-format-1.pt2"
+    loaded = [fxmlir.load(path) for _ in range(2)][1]
+    assert reads.call_count == 1
+    for module in (loaded, copy.deepcopy(loaded)):
+        compare(module, released.Squeezed(), (randn(2, 6),))
+        with pytest.raises(RuntimeError, match="format 1"):
+            module(randn(1, 6))
 
 
 def test_another_machine_keeps_the_plan_if_its_kernels_work_in_place(tmp_path, reads, monkeypatch):
