@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--arch", help="the GPU to simulate")
     bench = commands.add_parser("bench", help="race eager, Inductor and other runtimes")
     bench.set_defaults(run=_bench)
-    suites = "kernels", "models", "products", "serving", "training", "compile", "cliffs"
+    suites = "kernels", "models", "products", "serving", "training", "compile", "cliffs", "flex"
     bench.add_argument("suite", nargs="?", choices=suites, default="kernels")
     bench.add_argument("--count", action="store_true", help="estimate GPU costs, and time nothing")
     bench.add_argument("--seed", type=int, default=0, help="of the cases of cliffs")

@@ -97,6 +97,10 @@ SCANS = (*REDUCTIONS, "logsumexp")
 PART = "part"  # on a store in a kernel
 WRITES = ("fx.write", "fx.scatter")  # the stores into a tensor that exists, their first operand
 
+PHILOX_ROUNDS = 10
+PHILOX_MULTIPLIER = 0xD256D193
+PHILOX_KEY_STEP = 0x9E3779B9
+
 # What `fx.check` can report.
 ERRORS = ("index", "zero_division", "domain")
 
@@ -202,6 +206,13 @@ def _check(result: Tensor, x: Tensor, ok: Tensor, attrs: Attrs) -> None:
     _alike(result, x)
     _alike(Tensor(result.shape, BOOL), ok)
     require(attrs["error"] in ERRORS, f"needs an error among {ERRORS}")
+
+
+@_op
+def _philox(result: Tensor, counter: Tensor, key: Tensor, attrs: Attrs) -> None:
+    """64 random bits: Philox-2x32-10 of a counter, low word first, and of a key's low word."""
+    _alike(result, counter, key)
+    require(result.dtype is I64, "needs int64")
 
 
 @_op
@@ -321,9 +332,9 @@ def _attend(result: Tensor, scores: Tensor, values: Tensor, attrs: Attrs) -> Non
 
     A row whose scores are all -inf gives `masked`, which is 0 or NaN. A key need not be read for
     the rows that a mask hides it from. With a `statistic`, it has one column, which is each row's
-    `logsumexp` or `max` of the scores. With `recomputes`, `fuse` stores nothing that only the scores
-    are computed from. With `rounds_shares`, the softmax may be rounded to the 16-bit type that the
-    values are widened from.
+    `logsumexp` or `max` of the scores. With `recomputes`, `fuse` stores nothing that only the
+    scores are computed from. With `rounds_shares`, the softmax may be rounded to the 16-bit type
+    that the values are widened from.
     """
     require(result.dtype in (F32, F64), f"is not defined on {result.dtype}")
     require(len(scores.shape) == len(values.shape) == 3, "needs two batches of matrices")

@@ -28,6 +28,7 @@ from fxmlir.freezing import folding
 from fxmlir.frontend import (
     autocast,
     copies,
+    draws,
     effects,
     exporter,
     flex_attention,
@@ -36,6 +37,7 @@ from fxmlir.frontend import (
     strides,
 )
 from fxmlir.options import Options
+from fxmlir.passes.decompose import policy
 from fxmlir.report import Report
 from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.module import guarded
@@ -60,6 +62,15 @@ def _has_values(root: GraphModule) -> bool:
 def unfrozen_patterns(root: GraphModule, options: Options) -> tuple[str, ...]:
     """Under `torch.compile` such weights stay inputs, and the others have lost their names."""
     return () if FROM_DYNAMO in root.meta else options.unfrozen
+
+
+def _written_out(root: GraphModule, settings: Settings) -> GraphModule:
+    """With ops that can be fused in the place of those that an option takes in."""
+    if settings.products == "fused" and not policy.is_bypassed("py.flex_attention", settings):
+        root = flex_attention.inlined(root, settings.autocast)
+    if settings.numerics == "fast":
+        root = draws.rewritten(root, lambda x: not policy.is_bypassed(str(x.target), settings))
+    return root
 
 
 def _nested_graphs(module: Module, prefix: str = "") -> Iterator[tuple[str, GraphModule]]:
@@ -123,10 +134,8 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
             corrects = is_outermost and FROM_DYNAMO not in root.meta
             self._open[path] = OpenGraph(strides.corrected(root) if corrects else root)
         graph = self._open[path]
-        if step.settings.products == "fused":
-            source = flex_attention.inlined(graph.source, step.settings.autocast)
-            if source is not graph.source:
-                self._open[path] = OpenGraph(source, graph.rewrites)
+        if (source := _written_out(graph.source, step.settings)) is not graph.source:
+            self._open[path] = OpenGraph(source, graph.rewrites)
         return self._open[path]
 
     def _step(self, root: GraphModule, path: str, options: Options) -> Step:

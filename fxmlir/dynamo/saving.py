@@ -13,6 +13,7 @@ AOTAutograd's partitioner is told the outcome as activation checkpointing would 
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections import Counter
 from collections.abc import Container, Iterable
@@ -27,8 +28,9 @@ from fxmlir.dialects.core import ops, types
 from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.fx import native, program, traits
 from fxmlir.dialects.fx.program import Settings
-from fxmlir.frontend import effects, importer
+from fxmlir.frontend import draws, effects, importer
 from fxmlir.passes import manager
+from fxmlir.passes.decompose import policy
 from fxmlir.passes.fuse import cost
 from fxmlir.torch_internals import compilers
 
@@ -143,8 +145,18 @@ def _mark(nodes: list[Node], costs: _Costs, backward: set[Node], later: Containe
             node.meta["ac_graph_id"] = 0
 
 
+def _is_forward_draw(node: Node, settings: Settings) -> bool:
+    is_bypassed = policy.is_bypassed(str(node.target), settings)
+    return node.meta.get("partitioner_tag") != "is_backward" and not is_bypassed
+
+
 def choose(joint: GraphModule, settings: Settings) -> None:
-    """Marks the nodes of a joint graph, unless its user has made that choice for some."""
+    """Marks the nodes of a joint graph, unless its user has made that choice for some.
+
+    Under fast numerics, a dropout's mask first becomes a value like any other.
+    """
+    if settings.numerics == "fast":
+        draws.rewrite(joint.graph, functools.partial(_is_forward_draw, settings=settings))
     nodes = list(joint.graph.nodes)
     if any("recompute" in node.meta for node in nodes) or compilers.has_memory_budget(joint):
         return

@@ -6,7 +6,7 @@ of ours. That is how `create_block_mask` reaches a graph, if the model calls it.
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,18 +14,14 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from fxmlir import torch_internals
+from fxmlir.dialects.core.errors import Unsupported
 from fxmlir.dialects.core.ops import require
-from fxmlir.frontend import effects
+from fxmlir.frontend import building, effects
 from fxmlir.torch_internals import OpOverload
 
 _ATEN = torch.ops.aten
-_PROVENANCE = ("stack_trace", "nn_module_stack")
 _IDENTITIES = ("lift_fresh_copy", "detach", "detach_", "_assert_tensor_metadata")
 _NESTING = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
-
-
-def value_of(argument: Any) -> Any:
-    return torch.fx.map_arg(argument, lambda node: node.meta["val"])
 
 
 def _python_name(node: Node) -> str:
@@ -84,61 +80,6 @@ class Replay:
         return _ATEN.index.Tensor(x, [self.as_index.get(id(index), index) for index in indices])
 
 
-class Builder:
-    """Adds nodes, each with its fake value."""
-
-    def __init__(self, graph: Graph, origin: Node) -> None:
-        self.graph = graph
-        self.provenance = {key: origin.meta[key] for key in _PROVENANCE if key in origin.meta}
-
-    def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        value = target(*value_of(args), **value_of(kwargs))
-        node = self.graph.call_function(target, args, kwargs)
-        node.meta = {**self.provenance, "val": value}
-        return node
-
-    def traced(self, function: Callable[..., Any], *inputs: Any) -> list[Node]:
-        """The ATen ops of a function. Returns the nodes of its results."""
-        given = value_of(inputs)
-        device = next(x.device for x in given if isinstance(x, Tensor))
-        trace = torch_internals.trace(function, given, is_composite=False).graph
-        require(not trace.find_nodes(op="get_attr"), "it makes a constant tensor")
-        made = dict(zip(trace.find_nodes(op="placeholder"), inputs, strict=True))
-        dead = set(effects.dead_nodes(trace))
-        for node in (n for n in trace.nodes if n.op == "call_function" and n not in dead):
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), made.__getitem__)
-            target = node.target
-            if target is _ATEN._to_copy.default and not isinstance(value_of(args[0]), Tensor):
-                target = _ATEN.scalar_tensor.default  # as `vmap` converts a number
-                kwargs = {**kwargs, "device": device}
-            made[node] = self.call(target, *args, **kwargs)
-        return [made[node] for node in effects.operands(trace.output_node())]
-
-
-@contextlib.contextmanager
-def building_before(node: Node) -> Iterator[Builder]:
-    """In the fake mode of the graph's values. If the body fails, what it has added is erased."""
-    graph = node.graph
-    values = (x.meta.get("val") for x in graph.nodes)
-    fake = next((x for x in values if isinstance(x, torch_internals.FakeTensor)), None)
-    before = node.prev
-    try:
-        require(fake is not None, "its types are unknown")
-        assert fake is not None
-        with (
-            graph.inserting_before(node),
-            torch_internals.without_guards(fake),
-            torch_internals.python_dispatcher(),
-            torch_internals.without_autocast(),
-            torch.no_grad(),
-        ):
-            yield Builder(graph, node)
-    except Exception:
-        while node.prev is not before:
-            graph.erase_node(node.prev)
-        raise
-
-
 def _regions(graph: Graph) -> Iterator[list[Node]]:
     """The calls within each outermost `vmap`, with those that enter and leave it."""
     region: list[Node] = []
@@ -153,7 +94,7 @@ def _regions(graph: Graph) -> Iterator[list[Node]]:
             region = []
 
 
-def _flatten(root: GraphModule, region: Sequence[Node], builder: Builder) -> None:
+def _flatten(root: GraphModule, region: Sequence[Node], builder: building.Builder) -> None:
     inside = set(region)
     outer = dict.fromkeys(x for node in region for x in node.all_input_nodes if x not in inside)
     inputs = [x for x in outer if isinstance(x.meta.get("val"), Tensor | torch.SymInt)]
@@ -181,8 +122,8 @@ def _flatten(root: GraphModule, region: Sequence[Node], builder: Builder) -> Non
 def flatten(root: GraphModule, graph: Graph) -> None:
     """Changes a graph, whose attributes are `root`'s. A `vmap` that cannot be traced stays."""
     for region in _regions(graph):
-        with contextlib.suppress(Exception):
-            with building_before(region[-1]) as builder:
+        with contextlib.suppress(Unsupported):
+            with building.before(region[-1]) as builder:
                 _flatten(root, region, builder)
             first = region[0].prev
             is_prelude = _python_name(first) == "lazy_load_decompositions"

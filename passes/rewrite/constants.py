@@ -87,13 +87,11 @@ def _matrices_of_scores(function: ir.Operation) -> set[ir.Value]:
             *_, queries, keys = types.tensor_of(op.operands[0]).shape
             pairs[op.operands[0]] = program.typical(queries * keys, {})
         elif op.name.startswith("aten.") and op.result in pairs:
+            least = pairs[op.result]
             for value in op.operands:
                 type_ = types.type_of(value)
-                if (
-                    isinstance(type_, Tensor)
-                    and program.typical(type_.numel, {}) >= pairs[op.result]
-                ):
-                    pairs[value] = pairs[op.result]
+                if isinstance(type_, Tensor) and program.typical(type_.numel, {}) >= least:
+                    pairs[value] = least
     return set(pairs)
 
 

@@ -258,8 +258,9 @@ def test_an_op_that_waits_for_the_gpu_is_never_captured():
     assert counts.are(0, 0)
 
 
-def test_each_call_draws_new_numbers():
-    fast = graphed(lambda x: torch.rand_like(x) * 2 + x, x := randn(64))
+@pytest.mark.parametrize("numerics", ["eager", "fast"])
+def test_each_call_draws_new_numbers(numerics):
+    fast = graphed(lambda x: torch.rand_like(x) * 2 + x, x := randn(64), numerics=numerics)
     with Counts() as counts, warnings.catch_warnings(record=True, action="always") as caught:
         results = [fast(x) for _ in range(4)]
     assert len({result.sum().item() for result in results}) == 4
