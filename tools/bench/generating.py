@@ -116,7 +116,7 @@ def main() -> None:
         "saved step": saved_step(step.model, prompt),
         "generate": under_torch_compile(step.model, prompt),
     }
-    for _ in range(2):  # the second has a cache that has been used
+    for _ in range(3):  # the second compiles again, for a cache that has been used
         tokens = [generate(_SHORT) for generate in racers.values()]
     if arguments.dtype == "float32" and tokens[0] != tokens[1]:
         raise RuntimeError(f"the two give other tokens: {tokens}")
