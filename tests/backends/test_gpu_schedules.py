@@ -24,7 +24,7 @@ def counted(fast, *inputs):
     ("dtype", "shape"),
     [
         (torch.bfloat16, (9, 1027)),
-        (torch.float32, (5, 1025)),
+        pytest.param(torch.float32, (5, 1025), marks=sweep),
         pytest.param(torch.int16, (8, 4099), marks=sweep),
         pytest.param(torch.float16, (1, 2049), marks=sweep),
         pytest.param(torch.int32, (3, 50_257), marks=sweep),
@@ -49,6 +49,7 @@ def test_an_odd_rows_sum_does_not_depend_on_where_it_lies(target):
     assert torch.equal(sums, alone.expand(9))
 
 
+@sweep
 @on_a_gpu
 def test_odd_rows_of_a_dynamic_length(target):
     def f(x):
@@ -67,6 +68,7 @@ def test_a_vocabulary_of_odd_length_is_loaded_in_128_bits():
 
 TRANSPOSED = {
     "result": (lambda x: x.softmax(-1).mT.contiguous(), lambda: randn(40, 520)),
+    "input": (lambda x: x.softmax(-1), lambda: randn(520, 40).T),
     "channels": (lambda x: x.softmax(1), lambda: randn(2, 4, 8, 264).permute(0, 3, 1, 2)),
     "operand": (lambda x: (x + x.mT).softmax(-1), lambda: randn(2, 160, 160)),
 }
@@ -81,6 +83,7 @@ def test_a_transposed_softmax_is_coalesced(name):
     assert (found.sectors, found.spilled) == (1, 0)
 
 
+@sweep
 def test_rows_that_share_a_program_keep_their_bits():
     x = randn(11, 1000)
     plain = build(lambda x: x.softmax(-1), (x[:1],), "simulate")
@@ -151,6 +154,7 @@ def test_no_new_kernel_spills(name):
     assert counts.of_gpu_case(name).spilled == 0
 
 
+@sweep
 def test_the_count_of_a_quantised_product(capsys):
     cli.main(["bench", "--count", "--only", "linear_int8_1"])
     row = next(x for x in capsys.readouterr().out.splitlines() if x.startswith("| linear_int8_1"))

@@ -71,8 +71,24 @@ GLOBAL_OTHER_WARP = (
 )
 FIRST_WARP = "setp.lt.s32 %p0, %t, 32;"
 ALL_TO_ONE_PLACE = "ld.param.b64 %d0, [second];  st.global.b32 [%d0], %x;"
+COPY = "cp.async.ca.shared.global [%mine], [%in], 4;"
+COMMIT = "cp.async.commit_group;"
+READ = "ld.shared.b32 %y, [%mine];"
 
 FAULTS = {
+    "a copy that is not waited for": (COPY + COMMIT + BLOCK + READ, "before the wait for its copy"),
+    "a copy in a group that may be pending": (
+        f"{COPY} {COMMIT} cp.async.wait_group 1; {READ}",
+        "before the wait for its copy",
+    ),
+    "a copy in no group": (f"{COPY} cp.async.wait_group 0; {READ}", "before the wait for its copy"),
+    "another warp's copy with no barrier after its wait": (
+        f"{COPY} {COMMIT} {BLOCK} cp.async.wait_group 0; {OTHER_WARP}",
+        "race: thread 0 reads byte 128",
+    ),
+    "a copy over what is still read": (WRITE + BLOCK + OTHER_WARP + COPY, "since a read"),
+    "a copy from past the end": (COPY.replace("%in", "%in+4"), "outside given"),
+    "the tensor cores of sm_100": ("tcgen05.fence::before_thread_sync;", "does not know .*tcgen05"),
     "past the end": ("ld.global.b32 %y, [%in+4];", "offset 256 are outside given, of 256 bytes"),
     "before the start": ("st.global.b32 [%out+-4], %x;", "offset -4 are outside result"),
     "a null pointer": ("mov.b64 %d0, 0;  ld.global.b32 %y, [%d0];", "outside every tensor"),
@@ -176,6 +192,15 @@ def test_the_duplicates_of_a_scatter_are_no_race():
 
 CALL = "{ .param .b32 a, b;  st.param.b32 [a], %y;  call (b), twice, (a);  ld.param.b32 %y, [b]; }"
 PROGRAMS = {
+    "a copy before the latest group": (
+        f"{COPY} {COMMIT} {COMMIT} cp.async.wait_group 1; {BLOCK} {OTHER_WARP}",
+        lambda t: 100 + (t ^ 32),
+    ),
+    "a copy that reads nothing gives zeros": (
+        f"and.b32 %r0, %t, 4;  cp.async.ca.shared.global [%mine], [%in], 4, %r0;"
+        f"cp.async.wait_all; {READ}",
+        lambda t: 100 + t if t & 4 else 0,
+    ),
     "across a barrier": (WRITE + BLOCK + OTHER_WARP + BLOCK + WRITE, lambda t: 100 + (t ^ 32)),
     "across a warp's barrier": (WRITE + WARP + NEIGHBOUR + WARP + WRITE, lambda t: 100 + (t ^ 1)),
     "global memory across a barrier": (
@@ -220,6 +245,54 @@ PROGRAMS = {
 def test_runs(name):
     body, expected = PROGRAMS[name]
     assert run(body) == list(map(expected, range(THREADS)))
+
+
+def element(name, i, lane, run):
+    """The row and the column of a lane's element `i`, by the PTX manual's formulas for m16n8."""
+    group, thread = divmod(lane, 4)
+    register, within = divmod(i, run)
+    if name == "a":
+        return group + 8 * (register % 2), run * thread + within + 4 * run * (register // 2)
+    if name == "b":
+        return run * thread + within + 4 * run * register, group
+    return group + 8 * (i // 2), 2 * thread + i % 2
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "sums"),
+    [
+        ("k16.row.col.f32.bf16.bf16.f32", torch.bfloat16, torch.float32),
+        ("k16.row.col.f32.f16.f16.f32", torch.float16, torch.float32),
+        ("k8.row.col.f32.tf32.tf32.f32", torch.float32, torch.float32),
+        ("k32.row.col.s32.s8.s8.s32", torch.int8, torch.int32),
+    ],
+)
+def test_mma_has_the_manuals_fragments(form, dtype, sums):
+    run = 4 // dtype.itemsize
+    shapes = {"a": (16, 8 * run), "b": (8 * run, 8), "c": (16, 8)}
+    given = {name: torch.randint(-9, 10, (2, *shape)) for name, shape in shapes.items()}
+
+    def fragments(name, matrices, count, held_as):
+        places = (
+            (t // 32, *element(name, i, t % 32, run)) for t in range(64) for i in range(count)
+        )
+        return (
+            torch.stack([matrices[at] for at in places]).view(64, -1).to(held_as).view(torch.int32)
+        )
+
+    parts = ("a", 4 * run, dtype), ("b", 2 * run, dtype), ("c", 4, sums)
+    words = torch.cat([fragments(name, given[name], *rest) for name, *rest in parts], 1)
+    loads = "".join(f"ld.global.b32 %v{i}, [%d0+{4 * i}];" for i in range(10))
+    stores = "".join(f"st.global.b32 [%d0+{4 * i}], %v{i};" for i in range(6, 10))
+    total = "{%v6, %v7, %v8, %v9}"
+    body = f"""
+        .reg .b32 %v<10>;  ld.param.b64 %d0, [first];  mad.wide.u32 %d0, %t, 40, %d0;  {loads}
+        mma.sync.aligned.m16n8{form} {total}, {{%v0, %v1, %v2, %v3}}, {{%v4, %v5}}, {total};
+        {stores} ret;"""
+    tensor = memory.Region("words", words.data_ptr(), words.nbytes, is_writable=True)
+    kernel = Kernel(FRAME.replace("ld.global.b32 %x, [%in];", "").replace("BODY", body))
+    kernel.launch(1, [memory.device_address(0, tensor)] * 2, [tensor], 0)
+    assert torch.equal(words[:, 6:], fragments("c", given["a"] @ given["b"] + given["c"], 4, sums))
 
 
 # By the PTX manual. 0f3F800000 is 1, 0f33800000 is 2**-24, and 0f00000001 is the least subnormal.
@@ -300,7 +373,7 @@ def with_ptx_changed(monkeypatch, old, new):
     ("old", "new", "message"),
     [
         ("bar.sync", "// bar.sync", "a race"),
-        (", 2001", ", 2002", "outside in0"),
+        (", 2001", ", 2002", "outside out0"),
         ("griddepcontrol.wait", "// griddepcontrol.wait", "in0 is used before the wait"),
     ],
 )

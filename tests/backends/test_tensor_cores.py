@@ -14,6 +14,7 @@ from fxmlir import targets
 from fxmlir.backends import disassembly
 from fxmlir.dialects.core.target import CUDA
 from fxmlir.runtime.kernel import kernels
+from fxmlir.tools.check import probes
 
 BF16 = torch.bfloat16
 SM_80 = {"target": "simulate", "arch": "sm_80"}
@@ -65,9 +66,7 @@ def quantised(name, rows, columns, depth, dtype=BF16):
     ("name", "rows", "arch"),
     [
         ("int4", 70, "sm_80"),
-        ("table", 20, "sm_80"),
         ("int8", 40, "sm_90"),
-        ("fp8", 17, "sm_80"),
         *sweeps(*((n, r, a) for n in WEIGHTS for r in (1, 33, 130) for a in ("sm_80", "sm_90"))),
     ],
 )
@@ -138,7 +137,9 @@ def test_what_lies_past_the_depth_does_not_count():
     assert fast(x, weight, scales).isposinf().all()
 
 
-@pytest.mark.parametrize("options", [SM_80, {"target": "interpret"}], ids=["sm_80", "interpret"])
+@pytest.mark.parametrize(
+    "options", [SM_80, *sweeps(({"target": "interpret"},))], ids=["sm_80", "interpret"]
+)
 def test_split_k_gives_a_row_the_bits_that_it_has_among_many(options):
     layer, (x, *held) = quantised("int4", 20, 24, 1024, torch.float16)
     shapes = ({0: Dim("rows")}, None, None)
@@ -227,6 +228,7 @@ def test_a_llama_block(in_int4, tokens, freeze, tmp_path):
     assert_same(got, want, atol=0.03, rtol=0.02)
 
 
+@sweep
 def test_an_archive_keeps_the_route(tmp_path):
     layer, inputs = quantised("int4", 20, 24, 64)
     fast = check(layer, *inputs, **SM_80)
@@ -238,6 +240,18 @@ def test_an_archive_keeps_the_route(tmp_path):
 def test_many_rows_in_the_interpreter(name):
     layer, inputs = quantised(name, 150, 72, 288)
     check(layer, *inputs, target="interpret")
+
+
+@sweep
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_verify_accepts_a_product(name):
+    layer, inputs = quantised(name, 20, 24, 1024)
+    check(layer, *inputs, **SM_80, verify=True)
+
+
+@sweep
+def test_the_step_of_the_check():
+    assert probes.tensor_cores(probes.Place("simulate"))
 
 
 @sweep

@@ -160,3 +160,24 @@ func.func @skip(%x: tensor<4096xf32>, %y: tensor<4096xf32>) attributes {fx.kerne
   }) {axes = [], extents = [], block_axes = ["m", "n", "k"], block_extents = [6, 16, 8], block_sizes = [6, 16, 8], phase = 0} : () -> ()
   return
 }
+
+// -----
+
+func.func @flat_depth(%x: tensor<4096xf32>, %y: tensor<4096xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
+  "kernel.grid"() ({
+    %a = "kernel.load"(%x) {at = "0"} : (tensor<4096xf32>) -> f32
+    // expected-error @+1 {{can have a flat depth only on a GPU}}
+    %d = "kernel.dot"(%a, %a, %a) {rows = "m", columns = "n", depth = ["k"], flat_depth = "k"} : (f32, f32, f32) -> f32
+  }) {axes = [], extents = [], block_axes = ["m", "n", "k"], block_extents = [6, 16, 8], block_sizes = [6, 16, 8], phase = 0} : () -> ()
+  return
+}
+
+// -----
+
+func.func @stages(%x: tensor<4096xf32>, %y: tensor<4096xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "gpu"} {
+  // expected-error @+1 {{needs from 1 to 8 stages}}
+  "kernel.grid"() ({
+    %a = "kernel.load"(%x) {at = "0"} : (tensor<4096xf32>) -> f32
+  }) {axes = [], extents = [], block_axes = ["m"], block_extents = [8], block_sizes = [8], phase = 0, stages = 0} : () -> ()
+  return
+}

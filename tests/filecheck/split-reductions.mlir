@@ -57,3 +57,35 @@ func.func @a_shorter_sum_stays_whole(%x: tensor<131072xf32>, %y: tensor<4xf32>) 
   }) {axes = ["i0", "r0"], extents = [4, 32768], parallel = 1, phase = 0, style = "rows"} : () -> ()
   return
 }
+
+// -----
+
+// CHECK-LABEL: @a_long_scan_on_a_gpu_takes_three_phases
+// CHECK: "kernel.reduce"
+// CHECK: axes = ["i0", "c", "r0"], extents = [4, 16, 4096], parallel = 2 : i64, phase = 0
+// CHECK: "kernel.scan"{{.*}}axis = "p"
+// CHECK: phase = 1
+// CHECK: "kernel.load"{{.*}}when = ["c - 1"]
+// CHECK: "kernel.scan"{{.*}}axis = "r0"
+// CHECK: axes = ["i0", "c", "r0"], extents = [4, 16, 4096], parallel = 2 : i64, phase = 2
+func.func @a_long_scan_on_a_gpu_takes_three_phases(%x: tensor<262144xi64>, %y: tensor<262144xi64>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "gpu"} {
+  "kernel.nest"() ({
+    %a = "kernel.load"(%x) {at = "65536*i0 + r0"} : (tensor<262144xi64>) -> i64
+    %s = "kernel.scan"(%a) {axis = "r0", kind = "sum"} : (i64) -> i64
+    "kernel.store"(%y, %s) {at = "65536*i0 + r0"} : (tensor<262144xi64>, i64) -> ()
+  }) {axes = ["i0", "r0"], extents = [4, 65536], parallel = 1, phase = 0, style = "rows"} : () -> ()
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @a_scan_on_a_cpu_stays_whole
+// CHECK: axes = ["i0", "r0"], extents = [4, 65536]
+func.func @a_scan_on_a_cpu_stays_whole(%x: tensor<262144xi64>, %y: tensor<262144xi64>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
+  "kernel.nest"() ({
+    %a = "kernel.load"(%x) {at = "65536*i0 + r0"} : (tensor<262144xi64>) -> i64
+    %s = "kernel.scan"(%a) {axis = "r0", kind = "sum"} : (i64) -> i64
+    "kernel.store"(%y, %s) {at = "65536*i0 + r0"} : (tensor<262144xi64>, i64) -> ()
+  }) {axes = ["i0", "r0"], extents = [4, 65536], parallel = 1, phase = 0, style = "rows"} : () -> ()
+  return
+}

@@ -25,6 +25,7 @@ def all_steps(place: Place) -> list[Step]:
     for name in probes.MODELS:
         functions[f"model {name}"] = functools.partial(probes.model, name)
     functions["frozen quantised model"] = probes.frozen_quantised
+    functions["tensor cores"] = probes.tensor_cores
     functions["scatters"] = probes.scatters
     functions["float8"] = probes.float8
     functions["training step"] = probes.training

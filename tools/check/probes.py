@@ -253,6 +253,28 @@ def frozen_quantised(place: Place) -> str:
     return "products with int8 and int4 weights are kernels, with eager's answer"
 
 
+def tensor_cores(place: Place) -> str:
+    if place.target == "cpu":
+        raise Skip("needs a GPU, or the simulator")
+
+    def layer(x: Tensor, words: Tensor, scales: Tensor) -> Tensor:
+        codes = torch.stack([words & 15, words >> 4], -1).view(*scales.shape[:2], -1)
+        return nn.functional.linear(x, ((codes.to(x.dtype) - 8) * scales).flatten(1)).relu()
+
+    torch.manual_seed(0)
+    x = torch.randn(70, 1024, device=place.device).half()
+    words = torch.randint(256, (48, 512), dtype=torch.uint8, device=place.device)
+    scales = torch.rand(48, 8, 1, device=place.device).half() / 64
+    results = []
+    for rows in (x, x[:3].clone()):
+        results.append(
+            place.compile(layer, (rows, words, scales), products="fused")(rows, words, scales)
+        )
+        timing.require_agreement("the product", results[-1], layer(rows, words, scales), 1e-2)
+    _require_equal(results[1], results[0][:3])
+    return "an int4 product has eager's answer, and with split-K the same bits"
+
+
 def scatters(place: Place) -> str:
     def update(cache: Tensor, rows: Tensor, x: Tensor, bins: Tensor) -> tuple[Tensor, ...]:
         counts = torch.zeros(_ROWS, 8, device=x.device).scatter_add(1, bins, x.round())

@@ -19,6 +19,8 @@ from fxmlir.passes.space import Space
 
 _WORTH_TILING = 16  # elements along each of two axes
 _SHORT_FOR_VECTORS = 8
+# On a GPU, columns of these lengths would be read twice. As rows, enough of them fit in registers.
+_HELD_AS_ROWS = range(257, 2049)
 _MOST_POINTS = 1024  # in all the copies of an unrolled body
 
 
@@ -67,7 +69,9 @@ def _for_reductions(space: Space, target: Target, parallel: list[str], inner: li
         )  # it may be long and be split, and vectors cannot run across uneven chunks
     across = parallel and space.stride(space.parallel[-1]) < space.stride(inner[-1])
     if target.processor != "cpu":
-        return Style.COLUMNS if across else Style.ROWS
+        is_held = isinstance(length, int) and length in _HELD_AS_ROWS
+        is_turned = is_held and _turns_columns_into_rows(space)
+        return Style.COLUMNS if across and not is_turned else Style.ROWS
     is_short = typical(length, {}) < _SHORT_FOR_VECTORS
     return (
         Style.COLUMNS
