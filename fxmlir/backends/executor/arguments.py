@@ -95,7 +95,9 @@ def check_custom_op(name: str, device: str) -> None:
     """Raises `Unsupported` unless a run on this type of device may call it."""
     op = _op(name)
     require(not any(part in op.namespace for part in _COLLECTIVES), "it involves other processes")
-    is_cpp = torch_internals.runs_in_cpp(op, "cpu" if device == "meta" else device)
+    is_cpp = torch_internals.runs_in_cpp(
+        op, "cpu" if device == "meta" else device.partition(":")[0]
+    )
     require(is_cpp, "it is a custom op, which may be written in Python")
     is_unsafe = device != "cpu" and torch.Tag.cudagraph_unsafe in op.tags
     require(not is_unsafe, "no CUDA graph may capture it")
