@@ -38,7 +38,7 @@ rules have limits, past which the op is left too:
 | `sort`, `argsort` | for up to 1,024 integers, in rows that cannot have more than 64 |
 | `upsample_bilinear2d` | for floats; its backward pass is not |
 | `conv1d` | if it is depthwise, with up to 8 taps; its backward pass is not |
-| a scan | unless its rows are so few and so long that they would leave a GPU idle |
+| a scan | on a GPU, unless it is a `logcumsumexp` of few long rows |
 | a scatter that accumulates | on a GPU, only for up to 64 indices, or 4,096 that each move a row |
 
 Also left, and refused under `implicit_fallbacks=False`: random draws, dropout on a GPU, custom ops
