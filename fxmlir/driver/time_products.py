@@ -27,7 +27,7 @@ from fxmlir.passes.decompose import policy
 from fxmlir.report import ProductTiming
 from fxmlir.runtime.kernel import kernels
 
-_FAMILIES = ("matrix product", "convolution", "attention")
+_FAMILIES = ("matrix product", "attention")
 
 
 def _zeros(type_: types.Type, sizes: dict[str, int], device: str) -> Any:
