@@ -247,6 +247,11 @@ class _Outliner:
         names = dict.fromkeys(ops.node_name(op.location) for op in members)
         stored = [tree for tree, output in returned.items() if output.target is None]
         found: dict[str, object] = {program.REPLACES: list(filter(None, names))}
+        products = (op for op in members if traits.of(op.name).is_product)
+        if multiplies := dict.fromkeys(
+            filter(None, (ops.node_name(op.location) for op in products))
+        ):
+            found[program.MULTIPLIES] = list(multiplies)
         found[program.RESULTS] = [_stored_node(tree, own) for tree in stored]
         held = ["" if tree.is_sink else _finished_node(tree.op) for tree in stored]
         if any(held):
