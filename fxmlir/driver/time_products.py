@@ -36,7 +36,7 @@ def _zeros(type_: types.Type, sizes: dict[str, int], device: str) -> Any:
     if not isinstance(type_, types.Tensor):
         return None if type_ is None else expr.evaluate(type_.value, sizes)
     tensor = torch_types.empty(type_, sizes, type_.device or device)
-    tensor.untyped_storage().fill_(0)
+    tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1]).zero_()
     return tensor
 
 
@@ -84,7 +84,12 @@ class ProductTimer:
         from fxmlir.backends.triton import autotuning
 
         own = {node: op for node in nodes if (op := self.op_of(node)) is not None}
-        products = tuple(node for node, op in own.items() if _is_product(op))
+        multiplies = attributes.get(call, program.MULTIPLIES, ())
+        products = tuple(
+            node for node, op in own.items() if node in multiplies and op.name.startswith("aten.")
+        )
+        # A kernel may also take in a view from inside the node of another kernel's product.
+        own = {node: op for node, op in own.items() if node in products or not _is_product(op)}
         device = torch.device(attributes.get(call, program.DEVICE, self.settings.device))
         if not products or device.type != "cuda":
             return
@@ -126,7 +131,7 @@ class ProductTimer:
 
 
 def _is_product(op: ir.Operation) -> bool:
-    return op.name.startswith("aten.") and policy.family(op.name) in _FAMILIES
+    return policy.family(op.name) in _FAMILIES
 
 
 def _is_result(op: ir.Operation, nodes: Container[str]) -> bool:

@@ -7,6 +7,7 @@ from accuracy import codes, randn
 from harness import CUDA, assert_same, build, check, compare, device_of, report_of
 from torch.export import Dim
 
+from fxmlir.backends.triton import programs
 from fxmlir.tools import cli
 from fxmlir.tools.bench import counts, gpu_cases
 
@@ -161,3 +162,13 @@ def test_the_count_of_a_quantised_product(capsys):
     *_, spilled, _, moved, unfused = (float(cell.replace(",", "")) for cell in row.split("|")[2:-1])
     assert not spilled
     assert 16.7 < moved < 17.2 < unfused / 4
+
+
+@sweep
+def test_odd_rows_and_products_with_64_bit_indices(monkeypatch):
+    def f(x, weight):
+        return (x - x.amax(-1, keepdim=True)) @ weight.to(x.dtype).T
+
+    monkeypatch.setattr(programs, "_NARROW_LIMIT", 0)
+    inputs = codes(3, 1029, low=-2, high=3).half(), codes(20, 1029, low=-1, high=2)
+    check(f, *inputs, target="simulate", products="fused", exact=True)

@@ -29,14 +29,14 @@ def _nibbles(words: Tensor) -> Tensor:
 
 def _linear(weight: str, rows: int) -> Case:
     """With a residual as its epilogue."""
-    unpack: Callable[[Tensor, Tensor, Tensor], Tensor]
-    unpack, dtype, per_byte = {
+    formats: dict[str, tuple[Callable[..., Tensor], torch.dtype, int]] = {
         "bfloat16": (lambda w, s, table: w, torch.bfloat16, 1),
         "int8": (lambda w, s, table: w.to(s.dtype) * s[:, :1], torch.int8, 1),
         "fp8": (lambda w, s, table: _in_groups(w, s), torch.float8_e4m3fn, 1),
         "int4": (lambda w, s, table: _in_groups(_nibbles(w).char() - 8, s), torch.uint8, 2),
         "table": (lambda w, s, table: _in_groups(table[_nibbles(w).int()], s), torch.uint8, 2),
-    }[weight]
+    }
+    unpack, dtype, per_byte = formats[weight]
     codes = _empty(_HIDDEN, _HIDDEN // per_byte, dtype=dtype)
     inputs = _empty(rows, _HIDDEN), codes, _empty(_HIDDEN, _HIDDEN // _GROUP), _empty(16)
     return lambda x, *held: x + F.linear(x, unpack(*held)), inputs

@@ -144,7 +144,9 @@ class GridWriter:
                     found.append(self.define("inside", f"{position} < {self.index(limit, frame)}"))
         return found
 
-    def access(self, op: ir.Operation, axes: Sequence[str], operands: Sequence[str]) -> tuple[str, str]:
+    def access(
+        self, op: ir.Operation, axes: Sequence[str], operands: Sequence[str]
+    ) -> tuple[str, str]:
         """The address of a load or a store, and the `mask` argument if it needs one."""
         offset, *conditions = blocks.expressions(op)
         tests = self.in_range(axes, axes) + self.tests(conditions, axes, operands)
@@ -249,7 +251,9 @@ class GridWriter:
         if op.name != "kernel.load" or op.operands[0] in self.by_value:
             return False
         users = ((use.owner.operation, use.operand_number) for use in op.result.uses)
-        return all(x.name == blocks.DOT and at < 2 and self.is_of_matrices(Dot(x)) for x, at in users)
+        return all(
+            x.name == blocks.DOT and at < 2 and self.is_of_matrices(Dot(x)) for x, at in users
+        )
 
     def dot(self, dot: Dot) -> str:
         if not self.is_of_matrices(dot):
