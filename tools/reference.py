@@ -39,9 +39,10 @@ rules have limits, past which the op is left too:
 | `upsample_bilinear2d` | for floats; its backward pass is not |
 | `conv1d` | if it is depthwise, with up to 8 taps; its backward pass is not |
 | a scan | unless its rows are so few and so long that they would leave a GPU idle |
-| a scatter that accumulates | on a GPU, only for up to 64 indices, or 4,096 that each move a row |
+| a scatter that accumulates | on a GPU, for any number of indices into up to 1,024 places. Into more, for up to 64 indices, or 131,072 that each move a row of 16 elements or more. Most long ones with `include_self=False` are not. |
 
-Also left, and refused under `implicit_fallbacks=False`: random draws, dropout on a GPU, custom ops
+Also left, and refused under `implicit_fallbacks=False`: random draws and dropout on a GPU, unless
+[`numerics="fast"`](numerics.md#random-draws) takes them in, custom ops
 without a decomposition, `out=` forms, ops whose result's size depends on data, ops across devices,
 complex functions beyond `exp`, and the `special` rules on float64. So is `histc`, unless it counts
 float32 or float64 in up to 128 bins of a given range.

@@ -87,7 +87,8 @@ class _Inliner:
             changed = _for_all_positions(score_mod, 1, count)(x, *positions, *rest[:count])
             return torch.where(visible, changed.to(x.dtype), -math.inf)
 
-        return self.traced(function, scores, *captured[0], *captured[1])[0]
+        (result,) = self.traced(function, scores, *captured[0], *captured[1])
+        return result
 
     def table(self, k: Node, lists: Sequence[Node | None], size: Node | int) -> Node:
         """With a last column for the unused entries of the lists. Layers share it."""

@@ -82,3 +82,19 @@ func.func @attention_with_no_mask_does_not(%q: !q, %k: !q, %v: !q) -> !q {
   %y = "aten.scaled_dot_product_attention.default"(%q, %k, %v) : (!q, !q, !q) -> !q
   return %y : !q
 }
+
+// -----
+
+!q = tensor<1x1x1x64xf32>
+!k = tensor<1x1x2000x64xf32>
+
+// CHECK-LABEL: @one_query_splits_a_long_cache
+// CHECK: kernel.roles = ["in", "in", "in", "out", "scratch", "scratch", "scratch"]
+// CHECK: kernel.dot
+// CHECK: extents = [4]{{.*}}phase = 0
+// CHECK-NOT: kernel.dot
+// CHECK: phase = 1
+func.func @one_query_splits_a_long_cache(%q: !q, %k: !k, %v: !k) -> !q {
+  %y = "aten.scaled_dot_product_attention.default"(%q, %k, %v) : (!q, !k, !k) -> !q
+  return %y : !q
+}

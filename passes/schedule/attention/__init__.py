@@ -36,7 +36,6 @@ _MOST_COLUMNS = 256
 _FEW_ROWS = 16
 _GPU_ROWS = 64
 _GPU_QUERY_BYTES = 8 << 10  # of a block's queries
-_GPU_WARPS = 4
 _TURNS = 4  # with so many programs for each thread, it hardly matters that some have one more
 
 
@@ -79,13 +78,14 @@ def _gpu_block(found: Sequence[Attention]) -> Tile:
     return Tile(max(rows, GPU_SIDE), max(power_of_two(found[0].columns), GPU_SIDE))
 
 
-def _tile(builder: GridBuilder, block: Tile) -> None:
-    target = builder.context.target
+def _tile(attention: Attention, block: Tile) -> None:
+    builder = attention.builder
+    target = attention.target
     builder.tile({ROWS: block.rows, COLUMNS: block.columns})
     if target.processor == "cpu":
         builder.attributes["lanes"] = 2 * target.vector_bits // 32
-    else:
-        builder.attributes["warps"] = _GPU_WARPS
+    else:  # with no tensor core, a thread holds its operands in registers too
+        builder.attributes["warps"] = 4 if attention.mix_type.bits == 16 else 8
 
 
 def _gains_by_splitting(attention: Attention, batch: int, sizes: ExampleSizes) -> bool:
@@ -124,8 +124,8 @@ def _split_keys(attention: Attention, block: Tile) -> State:
     buffers = [partials.scratch(length, dtype) for length in lengths]
     with partials.earlier_grid(builder) as first:
         chunk = first.add_grid_axis(attention.chunks)
-        _tile(first, block)
         own = Attention(first, attention.point, attention.rows, attention.columns)
+        _tile(own, block)
         state = own.over_chunk(own.hold_queries(), chunk)
         for buffer, field, at in zip(buffers, state, _partial_offsets(first, chunk), strict=True):
             scalars.store(buffer, field, at)
@@ -148,7 +148,7 @@ def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
     loops = {x: Attention(builder, x, rows, columns) for x in dict.fromkeys(owners.values())}
     found = list(loops.values())
     block = _cpu_block(builder, found, batch) if found[0].is_on_cpu else _gpu_block(found)
-    _tile(builder, block)
+    _tile(found[0], block)
     states = {}
     for point, attention in loops.items():
         with point.definition.op.location:
