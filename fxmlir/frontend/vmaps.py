@@ -76,8 +76,17 @@ class Replay:
             return args[0]
         return target(*_with_tensors_for_sizes(target, args), **kwargs)
 
-    def index(self, x: Tensor, indices: Sequence[Tensor]) -> Any:
-        return _ATEN.index.Tensor(x, [self.as_index.get(id(index), index) for index in indices])
+    def index(self, x: Tensor, indices: Sequence[Any]) -> Any:
+        """Takes single places that are not batched first, since `vmap` fails on `x[h, 0]`."""
+        rest: list[Any] = []
+        for index in indices:
+            if isinstance(index, int | torch.SymInt):
+                x = x.select(len(rest), index)
+            elif index is not None and index.dim() == 0 and not torch_internals.is_wrapped(index):
+                x = _ATEN.index.Tensor(x, [*(None for _ in rest), index[None]]).squeeze(len(rest))
+            else:
+                rest.append(self.as_index.get(id(index), index))
+        return x if all(index is None for index in rest) else _ATEN.index.Tensor(x, rest)
 
 
 def _regions(graph: Graph) -> Iterator[list[Node]]:

@@ -54,7 +54,7 @@ def soft_cap(score, b, h, i, j):
 
 
 def relative(score, b, h, i, j):
-    return score + RELATIVE[h, i - j] + BIAS[h][i][j]
+    return score + RELATIVE[h, i - j] + BIAS[h][i][j] * BIAS[h, -1, j]
 
 
 def operands(queries, keys, dtype=torch.float32, batch=2):
