@@ -10,7 +10,6 @@ nobody else may write to either.
 import contextlib
 import functools
 import hashlib
-import importlib.util
 import logging
 import os
 import pickle
@@ -26,6 +25,7 @@ from typing import Any, BinaryIO
 import torch
 
 from fxmlir import files
+from fxmlir.dialects.core import bindings
 
 _DEFAULT_MEGABYTES = 4096
 _OURS = re.compile(r"[0-9a-f]{64}|\.fxmlir-\w+\.tmp")  # an entry, or a draft of one
@@ -61,18 +61,11 @@ _SOURCES = _sources()
 _SOURCE_DIGEST = _digest_of(_SOURCES)
 
 
-def _installed(package: str) -> list[str]:
-    """The names of its distributions, with their versions. It is not imported."""
-    spec = importlib.util.find_spec(package)
-    site = Path(spec.origin).parents[1] if spec and spec.origin else None
-    return sorted(path.name for path in site.glob(f"*{package}*.dist-info")) if site else []
-
-
 @functools.cache
 def build() -> tuple[Hashable, ...]:
     """The software that makes plans and kernels: fxmlir's very source, Python, torch and LLVM."""
     versions = sys.implementation.cache_tag, str(torch.__version__), torch.version.git_version
-    return _SOURCE_DIGEST, *versions, *_installed("torch_mlir")
+    return _SOURCE_DIGEST, *versions, bindings.version()
 
 
 def is_source_unchanged() -> bool:
@@ -81,8 +74,10 @@ def is_source_unchanged() -> bool:
 
 
 def root() -> Path:
-    named = os.environ.get("FXMLIR_CACHE_DIR") or "~/.cache/fxmlir"
-    return Path(os.path.expanduser(named))
+    """For a user with no home folder, the default is one that cannot be made."""
+    home = os.path.expanduser("~")
+    default = Path(os.devnull if home == "~" else home, ".cache", "fxmlir")
+    return Path(os.path.expanduser(os.environ.get("FXMLIR_CACHE_DIR") or default))
 
 
 def limit() -> int:
@@ -118,7 +113,7 @@ def open_file(key: Hashable) -> BinaryIO | None:
         return None
     with _as_a_miss("read"), contextlib.ExitStack() as stack:
         path = _path(key)
-        _require_trusted(path.parent.stat(), path.parent)
+        _require_trusted(path.parent.lstat(), path.parent)
         stream = stack.enter_context(path.open("rb"))
         _require_trusted(os.fstat(stream.fileno()), path)
         with contextlib.suppress(OSError):
@@ -156,7 +151,7 @@ def _writing(key: Hashable, size: int, mode: int) -> Iterator[BinaryIO]:
         raise OSError(f"{size} bytes would crowd out all else under FXMLIR_CACHE_MB")
     root().mkdir(0o755, parents=True, exist_ok=True)
     path.parent.mkdir(0o755, exist_ok=True)
-    _require_trusted(path.parent.stat(), path.parent)
+    _require_trusted(path.parent.lstat(), path.parent)
     _make_room(path.parent, size)
     with files.replacing(path, mode=mode) as stream:
         yield stream

@@ -55,23 +55,32 @@ EPILOGUES = (
     lambda y: y[..., -1:, :] + 1,
     lambda y: y.flip(-1),
 )
+DEQUANTISERS = (
+    lambda codes, scales: codes.to(scales.dtype) * scales,
+    lambda codes, scales: scales * (codes.int() - 3).to(scales.dtype),
+    lambda codes, scales: (codes.to(scales.dtype) - scales.abs()) * scales * 2,
+    lambda codes, scales: codes.to(scales.dtype) * scales - scales.abs(),
+    lambda codes, scales: (1 - (codes & 3)).to(scales.dtype) * scales,
+    lambda codes, scales: (torch.arange(4).to(scales.dtype) - 1)[(codes & 3).long()] * scales,
+)
 
 
 class Product(torch.nn.Module):
     def __init__(self, rng):
         super().__init__()
-        self.dtype = rng.choice((torch.float32, torch.float32, torch.bfloat16, torch.float64))
+        self.dtype = rng.choice((torch.float32, torch.bfloat16) * 2 + (torch.float64,))
         self.depth = rng.choice(DEPTHS)
         self.batch = rng.choice(((), (), (2,), (3,)))
         columns = rng.choice(COLUMNS)
         stack = rng.choice(((), self.batch))
-        self.group = math.gcd(self.depth, rng.choice((0, 16, 32)))
-        self.is_quantised = not stack and rng.random() < 0.3
+        self.group = math.gcd(self.depth, rng.choice((0, 8, 16, 32, 96)))
+        self.is_quantised = not stack and rng.random() < 0.5
         dtype = torch.int8 if self.is_quantised else self.dtype
         weight = small(rng, *stack, columns, self.depth, dtype=dtype)
         self.register_buffer("weight", laid_out(rng, weight))
         scales = small(rng, columns, self.depth // self.group, 1, dtype=self.dtype)
         self.register_buffer("scales", scales)
+        self.dequantise = rng.choice(DEQUANTISERS)
         self.prologue = rng.choice(PROLOGUES)
         self.epilogue = rng.choice(EPILOGUES)
 
@@ -81,8 +90,8 @@ class Product(torch.nn.Module):
     def forward(self, x):
         weight = self.weight
         if self.is_quantised:
-            groups = weight.unflatten(1, (-1, self.group)).to(x.dtype)
-            weight = (groups * self.scales).flatten(1)
+            groups = weight.unflatten(1, (-1, self.group))
+            weight = self.dequantise(groups, self.scales).flatten(1)
         return self.epilogue(self.prologue(x) @ weight.mT)
 
 
@@ -100,6 +109,27 @@ class IntegerProduct(torch.nn.Module):
         if torch.compiler.is_exporting():
             return self.epilogue(torch._int_mm(x, self.weight.t()))
         return self.epilogue(x.int() @ self.weight.int().t())  # eager's own can saturate
+
+
+class GroupedProduct(torch.nn.Module):
+    """Its rows choose their groups, as tokens choose experts."""
+
+    def __init__(self, rng):
+        super().__init__()
+        pytest.importorskip("transformers.integrations.moe")
+        self.dtype = rng.choice((torch.float32, torch.bfloat16))
+        shape = rng.choice((1, 3, 9)), rng.choice((8, 16, 40, 64, 600)), rng.choice((7, 64, 900))
+        self.register_buffer("weight", small(rng, *shape, dtype=self.dtype))
+        self.epilogue = rng.choice(EPILOGUES)
+
+    def inputs(self, rng, rows):
+        return (small(rng, rows, self.weight.shape[2], dtype=self.dtype),)
+
+    def forward(self, x):
+        groups = torch.arange(len(self.weight))
+        choices = (x[:, :1].long() + x[:, 1:2].long()) % len(groups)
+        ends = (choices == groups).sum(0).cumsum(0, dtype=torch.int32)
+        return self.epilogue(torch.ops.transformers.grouped_mm_fallback(x, self.weight.mT, ends))
 
 
 class Attention(torch.nn.Module):
@@ -151,8 +181,11 @@ class FlexAttention(Attention):
         return self.epilogue(flex_attention(q, self.k, self.v, biased, mask, enable_gqa=True))
 
 
+PRODUCTS = Product, Product, Product, IntegerProduct, GroupedProduct
+
+
 @torch.no_grad()
-def check(seed, kinds=(Product, Product, Product, IntegerProduct, Attention), native=()):
+def check(seed, kinds=(*PRODUCTS, Attention), native=()):
     rng = random.Random(seed)
     model = rng.choice(kinds)(rng)
     rows = rng.choice(ROWS)
@@ -181,6 +214,29 @@ def test_a_sample(seed):
 @pytest.mark.parametrize("seed", range(24, 1000))
 def test_many(seed):
     check(seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 200))]
+)
+@torch.no_grad()
+def test_on_a_simulated_gpu(seed):
+    """The simulator has bounds of its own. Large cases are drawn again, since it is slow."""
+    rng = random.Random(seed)
+    while True:
+        model = rng.choice(PRODUCTS)(rng)
+        rows = rng.choice(ROWS)
+        if max(rows, 64) * model.weight.numel() < 1 << 22:
+            break
+    (x,) = model.inputs(rng, rows)
+    options = rng.choice(({"freeze": True}, {"products": "fused"}))
+    if rows > 1 and rng.random() < 0.4:
+        options["dynamic_shapes"] = ({x.dim() - 2: Dim.AUTO},)
+    else:
+        x = laid_out(rng, x)
+    arch = rng.choice(("sm_80", "sm_90"))
+    fast = build(model, (x,), "simulate", arch=arch, autotune=True, **options)
+    assert_same(fast(x), model(x), atol=0, rtol=0)
 
 
 @pytest.mark.sweep
