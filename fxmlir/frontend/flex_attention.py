@@ -79,15 +79,16 @@ class _Inliner:
 
     def modified(self, scores: Node, mods: Sequence[Node], captured: Sequence[Any]) -> Node:
         score_mod, mask_mod = (operator.attrgetter(str(x.target))(self.root) for x in mods)
-        count = len(captured[0])
+        for_scores, for_mask = captured
+        count = len(for_scores)
 
         def function(x: Tensor, *rest: Any) -> Tensor:
             positions = [torch.arange(size, device=x.device) for size in x.shape]
-            visible = _for_all_positions(mask_mod, 0, len(rest) - count)(*positions, *rest[count:])
+            visible = _for_all_positions(mask_mod, 0, len(for_mask))(*positions, *rest[count:])
             changed = _for_all_positions(score_mod, 1, count)(x, *positions, *rest[:count])
             return torch.where(visible, changed.to(x.dtype), -math.inf)
 
-        (result,) = self.traced(function, scores, *captured[0], *captured[1])
+        (result,) = self.traced(function, scores, *for_scores, *for_mask)
         return result
 
     def table(self, k: Node, lists: Sequence[Node | None], size: Node | int) -> Node:
@@ -115,7 +116,7 @@ class _Inliner:
         if result.device.type in autocast:
             q, k, v = (self.cast(x, result.dtype) for x in (q, k, v))
         scores = self.call(_LIBRARY.flex_scores.default, q, k, scale)
-        scores = self.modified(scores, (score_mod, mask_mod), [*captured, (), ()])
+        scores = self.modified(scores, (score_mod, mask_mod), captured)
         has_blocks = block_size != [_ONE_BLOCK] * 2
         table = self.table(k, block_mask[2:6], block_size[1]) if has_blocks else None
         v = self.cast(v, result.dtype)
@@ -170,5 +171,4 @@ def inlined(root: GraphModule, autocast: Container[str]) -> GraphModule:
                 tables.clear()
         elif _may_write(node):
             tables.clear()
-    dead = set(effects.dead_nodes(graph))
-    return copies.with_graph(root, copies.copy_graph(graph, without=dead)[0], {})
+    return copies.with_graph(root, graph, {})

@@ -67,7 +67,8 @@ def run(module: ir.Operation) -> None:
         unprobed = small_sizes.record(function, settings)
         effects.take_inputs_apart(function, settings)
         decomposer = _Decomposer(settings, unprobed)
-        decomposer.in_attention = softmaxes.attention_products(function)
+        if settings.products == "fused":
+            decomposer.in_attention = softmaxes.attention_products(function)
         for op in ops.children(function):
             if native.is_native(op.name) and op.name not in (native.PARAMETER, native.ATTRIBUTE):
                 with _emitting_for(op, ir.InsertionPoint(op), settings):

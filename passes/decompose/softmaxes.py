@@ -45,17 +45,25 @@ def _only_end(
     op: ir.Operation, passes_on: Callable[[ir.Operation], bool], names: Container[str]
 ) -> ir.Operation | None:
     """The op with one of these names, if it alone gets the result, through ops that pass it on."""
-    ends = set()
-    seen = {op}
-    pending = [op]
-    while pending:
-        for user in set(ops.users(pending.pop().result)) - seen:
-            seen.add(user)
+    end = None
+    reached = [op]
+    for source in reached:  # breadth first, so that it does not run down a residual stream
+        for user in ops.users(source.result):
+            if user in reached or user == end or _name(user) == "_assert_tensor_metadata":
+                continue
             if user.name == "fx.after" or (_name(user) and passes_on(user)):
-                pending.append(user)
-            elif _name(user) != "_assert_tensor_metadata":
-                ends.add(user)
-    return ends.pop() if len(ends) == 1 and all(_name(end) in names for end in ends) else None
+                reached.append(user)
+            elif end is None and _name(user) in names:
+                end = user
+            else:
+                return None
+    return end
+
+
+def _is_along_rows(softmax: ir.Operation) -> bool:
+    type_ = types.type_of(softmax.result)
+    last = len(type_.shape) - 1 if isinstance(type_, types.Tensor) else -1
+    return attributes.get(softmax, "dim") in (-1, last)
 
 
 def attention_products(function: ir.Operation) -> set[ir.Value]:
@@ -63,8 +71,9 @@ def attention_products(function: ir.Operation) -> set[ir.Value]:
     found = set()
     for first in (op for op in ops.children(function) if _name(op) in _PRODUCTS):
         softmax = _only_end(first, _is_pointwise, _SOFTMAXES)
-        second = None if softmax is None else _only_end(softmax, _converts, _PRODUCTS)
-        if second is not None:
+        if softmax is None or not _is_along_rows(softmax):
+            continue
+        if (second := _only_end(softmax, _converts, _PRODUCTS)) is not None:
             found |= {first.result, second.result}
     return found
 

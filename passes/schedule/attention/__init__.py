@@ -34,6 +34,7 @@ from fxmlir.passes.space import Point, Space
 
 _MOST_COLUMNS = 256
 _FEW_ROWS = 16
+_SPARSE_ROWS = 96  # under flex_attention's masks, a block reads each key that any of its rows sees
 _GPU_ROWS = 64
 _GPU_QUERY_BYTES = 8 << 10  # of a block's queries
 _TURNS = 4  # with so many programs for each thread, it hardly matters that some have one more
@@ -69,7 +70,10 @@ def _cpu_block(builder: GridBuilder, found: Sequence[Attention], batch: int) -> 
         copies_left=False,
         copies_right=True,
     )
-    return tiles.block(builder.context.target, Tile(rows, columns + -columns % step), work)
+    block = tiles.block(builder.context.target, Tile(rows, columns + -columns % step), work)
+    if any(x.conditions and "recomputes" in x.point.definition.attrs for x in found):
+        return Tile(min(block.rows, _SPARSE_ROWS + -_SPARSE_ROWS % rows), block.columns)
+    return block
 
 
 def _gpu_block(found: Sequence[Attention]) -> Tile:
