@@ -45,19 +45,19 @@ def _only_end(
     op: ir.Operation, passes_on: Callable[[ir.Operation], bool], names: Container[str]
 ) -> ir.Operation | None:
     """The op with one of these names, if it alone gets the result, through ops that pass it on."""
-    end = None
+    ends: list[ir.Operation] = []
     reached = [op]
     for source in reached:  # breadth first, so that it does not run down a residual stream
         for user in ops.users(source.result):
-            if user in reached or user == end or _name(user) == "_assert_tensor_metadata":
+            if user in reached or user in ends or _name(user) == "_assert_tensor_metadata":
                 continue
             if user.name == "fx.after" or (_name(user) and passes_on(user)):
                 reached.append(user)
-            elif end is None and _name(user) in names:
-                end = user
+            elif not ends and _name(user) in names:
+                ends.append(user)
             else:
                 return None
-    return end
+    return ends[0] if ends else None
 
 
 def _is_along_rows(softmax: ir.Operation) -> bool:
