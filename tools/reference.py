@@ -39,12 +39,14 @@ rules have limits, past which the op is left too:
 | `upsample_bilinear2d` | for floats; its backward pass is not |
 | `conv1d` | if it is depthwise, with up to 8 taps; its backward pass is not |
 | a scan | on a GPU, unless it is a `logcumsumexp` of few long rows |
-| a scatter that accumulates | on a GPU, only for up to 64 indices, or 4,096 that each move a row |
+| a scatter that accumulates | on a GPU, for up to 64 indices, or 131,072 that each move a row |
+| | or, with `include_self=True`, for any number into a tensor of up to 1,024 rows or elements |
 
-Also left, and refused under `implicit_fallbacks=False`: random draws, dropout on a GPU, custom ops
-without a decomposition, `out=` forms, ops whose result's size depends on data, ops across devices,
-complex functions beyond `exp`, and the `special` rules on float64. So is `histc`, unless it counts
-float32 or float64 in up to 128 bins of a given range.
+Also left, and refused under `implicit_fallbacks=False`: random draws and dropout on a GPU, unless
+[`numerics="fast"`](numerics.md#random-draws) takes them in, custom ops without a decomposition,
+`out=` forms, ops whose result's size depends on data, ops across devices, complex functions beyond
+`exp`, and the `special` rules on float64. So is `histc`, unless it counts float32 or float64 in up
+to 128 bins of a given range.
 
 `squeeze` of a size that depends on data, as in `mask.nonzero().squeeze()`, has a rank that is known
 only during the call. It is left, with the ops that take their shape from it. `squeeze(1)`, which
