@@ -38,7 +38,7 @@ rules have limits, past which the op is left too:
 | `sort`, `argsort` | for up to 1,024 integers, in rows that cannot have more than 64 |
 | `upsample_bilinear2d` | for floats; its backward pass is not |
 | `conv1d` | if it is depthwise, with up to 8 taps; its backward pass is not |
-| a scan | unless its rows are so few and so long that they would leave a GPU idle |
+| a scan | on a GPU, unless it is a `logcumsumexp` of few long rows |
 | a scatter that accumulates | on a GPU, for up to 64 indices, or 131,072 that each move a row |
 | | or, with `include_self=True`, for any number into a tensor of up to 1,024 rows or elements |
 
