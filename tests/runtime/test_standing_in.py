@@ -156,7 +156,7 @@ def test_generate(name):
         given = text(3, 7)
 
     def observe():
-        tokens = model.generate(**given, max_new_tokens=4, do_sample=False, num_beams=2)
+        tokens = model.generate(**given, min_new_tokens=4, max_new_tokens=4, num_beams=2)
         return tokens, model(**given, decoder_input_ids=tokens[:, :2].contiguous()).logits
 
     expected = observe()
