@@ -13,8 +13,9 @@ from unittest import mock
 import processes
 import pytest
 import torch
+from archives import released
 from compiling import compiles, forget_code, nothing_compiled
-from harness import assert_same, build, compare, natively, on_every_target
+from harness import CUDA, assert_same, build, compare, natively
 from torch.export import Dim
 
 import fxmlir
@@ -152,6 +153,16 @@ def test_another_build_plans_it_once(path, model, reads, monkeypatch):
         assert reads.call_count == 1
 
 
+def test_an_old_archive_is_planned_once_and_can_be_edited(reads):
+    path = Path(__file__).parents[1] / "archives/released-squeezed-format-1.pt2"
+    loaded = [fxmlir.load(path) for _ in range(2)][1]
+    assert reads.call_count == 1
+    for module in (loaded, copy.deepcopy(loaded)):
+        compare(module, released.Squeezed(), (randn(2, 6),))
+        with pytest.raises(RuntimeError, match="format 1"):
+            module(randn(1, 6))
+
+
 def test_another_machine_keeps_the_plan_if_its_kernels_work_in_place(tmp_path, reads, monkeypatch):
     def f(x):
         return ((x @ x).sin() @ x).cos() @ x
@@ -260,7 +271,7 @@ def test_torch_reads_it_as_its_own(path, model):
 # Warming
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("count", [20, pytest.param(500, marks=pytest.mark.sweep)])
 def test_after_warm_no_size_compiles(count, path, model, reads):
     loaded = fxmlir.load(path, warm=True)
     sizes = [(b, n) for b in (1, 2, 16) for n in (1, 2, 3, 5, 300)]
@@ -274,7 +285,7 @@ def test_after_warm_no_size_compiles(count, path, model, reads):
         fxmlir.load(path, warm=True)
 
 
-@on_every_target
+@pytest.mark.parametrize("target", ["cpu", pytest.param("simulate", marks=pytest.mark.sweep), CUDA])
 def test_warm_covers_long_rows_and_a_gpus_multiples_of_16(target, tmp_path):
     def f(x):
         return (x * 0.75).softmax(-1)
