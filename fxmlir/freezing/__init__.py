@@ -44,9 +44,8 @@ def _unread_parameters(root: GraphModule, unfrozen: Sequence[str]) -> list[torch
     nodes = (node for node in root.graph.nodes if node.op in ("get_attr", "call_module"))
     read = tuple(f"{node.target}." for node in nodes)
     named = list(root.named_parameters(remove_duplicate=False))
-    kept = {
-        id(x) for path, x in named if f"{path}.".startswith(read) or folding.matches(path, unfrozen)
-    }
+    kept = {id(x) for path, x in named if f"{path}.".startswith(read)}
+    kept |= {id(x) for path, x in named if folding.matches(path, unfrozen)}
     return [x for _, x in named if id(x) not in kept]
 
 

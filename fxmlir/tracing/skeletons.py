@@ -63,9 +63,8 @@ class _Copier:
         return skeleton
 
     def leaves_out(self, value: Any, owner: Module) -> bool:
-        if isinstance(value, int | float | str | None) or (
-            isinstance(value, dict | set) and not value
-        ):
+        is_empty = isinstance(value, dict | set) and not value
+        if is_empty or isinstance(value, int | float | str | None):
             return False
         if inspect.ismethod(value) and value.__self__ is owner:
             return False

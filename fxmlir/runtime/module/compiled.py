@@ -1,7 +1,7 @@
 """The module that `compile` returns: an FX graph like any other, whose `forward` runs its plan.
 
-That `forward` checks only inputs that are unlike the last. While torch is tracing,
-FX's own `forward` runs instead. Each `recompile` plans the graph again, so it follows edits.
+That `forward` checks only inputs that are unlike the last. While torch is tracing, FX's own
+`forward` runs instead. Each `recompile` plans the graph again, so it follows edits.
 """
 
 import dataclasses

@@ -72,13 +72,13 @@ def dependencies(run: ir.Operation, operands: Sequence[ir.Value]) -> Dependencie
     followed = {bases[value] for value in end.operands if value in views}
     if not any(step.name == "plan.launch" for step in steps):
         followed.update(value for value in operands if ops.producer(value) is None)
-    makers = ((value, ops.producer(value)) for value in operands)
+    makers = ((value, ops.producer(value)) for value in operands if stored[value])
     weights = [value for value, op in makers if op is not None and op.name in plan.LOOKUPS]
     return Dependencies(
         [sources([value]) for value in end.operands],
         {at: stored[value] for at, value in enumerate(operands) if stored[value]},
         followed=sum(bits.get(value, 0) for value in followed),
-        private=sum(map(bits.__getitem__, weights)) if _is_last(run) else 0,
+        private=sum(map(bits.__getitem__, weights)) if weights and _is_last(run) else 0,
     )
 
 
@@ -115,9 +115,8 @@ class Tracking:
     def needs_ops(self, tensors: Sequence[Tensor]) -> bool:
         """Autograd refuses a write to a leaf, or to a view of one, before it happens."""
         overwritten = map(tensors.__getitem__, self._overwritten)
-        return self._is_followed or any(
-            x.is_leaf or torch_internals.is_view(x) for x in overwritten
-        )
+        may_refuse = any(x.is_leaf or torch_internals.is_view(x) for x in overwritten)
+        return self._is_followed or may_refuse
 
     def attach(self, tensors: Sequence[Tensor], results: Sequence[Any]) -> Sequence[Any]:
         """After the call. Returns the results that the caller gets."""
