@@ -39,4 +39,4 @@ def test_twice_over_one_cache():
     first, second = ([processes.run(SOURCE, *each) for each in settings] for _ in range(2))
     print(f"compiles for {settings}: {first}, and then {second}")
     assert first[0] and first[2] and first[3]
-    assert sum(second) <= sum(first) // 50  # a schedule that no call used is not kept
+    assert not any(second)
