@@ -7,6 +7,7 @@ from accuracy import codes, randn
 from harness import CUDA, assert_same, build, check, compare, device_of, report_of
 from torch.export import Dim
 
+from fxmlir.backends.triton import programs
 from fxmlir.tools import cli
 from fxmlir.tools.bench import counts, gpu_cases
 
@@ -24,7 +25,7 @@ def counted(fast, *inputs):
     ("dtype", "shape"),
     [
         (torch.bfloat16, (9, 1027)),
-        (torch.float32, (5, 1025)),
+        pytest.param(torch.float32, (5, 1025), marks=sweep),
         pytest.param(torch.int16, (8, 4099), marks=sweep),
         pytest.param(torch.float16, (1, 2049), marks=sweep),
         pytest.param(torch.int32, (3, 50_257), marks=sweep),
@@ -49,6 +50,7 @@ def test_an_odd_rows_sum_does_not_depend_on_where_it_lies(target):
     assert torch.equal(sums, alone.expand(9))
 
 
+@sweep
 @on_a_gpu
 def test_odd_rows_of_a_dynamic_length(target):
     def f(x):
@@ -67,6 +69,7 @@ def test_a_vocabulary_of_odd_length_is_loaded_in_128_bits():
 
 TRANSPOSED = {
     "result": (lambda x: x.softmax(-1).mT.contiguous(), lambda: randn(40, 520)),
+    "input": (lambda x: x.softmax(-1), lambda: randn(520, 40).T),
     "channels": (lambda x: x.softmax(1), lambda: randn(2, 4, 8, 264).permute(0, 3, 1, 2)),
     "operand": (lambda x: (x + x.mT).softmax(-1), lambda: randn(2, 160, 160)),
 }
@@ -81,6 +84,7 @@ def test_a_transposed_softmax_is_coalesced(name):
     assert (found.sectors, found.spilled) == (1, 0)
 
 
+@sweep
 def test_rows_that_share_a_program_keep_their_bits():
     x = randn(11, 1000)
     plain = build(lambda x: x.softmax(-1), (x[:1],), "simulate")
@@ -151,9 +155,20 @@ def test_no_new_kernel_spills(name):
     assert counts.of_gpu_case(name).spilled == 0
 
 
+@sweep
 def test_the_count_of_a_quantised_product(capsys):
     cli.main(["bench", "--count", "--only", "linear_int8_1"])
     row = next(x for x in capsys.readouterr().out.splitlines() if x.startswith("| linear_int8_1"))
     *_, spilled, _, moved, unfused = (float(cell.replace(",", "")) for cell in row.split("|")[2:-1])
     assert not spilled
     assert 16.7 < moved < 17.2 < unfused / 4
+
+
+@sweep
+def test_odd_rows_and_products_with_64_bit_indices(monkeypatch):
+    def f(x, weight):
+        return (x - x.amax(-1, keepdim=True)) @ weight.to(x.dtype).T
+
+    monkeypatch.setattr(programs, "_NARROW_LIMIT", 0)
+    inputs = codes(3, 1029, low=-2, high=3).half(), codes(20, 1029, low=-1, high=2)
+    check(f, *inputs, target="simulate", products="fused", exact=True)
