@@ -167,7 +167,7 @@ def _verify_reduce(op: ir.Operation) -> None:
 
 
 def _verify_dot(op: ir.Operation) -> None:
-    """`kernel.dot(left, right, total, scale, correction, offset)` adds a product of blocks to `total`.
+    """`kernel.dot(left, right, total, scale, correction, offset)` adds a product to `total`.
 
     For each point of `groups` in turn, it sums `left * right` over `depth`, and adds
     `(sum + correction) * scale + offset`. Any of the last operands may be left out. No product is

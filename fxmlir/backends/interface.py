@@ -24,14 +24,21 @@ from fxmlir.dialects.kernel.views import FunctionOp
 class Launch:
     """How the executor starts a kernel: by the C call `function(block, data)`.
 
-    The block is 64-bit words: each buffer's address, then `words`, and then the number of torch's
-    threads. The call gives 0, or 1 plus the position of an error in `fx.ERRORS`.
+    The block is 64-bit words: each buffer's address, and then `words`. The call gives 0, or 1 plus
+    the position of an error in `fx.ERRORS`.
+
+    A CPU's kernel has no data. Each thread calls it with the team instead, and its own number.
     """
 
     function: int
     words: tuple[int, ...] = ()
     data: int = 0
     owners: tuple[object, ...] = ()  # of the memory at those addresses
+    openmp: int = 0  # for a kernel that is to use torch's threads: `host.openmp_table()`
+
+
+# The words of a team that a kernel uses. `barrier(team)` waits for all its threads.
+TEAM_STATUS, TEAM_SIZE, TEAM_BARRIER = range(3)
 
 
 @dataclass(frozen=True)

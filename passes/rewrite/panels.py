@@ -4,8 +4,8 @@
     linear(x, codes.float() * scales)  ->  the same, for each of `codes` and `scales`
 
 `fold-constants` then computes `pack_panels`, and `decompose` makes views of `unpack_panels`. A
-weight that anything else reads is left as it is, since it would be held twice. A lookup of rows does
-not count: an embedding that is tied to the output head is packed, and is read from the panels.
+weight that anything else reads is left as it is, since it would be held twice. A lookup of rows
+does not count: an embedding that is tied to the output head is packed, and is read from the panels.
 """
 
 from __future__ import annotations

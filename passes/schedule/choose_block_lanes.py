@@ -1,8 +1,8 @@
 """Chooses the vectors with which a CPU stages, reduces or stores a block.
 
 They are as wide as they can be while each access stays a run of memory. A store into heads of 40
-elements takes 8 lanes and not 16. Short last axes, such as those for the fields of a word, are merged
-with the one before them.
+elements takes 8 lanes and not 16. Short last axes, such as those for the fields of a word, are
+merged with the one before them.
 """
 
 from collections.abc import Mapping, Sequence

@@ -58,7 +58,7 @@ class Epilogue:
         return expr.dot([expr.symbol(axis) for axis in axes], strides)
 
     def follows_groups(self) -> bool:
-        """Whether its rows are those of any grouped products, which must all have the same groups."""
+        """Whether its rows are those of any grouped products, which must have the same groups."""
         grouped = [p for p in self.space.products if p.definition.name == "fx.grouped_contract"]
         rows = self.position(self.rows), self.space.volume(self.rows)
         are_whole = all((p.index[1], p.definition.type.shape[1]) == rows for p in grouped)

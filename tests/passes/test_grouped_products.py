@@ -4,10 +4,9 @@ import itertools
 
 import pytest
 import torch
-import torch.nn.functional as F
 from accuracy import MACHINES, codes, on_machine
 from guard_pages import fenced
-from harness import assert_same, build, natively, report_of
+from harness import assert_same, build, report_of
 from torch.export import Dim
 
 import fxmlir

@@ -16,9 +16,16 @@ from typing import Any
 import torch
 
 from fxmlir import cache
-from fxmlir.backends.executor import symbols
-from fxmlir.backends.executor.routines import ROUTINES, Routine
-from fxmlir.backends.executor.words import Words, declare_externals, from_pointer, word
+from fxmlir.backends.executor import routines, symbols
+from fxmlir.backends.executor.words import (
+    ROUTINES,
+    Routine,
+    Words,
+    declare_externals,
+    from_pointer,
+    routine_name,
+    word,
+)
 from fxmlir.backends.interface import Launch
 from fxmlir.backends.llvm import control, host, jit
 from fxmlir.backends.llvm.lanes import Lanes, lanes_type
@@ -34,7 +41,7 @@ _never_freed: list[object] = []
 
 def _function(name: str, write: Routine) -> ir.Operation:
     kinds = [parameter.annotation for parameter in inspect.signature(write).parameters.values()]
-    function = ops.create_function(f"routine_{name}", [lanes_type(I64, 0)] * len(kinds))
+    function = ops.create_function(routine_name(name), [lanes_type(I64, 0)] * len(kinds))
     with ir.InsertionPoint(ops.body(function)):
         given = [Lanes(value, I64, 0) for value in ops.body(function).arguments]
         arguments = (Words(x) if k is Words else x for x, k in zip(given, kinds, strict=True))
@@ -93,7 +100,9 @@ def through_python(launch: Callable[[int], int]) -> Launch:
 def _method_definition() -> int:
     """The address of a `PyMethodDef`."""
     name = ctypes.create_string_buffer(b"execute")
-    fields = (ctypes.c_int64 * 4)(ctypes.addressof(name), address("execute"), _METH_O, 0)
+    fields = (ctypes.c_int64 * 4)(
+        ctypes.addressof(name), address(routines.execute.__name__), _METH_O, 0
+    )
     _never_freed.append((name, fields))
     return ctypes.addressof(fields)
 

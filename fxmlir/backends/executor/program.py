@@ -38,6 +38,7 @@ class _Text:
 
 OPERANDS = Cell(routines.OPERANDS)
 THREAD = Cell(routines.THREAD)
+TEAM = Cell(routines.TEAM)
 
 
 class Program:

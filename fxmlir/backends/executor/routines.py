@@ -4,9 +4,8 @@ Each Python function here writes one of them. A parameter that is declared as `W
 A *handle* is a tensor as that interface takes it. A routine gives 0 if the program can go on.
 """
 
-from collections.abc import Callable
-
 from fxmlir import torch_internals
+from fxmlir.backends.executor import team
 from fxmlir.backends.executor.words import (
     Word,
     Words,
@@ -16,6 +15,7 @@ from fxmlir.backends.executor.words import (
     counting_to,
     differs,
     external,
+    routine,
     status_of,
     unless,
     when,
@@ -25,8 +25,8 @@ from fxmlir.backends.llvm.lanes import Lanes
 from fxmlir.dialects.core.dtypes import F64
 
 # The first words of a frame. Its handles lie before it, the first at -1.
-CODE, INSTRUCTIONS, HANDLES, RESULTS, LENGTH, OPERANDS, THREAD = range(7)
-HEADER = THREAD + 1
+CODE, INSTRUCTIONS, HANDLES, RESULTS, LENGTH, OPERANDS, THREAD, TEAM = range(8)
+HEADER = TEAM + team.WORDS
 ARGUMENTS = 7  # of each instruction, after its function
 INSTRUCTION_WORDS = 2 + ARGUMENTS  # the last is the offset of its ranges in the frame, or 0
 RANGES = 2  # the most that the profiler shows around one instruction
@@ -37,14 +37,6 @@ SIZES = IS_EXACT + 1
 STOP = 1 << 16  # a status that no kernel gives
 CONFIG_WORDS = 7  # of a CUlaunchConfig
 CONFIG_STREAM = 4
-
-Routine = Callable[..., Word]
-ROUTINES: dict[str, Routine] = {}
-
-
-def routine(write: Routine) -> Routine:
-    ROUTINES[write.__name__] = write
-    return write
 
 
 def _start_ranges(names: Words, ranges: Words) -> None:
@@ -111,6 +103,7 @@ def execute(frame_bytes: Lanes, operands: Lanes) -> Word:
         copy(frame.address, template.address, template[LENGTH])
         frame[OPERANDS] = operands
         _follow(frame, outcome)
+        team.dismiss(Words(frame.at(TEAM)))
         with when(frame[THREAD]):
             call("PyEval_RestoreThread", frame[THREAD])
         with unless(call("PyErr_Occurred")):
@@ -286,21 +279,27 @@ def with_doubles(function: Lanes, words: Words, doubles: Words) -> Word:
 
 
 @routine
-def launch(kernel: Words, addresses: Lanes, count: Lanes, scratch: Lanes) -> Word:
+def launch(kernel: Words, addresses: Lanes, count: Lanes, scratch: Lanes, threads: Words) -> Word:
     """Calls a `Launch`, with the addresses of its operands and results.
 
-    `kernel` has its function and data, how many scratch buffers and further words it takes, the
-    offset of each of those buffers, and those words.
+    `kernel` has its function, data and OpenMP table, how many scratch buffers and further words it
+    takes, the offset of each of those buffers, and those words. `threads` is the call's team.
     """
-    function, data, buffers, further = kernel.first(4)
-    block = Words.on_stack(count + buffers + further + 1)
+    function, data, openmp, buffers, further = kernel.first(5)
+    block = Words.on_stack(count + buffers + further)
+    wanted = Words.zeros(1)
+    status = Words.on_stack(1)
     copy(block.address, addresses, count)
-    copy(block.at(count), kernel.at(4), buffers + further)
+    copy(block.at(count), kernel.at(5), buffers + further)
     with counting_to(buffers) as index:
         block[count + index] += scratch
-    block[last := count + buffers + further] = 0
-    call("torch_get_num_threads", block.at(last))
-    return call(function, block.address, data)
+    with when(openmp):
+        call("torch_get_num_threads", wanted.address)
+    with control.only_if(wanted[0] > 1):
+        status[0] = team.run(threads, Words(openmp), wanted[0], function, block.address)
+    with control.only_if(wanted[0] < 2):
+        status[0] = team.run_alone(function, block.address, data)
+    return status[0]
 
 
 @routine

@@ -5,7 +5,7 @@ narrower integers and pointers are passed too, and a function ignores extra argu
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from fxmlir.backends.llvm import control, lanes
@@ -15,6 +15,30 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import I64
 
 Word: TypeAlias = Lanes | int
+# As the `llvm` dialect numbers them.
+_ADD = 1
+_ACQUIRE = 4
+_ACQUIRE_AND_RELEASE = 6
+
+
+Routine = Callable[..., Word]
+ROUTINES: dict[str, Routine] = {}
+
+
+def routine(write: Routine) -> Routine:
+    """Registers a Python function that writes one of the executor's."""
+    ROUTINES[write.__name__] = write
+    return write
+
+
+def routine_name(name: str) -> str:
+    return f"routine_{name}"
+
+
+def routine_address(write: Routine) -> Lanes:
+    type_ = lanes.lanes_type(I64, 0)
+    signature = ir.FunctionType.get([type_] * write.__code__.co_argcount, [type_])
+    return from_pointer(control.address_by_name(routine_name(write.__name__), signature))
 
 
 def word(x: Word) -> Lanes:
@@ -73,6 +97,17 @@ class Words:
     def __setitem__(self, index: Word, value: Word) -> None:
         control.store(_pointer(self.at(index)), word(value))
 
+    def acquire(self) -> Lanes:
+        """Its first word, and with it all that was written before another thread changed that."""
+        pointer = _pointer(self.address)
+        return lanes.make("llvm.load", I64, 0, pointer, alignment=8, ordering=_ACQUIRE)
+
+    def increment(self) -> Lanes:
+        """Adds 1 to its first word, atomically. Returns what that was before."""
+        operands = _pointer(self.address), word(1).ir
+        how = {"bin_op": _ADD, "ordering": _ACQUIRE_AND_RELEASE}
+        return lanes.make("llvm.atomicrmw", I64, 0, *operands, **how)
+
     def first(self, count: int) -> list[Lanes]:
         return [self[index] for index in range(count)]
 
@@ -80,15 +115,7 @@ class Words:
 def call(function: str | Lanes, *arguments: Word) -> Lanes:
     """Calls a C function, by its name or at an address."""
     address = external(function) if isinstance(function, str) else function
-    return lanes.make(
-        "llvm.call",
-        I64,
-        0,
-        _pointer(address),
-        *(word(argument).ir for argument in arguments),
-        operandSegmentSizes=ir.DenseI32ArrayAttr.get([1 + len(arguments), 0]),
-        op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),
-    )
+    return control.call_at(_pointer(address), *(word(argument).ir for argument in arguments))
 
 
 def status_of(function: str | Lanes, *arguments: Word) -> Lanes:
@@ -120,3 +147,13 @@ def choose(condition: Lanes, a: Word, b: Word) -> Lanes:
 def counting_to(stop: Lanes) -> Iterator[Lanes]:
     with control.loop(word(0), stop) as index:
         yield index
+
+
+@contextlib.contextmanager
+def while_(condition: Callable[[], Lanes]) -> Iterator[None]:
+    loop = ops.create("scf.while", regions=2)
+    with ir.InsertionPoint(loop.regions[0].blocks.append()):
+        ops.create("scf.condition", operands=[condition().ir])
+    with ir.InsertionPoint(loop.regions[1].blocks.append()):
+        yield
+        ops.create("scf.yield")

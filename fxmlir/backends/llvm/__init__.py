@@ -1,7 +1,7 @@
 """The CPU back end: vector loops, compiled in process by LLVM and run on torch's own threads.
 
-A kernel is one function of an array of 64-bit words: the address of each buffer, the value of each
-symbol and, if it can be large enough to use threads, their number.
+A kernel is one function of an array of 64-bit words: the address of each buffer, and the value of
+each symbol. Each thread of the executor's team calls it, and does its own share.
 
 `entry` writes its functions. `emitter` walks a nest's stages. It leaves loops to `loops`, indices
 to `position`, loads and stores to `memory` and `cached`, reductions to `reductions`, and arithmetic
@@ -45,7 +45,6 @@ class CpuProgram:
         self._work = entry.work(function)
         most = program.ranges_of(self.interface.symbols).upper(self._work)
         self._can_pay = most is None or most >= _WORTH_THREADS
-        self._threaded = self._can_pay and host.address("GOMP_parallel") is not None
         externals = self._emit(function)
         jit.lower(module := externals.module)
         self._code = jit.start(module, {name: host.address(name) for name in externals})
@@ -54,7 +53,7 @@ class CpuProgram:
         from fxmlir.backends.llvm import entry
 
         with processor.emitting_for(self._target):
-            return entry.emit(function, threaded=self._threaded)
+            return entry.emit(function, threaded=self._can_pay)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_code": self._code.result().image}
@@ -69,16 +68,16 @@ class CpuProgram:
 
     def _uses_threads(self, sizes: Mapping[str, int]) -> bool:
         wants_threads = self._can_pay and expr.evaluate(self._work, sizes) >= _WORTH_THREADS
-        if wants_threads and not self._threaded and torch.get_num_threads() > 1:
+        has_openmp = wants_threads and host.has_openmp()
+        if wants_threads and not has_openmp and torch.get_num_threads() > 1:
             warnings.warn(_NO_OPENMP, RuntimeWarning, stacklevel=1)
-        return wants_threads and self._threaded
+        return has_openmp
 
     def bind(self, sizes: Mapping[str, int], device: torch.device) -> Launch:
         entry = ctypes.cast(self._code.result().entry, ctypes.c_void_p).value or 0
-        words = [sizes[name] for name in self.interface.symbols]
-        if not self._uses_threads(sizes):
-            words.append(1)  # in the place of torch's number
-        return Launch(entry, tuple(words), owners=(self,))
+        words = tuple(sizes[name] for name in self.interface.symbols)
+        openmp = host.openmp_table() if self._uses_threads(sizes) else 0
+        return Launch(entry, words, owners=(self,), openmp=openmp)
 
     def listings(self) -> dict[str, Any]:
         with ir_context():

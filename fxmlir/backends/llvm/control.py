@@ -1,6 +1,7 @@
 """Memory, loops and calls in the upstream dialects."""
 
 import contextlib
+import platform
 from collections.abc import Callable, Iterator, Sequence
 
 from fxmlir.backends.llvm import processor
@@ -204,24 +205,46 @@ class Externals(dict[str, None]):
         return call(name, results, *operands)
 
 
+def call_at(address: ir.Value, *operands: ir.Value) -> Lanes:
+    """Calls a function that gives a 64-bit word."""
+    attrs = {
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1 + len(operands), 0]),
+        "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+    }
+    return make("llvm.call", I64, 0, address, *operands, **attrs)
+
+
 def call(name: str, results: Sequence[ir.Type], *operands: ir.Value) -> ir.Operation:
     return ops.create("func.call", results, operands, {"callee": ir.FlatSymbolRefAttr.get(name)})
 
 
 def address_of(function: ir.Operation) -> ir.Value:
-    name = ir.FlatSymbolRefAttr.get(program.name_of(function))
-    type_ = function.attributes["function_type"].value
-    reference = ops.create("func.constant", [type_], attrs={"value": name}).result
+    return address_by_name(program.name_of(function), function.attributes["function_type"].value)
+
+
+def address_by_name(name: str, type_: ir.Type) -> ir.Value:
+    attrs = {"value": ir.FlatSymbolRefAttr.get(name)}
+    reference = ops.create("func.constant", [type_], attrs=attrs).result
     return ops.create("builtin.unrealized_conversion_cast", [pointer_type()], [reference]).result
 
 
 def intrinsic(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    return _intrinsic(name, [result], operands).result
+
+
+def pause() -> None:
+    """Tells the processor that this is a loop that waits for another thread."""
+    if platform.machine() == "x86_64":
+        _intrinsic("llvm.x86.sse2.pause", [], [])
+
+
+def _intrinsic(name: str, results: Sequence[ir.Type], operands: Sequence[ir.Value]) -> ir.Operation:
     attrs = {
         "intrin": name,
         "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
     }
-    return ops.create("llvm.call_intrinsic", [result], operands, attrs).result
+    return ops.create("llvm.call_intrinsic", results, operands, attrs)
 
 
 def opaque(x: Lanes) -> Lanes:

@@ -1,11 +1,11 @@
-"""A kernel's functions: its entry point, what each thread runs, and one for each nest or grid."""
+"""A kernel's functions: its entry point, which each thread calls, and one for each nest or grid."""
 
 import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from fxmlir.backends.interface import Interface
+from fxmlir.backends.interface import TEAM_BARRIER, TEAM_SIZE, TEAM_STATUS, Interface
 from fxmlir.backends.llvm import blocks, control, jit, loops, tables, workspace
 from fxmlir.backends.llvm.blocks.values import Values
 from fxmlir.backends.llvm.control import Externals, pointer_type
@@ -16,7 +16,7 @@ from fxmlir.backends.llvm.memory import Buffers
 from fxmlir.backends.llvm.position import Position
 from fxmlir.dialects.core import attributes, expr, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import I32, I64
+from fxmlir.dialects.core.dtypes import I64
 from fxmlir.dialects.fx import traits
 from fxmlir.dialects.kernel import analysis
 from fxmlir.dialects.kernel.analysis import NestAnalysis
@@ -102,73 +102,42 @@ def _phase(name: str, steps: Sequence[NestAnalysis | Grid], externals: Externals
     ops.finish_function(function, [])
 
 
-def _unless_failed(frame: ir.Value, *, writes: bool) -> contextlib.AbstractContextManager[Any]:
+def _unless_failed(status: ir.Value, *, writes: bool) -> contextlib.AbstractContextManager[Any]:
     """Around a phase. A kernel that `writes` to its arguments must not go on after a failure."""
     if not writes:
         return contextlib.nullcontext()
-    return control.only_if(apply("eq", control.load(frame, I64), 0))
-
-
-def _worker(
-    name: str, phases: Sequence[str], externals: Externals, *, writes: bool
-) -> ir.Operation:
-    """What OpenMP calls on each thread. Its frame holds the status, then the block's address.
-
-    The phases share one parallel region, since a barrier costs less than a fork and a join.
-    """
-    function = ops.create_function(name, [pointer_type()])
-    (frame,) = ops.body(function).arguments
-    with ir.InsertionPoint(ops.body(function)):
-        team = [
-            Lanes(externals.call(f"omp_get_{what}", [lanes_type(I32, 0)]).result, I32, 0)
-            for what in ("thread_num", "num_threads")
-        ]
-        block = control.load_pointer(control.element(frame, I64, 1))
-        share = [x.convert("extui", I64).ir for x in team]
-        for number, phase in enumerate(phases):
-            if number:
-                externals.call("GOMP_barrier", [])
-            with _unless_failed(frame, writes=writes):
-                control.call(phase, [], block, frame, *share)
-    ops.finish_function(function, [])
-    return function
+    return control.only_if(apply("eq", control.load(status, I64), 0))
 
 
 def emit(source: ir.Operation, *, threaded: bool) -> Externals:
-    """A module whose function `address` returns that of the kernel's entry point."""
-    externals, interface = Externals(ir.Module.create()), Interface.read(source)
-    writes = "inout" in interface.roles
+    """A module whose function `address` returns that of `entry(block, team, thread)`."""
+    externals = Externals(ir.Module.create())
+    writes = "inout" in Interface.read(source).roles
     with ir.InsertionPoint(externals.module.body):
-        entry = ops.create_function("entry", [pointer_type()])
-        (block,), inside = ops.body(entry).arguments, ir.InsertionPoint(ops.body(entry))
-        with inside:
-            frame = control.allocate(entry, I64, 2)
-            control.store(frame, constant(0, I64))
-            ops.create("llvm.store", [], [block, control.element(frame, I64, 1)])
-            last = len(interface.buffers) + len(interface.symbols)
-            threads = (
-                control.load(control.element(block, I64, last), I64)
-                if threaded
-                else constant(1, I64)
-            )
         phases = {f"phase{n}": nests for n, nests in enumerate(analysis.phases(source))}
         for name, nests in phases.items():
             _phase(name, nests, externals)
-        with inside, control.only_if(threads < 2):
-            for name in phases:
-                with _unless_failed(frame, writes=writes):
-                    alone = constant(0, I64).ir, constant(1, I64).ir
-                    control.call(name, [], block, frame, *alone)
-        if threaded:
-            worker = _worker("worker", list(phases), externals, writes=writes)
-            with inside, control.only_if(threads > 1):
-                team = (threads.convert("trunci", I32).ir, constant(0, I32).ir)
-                externals.call("GOMP_parallel", [], control.address_of(worker), frame, *team)
-        with inside:
-            status = control.load(frame, I64)
-        ops.finish_function(entry, [status.ir])
+        entry = ops.create_function("entry", [pointer_type(), pointer_type(), lanes_type(I64, 0)])
+        block, team, thread = ops.body(entry).arguments
+        with ir.InsertionPoint(ops.body(entry)):
+            status = control.element(team, I64, TEAM_STATUS)
+            threads = control.load(control.element(team, I64, TEAM_SIZE), I64)
+            share = (thread, threads.ir) if threaded else (constant(n, I64).ir for n in (0, 1))
+            arguments = block, status, *share
+            for number, name in enumerate(phases):
+                if number and threaded:
+                    _wait_for_all(team, threads)
+                with _unless_failed(status, writes=writes):
+                    control.call(name, [], *arguments)
+            result = control.load(status, I64)
+        ops.finish_function(entry, [result.ir])
         jit.export(entry)
     return externals
+
+
+def _wait_for_all(team: ir.Value, threads: Lanes) -> None:
+    with control.only_if(threads > 1):
+        control.call_at(control.load_pointer(control.element(team, I64, TEAM_BARRIER)), team)
 
 
 def _nest_work(nest: NestAnalysis) -> expr.Size:

@@ -32,9 +32,26 @@ def _model_and_features() -> tuple[str, ...]:
     return tuple(found)
 
 
+OPENMP = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_thread_num", "omp_get_num_threads")
+
+
+def has_openmp() -> bool:
+    return all(map(address, OPENMP))
+
+
+@functools.cache
+def _openmp_table() -> "ctypes.Array[ctypes.c_void_p]":
+    return (ctypes.c_void_p * len(OPENMP))(*map(address, OPENMP))
+
+
+def openmp_table() -> int:
+    """The address of an array with those of the functions in `OPENMP`."""
+    return ctypes.addressof(_openmp_table())
+
+
 def identity() -> tuple[object, ...]:
     """What decides a CPU kernel's code besides its `Target`. LLVM compiles for the very model."""
-    return _model_and_features(), address("GOMP_parallel") is not None
+    return _model_and_features()
 
 
 @functools.cache

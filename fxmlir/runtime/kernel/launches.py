@@ -8,7 +8,7 @@ import torch
 
 from fxmlir.backends import executor
 from fxmlir.backends.executor import routines, symbols
-from fxmlir.backends.executor.program import OPERANDS, THREAD, Cell, Program
+from fxmlir.backends.executor.program import OPERANDS, TEAM, THREAD, Cell, Program
 from fxmlir.backends.interface import Interface, Launch
 from fxmlir.backends.llvm import workspace
 from fxmlir.dialects import fx
@@ -57,7 +57,7 @@ def address_getter(*, is_written: bool) -> int:
 
 def record(launch: Launch, scratch_offsets: Sequence[int] = ()) -> "ctypes.Array[ctypes.c_int64]":
     """A launch as `routines.launch` takes it. The caller must keep both alive."""
-    header = (launch.function, launch.data, len(scratch_offsets), len(launch.words))
+    header = (launch.function, launch.data, launch.openmp, len(scratch_offsets), len(launch.words))
     words = (*header, *scratch_offsets, *launch.words)
     return (ctypes.c_int64 * len(words))(*words)
 
@@ -95,7 +95,7 @@ class SingleLaunch:
             program.emit(executor.address("disjoint"), addresses.address, listed, count, compare)
         program.emit(executor.address("release_gil"), THREAD.address)
         kernel = ctypes.addressof(self._record)
-        program.emit(executor.address("launch"), kernel, addresses.address, count, 0)
+        program.emit(executor.address("launch"), kernel, addresses.address, count, 0, TEAM.address)
         execute = executor.runner(program.frame(lambda size: expr.evaluate(size, sizes)))
         # Takes a list of all the buffers. It gives an empty tuple, or a list for `status_of`.
         self.execute = _on_gpu(execute, device) if device.type == "cuda" else execute

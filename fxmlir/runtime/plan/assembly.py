@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from fxmlir.backends.executor import arguments, routines, scalars, symbols
 from fxmlir.backends.executor.arguments import Argument, Present
-from fxmlir.backends.executor.program import OPERANDS, THREAD, Cell, Program
+from fxmlir.backends.executor.program import OPERANDS, TEAM, THREAD, Cell, Program
 from fxmlir.dialects import plan
 from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.attributes import OperandRef
@@ -166,6 +166,7 @@ class _Assembler:
         )
         self.program = self.out.program
         self.step = 0
+        self.may_have_team = False  # whether a kernel may have left an OpenMP region open
         self.values: dict[ir.Value, Value] = {}
         self.views = Counter[Block]()  # how many values that are not yet freed lie in each
         self.aliases: dict[ir.Value, frozenset[Block]] = {}  # the blocks whose memory it may share
@@ -323,7 +324,9 @@ class _Assembler:
         self.out.kernels[call] = None
         self.emit("add", self.item.address, self.arena.address, expr.symbol(SCRATCH_OFFSET))
         ranges = f"fxmlir::{call.kernel}", kernels.named(call.kernel).label
-        self.emit("launch", call, addresses.address, len(places), self.item, ranges=ranges)
+        given = call, addresses.address, len(places), self.item, TEAM.address
+        self.emit("launch", *given, ranges=ranges)
+        self.may_have_team = True
 
     @contextlib.contextmanager
     def lent_handles(self, places: Sequence[Place]) -> Iterator[list[Cell]]:
@@ -500,6 +503,9 @@ class _Assembler:
             self.allocate(self.arena)
         for at, step in enumerate(self.steps):
             self.step = at
+            if self.may_have_team and step.name in ("plan.product", "plan.dispatch"):
+                self.emit("dismiss", TEAM.address)
+                self.may_have_team = False
             _ASSEMBLE[step.name](self, step)
             self.out.written |= self.operands_behind(native.written(step))
             if at == last:

@@ -6,7 +6,8 @@ of two at or below the largest. In [3.0, -0.5, 0.01] that power is 2, and the in
 more than 2^-15 of the largest. The codes are never converted, and a group's sum is exact:
 
     sum(x * ((codes + zero) * scale + offset))
-        = (sum(integers * codes) + zero * sum(integers)) * step * scale + offset * step * sum(integers)
+        = (sum(integers * codes) + zero * sum(integers)) * step * scale
+          + offset * step * sum(integers)
 
 A group with an infinity or a NaN has a step of NaN.
 """
