@@ -15,7 +15,7 @@ _FEW_ROWS_FOR_AMX = 16  # up to one tile of AMX, reading the weight takes the ti
 
 def require_ours(site: Site, left: Value, right: Value, groups: Size = 1) -> None:
     """Of `[b, m, k]` and `[b, n, k]`. Raises the reason to leave their product to PyTorch."""
-    rows = expr.ceildiv(left.shape[1], groups)
+    rows = expr.ceildiv(left.shape[1], max(site.settings.typical(groups), 1))
     if site.device != "cpu":
         _require_ours_on_gpu(site, right)
     elif multiplies.MATRIX_UNIT in site.settings.features and left.dtype in (BF16, I8, U8):

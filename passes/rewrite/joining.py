@@ -102,7 +102,7 @@ class Joiner:
         def find(value: ir.Value, dim: int | None) -> Hashable:
             op = ops.producer(value)
             if dim is None and (value in self.constant or op is None or op.operands):
-                return value
+                return "shared", value
             if op is None or not native.is_pure(op):
                 raise _CannotJoin
             if dim is None:

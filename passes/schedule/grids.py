@@ -29,7 +29,7 @@ class RowGroup(NamedTuple):
 
     number: Size
     start: Size
-    count: Size
+    length: Size
 
 
 class BlockLowering(PointLowering):
@@ -119,7 +119,7 @@ class GridBuilder:
         if self.choose_group is not None:
             self._group = self.choose_group(self)
             starts[ROWS] = self._group.start
-            extents[ROWS] = self._group.count
+            extents[ROWS] = self._group.length
             numbers[ROWS] = self._repeat_the_rest(expr.ceildiv(extents[ROWS], sizes[ROWS]))
         for name in (ROWS, COLUMNS):
             position = starts[name] + self.block_of(name, extents[name], sizes[name], numbers[name])

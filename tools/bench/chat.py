@@ -61,7 +61,7 @@ def measure(name: str, choices: models.Choices) -> Chatted:
     after_prompt = start + prompt.shape[1]
     static = fxmlir.compile(module, (token, after_prompt), **options)
     error = _error(fast, module, prompt) if "float64" in choices.contenders else None
-    calls = {
+    calls: dict[str, timing.Call] = {
         "prompt": functools.partial(fast, prompt, start),
         "step": functools.partial(fast, token, after_prompt),
         "static": functools.partial(static, token, after_prompt),
