@@ -151,6 +151,7 @@ TABLE: dict[str, Traits] = {
     **dict.fromkeys(("kernel.nest", "kernel.grid", "kernel.for"), _LOOPS),
     **dict.fromkeys(("kernel.yield", "kernel.continue_if", "kernel.bind"), _LOOPS),
     "kernel.stage": _SELECT,
+    "kernel.look_up": Traits(Kind.LOOKUP, cost=4, safe_to_repeat=True),
     "kernel.dot": Traits(Kind.PRODUCT, cost=1, safe_to_repeat=True),
     "kernel.block_reduce": Traits(Kind.REDUCTION, cost=1, safe_to_repeat=True),
 }

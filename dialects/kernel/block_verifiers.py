@@ -6,7 +6,7 @@ from typing import Any
 
 from fxmlir.dialects.core import attributes, expr, multiplies, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BOOL, F32, I32, I64
+from fxmlir.dialects.core.dtypes import BOOL, F32, I16, I32, I64
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.fx import traits
@@ -14,7 +14,7 @@ from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import BlockAxes, Dot, For, Grid, Placement
 
 _AXIS = re.compile(r"[a-z][0-9]*")
-_BLOCK_OPS = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, blocks.BIND)
+_BLOCK_OPS = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, blocks.BIND, blocks.LOOK_UP)
 _ADDRESSED = ("kernel.load", "kernel.store", "kernel.index", "kernel.when", "kernel.check")
 _MOST_ACCUMULATORS = 64
 _MOST_STAGES = 8
@@ -166,6 +166,24 @@ def _verify_reduce(op: ir.Operation) -> None:
     _verify_stage(op)
 
 
+def _verify_look_up(op: ir.Operation) -> None:
+    """`kernel.look_up(table, index)` is the right operand of a CPU's dot of 16-bit integers.
+
+    `table` is staged along one axis of 16, and `index` is within that.
+    """
+    table = ops.producer(op.operands[0], blocks.STAGE)
+    axes = _grid_around(op).block_axes
+    sizes = [axes[name].size for name in blocks.Sweep(table).axes] if table else []
+    require(sizes == [blocks.TABLE_ENTRIES], f"needs a staged table of {blocks.TABLE_ENTRIES}")
+    dtypes = {attributes.dtype_of(x.type) for x in (*op.operands, op.result)}
+    require(dtypes == {I16}, "needs 16-bit integers")
+    for use in op.result.uses:
+        user = use.owner.operation
+        is_right = user.name == blocks.DOT and use.operand_number == 1
+        is_paired = is_right and Dot(user).instruction and Dot(user).lane_axis == Dot(user).columns
+        require(is_paired, "must be the right operand of a dot with lanes along its columns")
+
+
 def _verify_dot(op: ir.Operation) -> None:
     """`kernel.dot(left, right, total, scale, correction, offset)` adds a product to `total`.
 
@@ -235,6 +253,7 @@ def define(dialect: Any) -> None:
         "yield": (0, _verify_yield, effect | {"variadic": True}),
         "continue_if": (1, _verify_continue_if, effect),
         "bind": (1, _verify_bind, effect),
+        "look_up": (2, _verify_look_up, {}),
         "stage": (1, _verify_stage, {}),
         "block_reduce": (1, _verify_reduce, {}),
         "dot": (3, _verify_dot, {"variadic": True}),

@@ -54,6 +54,8 @@ BIND = "kernel.bind"
 STAGE = "kernel.stage"
 DOT = "kernel.dot"
 REDUCE = "kernel.block_reduce"
+LOOK_UP = "kernel.look_up"
+TABLE_ENTRIES = 16  # the most that a table in registers has
 HELD = (FOR, STAGE, DOT, REDUCE)
 
 
@@ -209,6 +211,8 @@ class BlockAxes:
             return frozenset(Sweep(op).axes)
         if op.name == DOT:
             return frozenset((Dot(op).rows, Dot(op).columns))
+        if op.name == LOOK_UP:
+            return self._found[op.operands[1]]
         found = frozenset(self.read_by(op))
         return found.difference(Sweep(op).axes) if op.name == REDUCE else found
 

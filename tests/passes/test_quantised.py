@@ -68,7 +68,6 @@ FORMATS = {
     "mxfp4": (2, torch.uint8, mxfp4),
     "a table": (2, torch.uint8, lambda m: scaled(m.table[halves_of_groups(m.codes).long()], m)),
 }
-IN_FLOATS = ("fp8", "mxfp4", "a table")
 
 
 class Layer(torch.nn.Module):
@@ -127,7 +126,7 @@ def test_each_format_is_one_pass_over_panels_for_any_rows(name, tmp_path):
     packed = layer.codes.nbytes // (2 if name == "int4 in bytes" else 1)
     assert packed <= report_of(fast).packed_bytes <= held_bytes(fast) <= held_bytes(layer) * 1.1
     schedule = schedule_in(tmp_path)
-    assert ('"dot-i16"' in schedule) == (name not in IN_FLOATS)
+    assert ('"dot-i16"' in schedule) == (name != "fp8")
     assert "kernel.nest" not in schedule
     assert re.search(r'"kernel.dot"\((%\w+, ){3}', schedule), "a group's scale multiplies its sum"
     assert "gather" not in next(tmp_path.rglob("*.ll")).read_text()
@@ -174,6 +173,16 @@ def test_a_weight_of_zero_gives_exactly_zero():
     layer.codes[3] = 0
     x = randn(2, 192, dtype=BF16) * 1000
     assert not build(layer, (x,), kernels=1, freeze=True)(x)[:, 3].any()
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@torch.no_grad()
+def test_each_entry_of_a_table_is_exact(dtype):
+    layer = Layer("a table", 32, 32, dtype)
+    layer.table.copy_(torch.linspace(-1, 0.9, 16).mul(2048).round() / 2048)
+    layer.scales.fill_(4)
+    x = torch.eye(32, dtype=dtype)
+    assert torch.equal(build(layer, (x,), kernels=1, freeze=True)(x), layer(x))
 
 
 class Siblings(torch.nn.Module):

@@ -3,13 +3,12 @@
 from fxmlir.backends.llvm import control, processor
 from fxmlir.backends.llvm.lanes import Lanes, by_register, make, shuffle, where
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import F32, I32
-
-ENTRIES = 16
+from fxmlir.dialects.core.dtypes import F32, I8, I16, I32
+from fxmlir.dialects.kernel.blocks import TABLE_ENTRIES
 
 
 def is_possible(entries: int) -> bool:
-    return entries <= ENTRIES and processor.vector_bits() >= 256
+    return entries <= TABLE_ENTRIES and processor.vector_bits() >= 256
 
 
 def _permuted(table: Lanes, index: ir.Value) -> ir.Value:
@@ -26,7 +25,7 @@ def _look_up(table: Lanes, index: Lanes) -> Lanes:
 
 
 def look_up(table: Lanes, index: Lanes) -> Lanes:
-    """`table` has `ENTRIES` lanes, of up to 32 bits."""
+    """`table` has 16 lanes, of up to 32 bits."""
     dtype = table.dtype
     floats = table if dtype is F32 else _to_word(table).as_float()
     index = index.convert("trunci", I32)
@@ -42,3 +41,32 @@ def look_up(table: Lanes, index: Lanes) -> Lanes:
 
 def _to_word(x: Lanes) -> Lanes:
     return x if x.dtype is I32 else x.convert("extsi", I32)
+
+
+class PairTable:
+    """A table of 16-bit integers, in which both halves of each word are looked up at once.
+
+    One shuffle of bytes gives the entries' low bytes, and another their high ones. The high byte of
+    an index is 0, so the first shuffle also puts the low byte of entry 0 there. The second table is
+    less by that much.
+    """
+
+    def __init__(self, entries: Lanes) -> None:
+        both = make("vector.bitcast", I8, 2 * entries.width, entries.ir)
+        self.bytes = processor.vector_bits() // 8
+        lows = [2 * (lane % TABLE_ENTRIES) for lane in range(self.bytes)]
+        self.low = shuffle(both, both, lows)
+        self.high = shuffle(both, both, [at + 1 for at in lows]) - both.first()
+
+    def _shuffled(self, table: Lanes, picks: Lanes) -> Lanes:
+        name = "llvm.x86.avx2.pshuf.b" if self.bytes == 32 else "llvm.x86.avx512.pshuf.b.512"
+        found = control.intrinsic(name, table.ir.type, table.ir, picks.ir)
+        return make("vector.bitcast", I16, self.bytes // 2, found)
+
+    def _of_register(self, words: ir.Value) -> ir.Value:
+        picks = make("vector.bitcast", I8, self.bytes, words)
+        halves = self._shuffled(self.low, picks) + (self._shuffled(self.high, picks) << 8)
+        return make("vector.bitcast", I32, self.bytes // 4, halves.ir).ir
+
+    def look_up(self, words: Lanes) -> Lanes:
+        return by_register(self.bytes // 4, self._of_register, words)

@@ -32,8 +32,9 @@ def items(nest: NestAnalysis) -> Size:
 
 
 def share(count: Lanes, thread: Lanes, threads: Lanes) -> list[Lanes]:
-    """Where one thread's items begin and end."""
-    return [elementwise("arith.divui", None, count * t, threads) for t in (thread, thread + 1)]
+    """Where one thread's items begin and end. A single item goes to the first, which is awake."""
+    ends = (count * t + (threads - 1) for t in (thread, thread + 1))
+    return [elementwise("arith.divui", None, end, threads) for end in ends]
 
 
 @contextlib.contextmanager

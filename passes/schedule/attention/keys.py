@@ -27,7 +27,7 @@ _CPU_KEYS = 128  # in a block
 _MASKED_KEYS = 64  # smaller blocks follow the edge of a mask more closely
 _GPU_KEYS = 64
 _GPU_KEY_BYTES = 8 << 10  # of a block's keys, or of its values
-_KEYS_AHEAD = 16
+_KEYS_AHEAD = 32
 
 
 def _depth(operands: Operands) -> int:

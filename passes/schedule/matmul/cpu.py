@@ -30,9 +30,10 @@ from fxmlir.passes.space import Point
 from fxmlir.passes.space.epilogues import Epilogue
 
 _STREAMED_DEPTH = 8192  # the most in one block of few rows
-_FEW_ROWS = (1, 2, 4)  # a dynamic number gets code of its own up to each of these
+_FEW_ROWS = (1, 2, 4, 8)  # a dynamic number gets code of its own up to each of these
 _DYNAMIC_ROWS = 96  # in a block, for any more
 _STREAM_AHEAD = 1024  # bytes
+_SCALES_AHEAD = 256
 _CACHE_WAY = 4096  # bytes: rows so far apart share a set of the nearest cache
 _ROWS_IN_A_SET = 6
 
@@ -53,7 +54,9 @@ def count_matrices(epilogue: Epilogue, rows: int, sizes: ExampleSizes) -> int:
 class _Product:
     """One product of a grid."""
 
-    def __init__(self, builder: GridBuilder, point: Point, rows: int, columns: int) -> None:
+    def __init__(
+        self, builder: GridBuilder, point: Point, rows: int, columns: int, threads: int
+    ) -> None:
         self.builder = builder
         self.point = point
         operands = Operands.of(point.definition, builder.epilogue.space.subgraph)
@@ -61,14 +64,14 @@ class _Product:
         self.tile = self.choose_tile(rows, columns, unpacking=0)
         self.placement = self.choose_placement(-(-rows // self.tile.rows))
         if self.placement is Placement.IN_PLACE:
+            if rows <= self.tile.rows:  # each thread then takes one long run of the columns
+                share = -(-columns // threads)
+                columns = min(share + -share % PANEL, columns)
             self.tile = self.choose_tile(rows, columns, self.sum.unpacking)
         self.row_tiles = -(-rows // self.tile.rows)
         self.streams = self.row_tiles == 1
-        most = _STREAMED_DEPTH // self.tile.rows if self.streams else sums.GROUP
-        if self.sum.lane_axis != COLUMNS:
-            most = sums.DEPTH_IN_LANES
         terms = math.prod(map(self.sum.size, self.sum.terms))
-        self.loops, self.groups = self.sum.depth.take(self.sum.groups, most // terms)
+        self.loops, self.groups = self.sum.depth.take(self.sum.groups, self.most_depth // terms)
         self.block_depth = terms * math.prod(map(self.sum.size, self.groups))
 
     def choose_tile(self, rows: int, columns: int, unpacking: int) -> Tile:
@@ -87,6 +90,16 @@ class _Product:
         return placement.choose(
             order.operands, order.lanes, row_tiles, converts=order.unpacking > 0, is_plain=is_plain
         )
+
+    @property
+    def most_depth(self) -> int:
+        """Of a block. A tile's weights stay in the nearest cache for as long as rows need them."""
+        if self.sum.lane_axis != COLUMNS:
+            return sums.DEPTH_IN_LANES
+        if self.streams:
+            return _STREAMED_DEPTH // self.tile.rows
+        stay_narrow = self.placement is Placement.IN_PLACE and self.sum.unpacking
+        return 2 * sums.GROUP if stay_narrow else sums.GROUP
 
     @property
     def depth(self) -> int:
@@ -132,19 +145,29 @@ class _Product:
             return _STREAM_AHEAD if self.run and element > 1 else 0  # bytes would ask too often
         if not placement.is_in_panels(self.sum.operands, self.sum.lanes):
             return 0
-        if self.streams:  # for one row, the processor's own prefetcher keeps up
-            return _STREAM_AHEAD if self.tile.rows > 1 else 0
+        if self.streams:
+            return _STREAM_AHEAD
         offset = lowering.renamed(weight.offset)
         step = self.tile.columns + -self.tile.columns % PANEL
         later = expr.substitute(offset, {COLUMNS: expr.symbol(COLUMNS) + step})
         return (later - offset) * element
 
     def prefetch(self, lowering: OperandLowering) -> None:
-        if (weight := self.sum.operands.weight) is not None:
-            ahead = self.bytes_ahead(lowering, weight)
-            load = ops.producer(lowering.of(weight), "kernel.load")
-            if load is not None and isinstance(ahead, int) and ahead > 0:
-                AddressedOp(load).prefetch = ahead
+        """A streamed weight's scales and zero points are streams too, though slower ones."""
+        operands = self.sum.operands
+        if operands.weight is None:
+            return
+        ahead = self.bytes_ahead(lowering, operands.weight)
+        if not isinstance(ahead, int) or ahead <= 0:
+            return
+        distances = {operands.weight: ahead}
+        if self.streams and self.sum.lane_axis == COLUMNS:
+            loads = (point for point in operands.cone(operands.right) if point.buffer is not None)
+            in_panels = (x for x in loads if COLUMN in x.axes and len(x.axes) > 1)
+            distances = dict.fromkeys(in_panels, _SCALES_AHEAD) | distances
+        for point, distance in distances.items():
+            if load := ops.producer(lowering.of(point), "kernel.load"):
+                AddressedOp(load).prefetch = distance
 
     def without_sign(
         self, left: ir.Value, right: ir.Value, total: ir.Value
@@ -219,7 +242,8 @@ def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
     rows = count_rows(grouped.likely_rows(builder), sizes)
     batch = count_matrices(epilogue, rows, sizes) if builder.choose_group is None else 1
     columns = max(program.typical(space.volume(epilogue.columns), sizes.examples), 1)
-    products = [_Product(builder, point, rows, columns) for point in space.products]
+    threads = -(-target.threads // batch)  # for each matrix
+    products = [_Product(builder, point, rows, columns, threads) for point in space.products]
     unit = Tile(
         math.lcm(*(product.tile.rows for product in products)),
         math.lcm(*(product.tile.columns for product in products)),
@@ -234,6 +258,7 @@ def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
         sum_bytes=sum(product.sum.instruction.accumulator.bytes for product in products),
         copies_left=any(product.copies_left for product in products),
         copies_right=any(product.placement is not Placement.IN_PLACE for product in products),
+        streams=all(product.streams for product in products),
     )
     block = tiles.block(target, unit, work)
     cuts = {ROWS: block.rows, COLUMNS: block.columns}

@@ -15,12 +15,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BF16, F16, F32
+from fxmlir.dialects.core.dtypes import BF16, F16, F32, I8
 from fxmlir.dialects.fx import bounds, program
+from fxmlir.dialects.kernel.blocks import TABLE_ENTRIES
 from fxmlir.passes.schedule import scalars
 from fxmlir.passes.schedule.grids import BlockLowering, GridBuilder, Places
 from fxmlir.passes.schedule.matmul.operands import Operands
-from fxmlir.passes.space import Point
+from fxmlir.passes.space import Point, Space
 
 _LEAST_GROUP = 8  # terms that must share a value, for it to be taken out of their sum
 
@@ -38,6 +39,15 @@ class OperandLowering(BlockLowering):
         while source.definition.type.dtype.bits < 32 and (wider := _before_cast(source)):
             source = wider
         return scalars.cast(self.values[source], source.definition.type.dtype, target)
+
+    def index_of(self, point: Point) -> ir.Value:
+        """Of a point that is looked up in a table: where."""
+        point = _before_casts(point)
+        if point.buffer is None:
+            is_first = self.when([self.renamed(point.offset)])
+            return scalars.select(is_first, *map(self.index_of, point.operands))
+        self.of(point)
+        return self.indices[str(point.offset)]
 
 
 def _is(point: Point, *names: str) -> bool:
@@ -129,3 +139,15 @@ class Affine:
     def plain_codes(self) -> Point:
         """The codes, as integers if they are those."""
         return _before_casts(self.codes)
+
+    def table(self, space: Space) -> Point | None:
+        """A load from the small table in which all the codes are looked up, if there is one."""
+        codes = self.plain_codes
+        first, *rest = map(_before_casts, codes.operands) if _is(codes, "fx.concat") else [codes]
+        for load in (first, *rest):
+            is_looked_up = load.buffer is not None and str(load.offset) in space.gathered
+            if not is_looked_up or load.may_be_out_of_range or load.buffer not in {first.buffer}:
+                return None
+        shape = first.definition.type.shape
+        is_small = len(shape) == 1 and shape[0] in range(2, TABLE_ENTRIES + 1)
+        return first if is_small and first.definition.type.dtype in (BF16, F16, F32, I8) else None

@@ -4,6 +4,7 @@ from fxmlir.dialects.kernel.blocks import Placement
 from fxmlir.passes.schedule.matmul.operands import Operands
 
 WORTH_A_PANEL = 3  # tiles of rows that share it
+_WORTH_CONVERTING_ONCE = 5  # likewise, for weights that lie in panels already
 _NEAR = 8  # vectors, between one step of the depth and the next
 
 
@@ -22,5 +23,7 @@ def choose(
         if is_plain and operands.stride(operands.depth[-1]) == 1:
             return Placement.TRANSPOSED
         return Placement.COPIED if row_tiles > 1 else Placement.IN_PLACE
-    is_ready = not converts and is_in_panels(operands, lanes)
-    return Placement.IN_PLACE if is_ready or row_tiles < WORTH_A_PANEL else Placement.COPIED
+    if not is_in_panels(operands, lanes):
+        return Placement.COPIED if row_tiles >= WORTH_A_PANEL else Placement.IN_PLACE
+    is_worth = converts and row_tiles >= _WORTH_CONVERTING_ONCE
+    return Placement.COPIED if is_worth else Placement.IN_PLACE

@@ -151,7 +151,10 @@ class _Chooser:
             return None
         weight = Affine.of(operands, with_addends=True)
         groups, terms = self.axes(weight)
-        if not fixed_point.can_multiply(weight) or (pair := self.pair_among(terms)) is None:
+        if (
+            not fixed_point.can_multiply(weight, operands.space)
+            or (pair := self.pair_among(terms)) is None
+        ):
             return None
         terms = [*(axis for axis in self.depth.extents if axis not in (*groups, pair)), pair]
         terms.sort(key=lambda axis: axis in self.unrolled or axis == pair)

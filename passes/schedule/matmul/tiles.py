@@ -21,6 +21,7 @@ _WEIGHT_CYCLES = (
 )
 _MOST_ROWS = 8  # each may need a pointer
 _VECTORS = (1, 2, 3, 4, 6, 8)
+_MOST_UNPACKED = 6  # vectors: more leave no registers for the fields of a word, or for scaled sums
 _STREAMS = 4  # rows of a weight that are read along their depth together
 WAITS_FOR_MEMORY = 8  # tiles of rows; with more, the multiplies take the time
 # What a block pays besides its multiplies, as so many more of them: for each element of its left
@@ -29,10 +30,12 @@ _ROW, _COPIED_ROW = 2, 4
 _CACHED_COLUMN, _COLUMN, _COPIED_COLUMN = 0.3, 4, 3
 _NEAR_SUM, _FAR_SUM = 1, 5
 _BLOCK = 3000
+_STREAM_START = 100_000  # until the prefetches for a new run of weights are far enough ahead
 _NEAREST_CACHE = 32 << 10  # bytes
 _CUTS_TRIED = 32
 _MOST_BLOCK_ROWS = 256
 _MOST_BLOCK_COLUMNS = 512
+_MOST_STREAMED_COLUMNS = 2048
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ def outer_product(
 
     shapes = (s for s in _fitting(target, rows, min(unpacking, 2)) if s[1] <= count)
     shapes = (s for s in shapes if s[1] == count or s[1] * lanes % PANEL == 0 or s[1] == 1)
+    shapes = (s for s in shapes if not unpacking or s[1] <= _MOST_UNPACKED)
     shapes = (s for s in shapes if not divides or count % s[1] == 0)
     tile_rows, vectors = min(shapes, key=cycles)
     return Tile(tile_rows, vectors * lanes)
@@ -111,6 +115,7 @@ class Work:
     sum_bytes: int  # likewise
     copies_left: bool
     copies_right: bool
+    streams: bool = False  # whether the rows are one tile, so that each weight is used once
 
     @property
     def has_columns_outside(self) -> bool:
@@ -145,6 +150,7 @@ def _time(target: Target, work: Work, block: Tile) -> float:
     items = work.matrices * row_blocks * column_blocks
     each = block.rows * block.columns * (1 + sum_cost) + _BLOCK / work.depth
     each += block.rows * row_cost + block.columns * column_cost
+    each += _STREAM_START / work.depth if work.streams else 0
     filled = work.rows * work.columns / (row_blocks * block.rows * column_blocks * block.columns)
     turns = -(-items // target.threads)
     return each * max(turns * filled, (turns - 1) * filled + 1)
@@ -153,7 +159,8 @@ def _time(target: Target, work: Work, block: Tile) -> float:
 def block(target: Target, tile: Tile, work: Work) -> Tile:
     """The block, of whole tiles, with which the busiest thread is done soonest."""
     row_counts = _sizes(work.rows, tile.rows, _MOST_BLOCK_ROWS)
-    column_counts = _sizes(work.columns, tile.columns, _MOST_BLOCK_COLUMNS)
+    most = _MOST_STREAMED_COLUMNS if work.streams else _MOST_BLOCK_COLUMNS
+    column_counts = _sizes(work.columns, tile.columns, most)
     row_bytes = work.block_depth * work.operand_bytes
     fitting = (
         Tile(rows, columns)

@@ -28,13 +28,14 @@ from fxmlir.backends.llvm.blocks.places import Array, Place
 from fxmlir.backends.llvm.blocks.values import Values
 from fxmlir.backends.llvm.control import FirstLanes
 from fxmlir.backends.llvm.lanes import Lanes, constant, fma, make, shuffle, transposed, where
+from fxmlir.backends.llvm.lookups import PairTable
 from fxmlir.backends.llvm.workspace import Workspace
 from fxmlir.dialects.core import attributes, expr, ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import I32, DType
+from fxmlir.dialects.core.dtypes import I16, I32, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.multiplies import BY_NAME
-from fxmlir.dialects.kernel.blocks import Axis, Dot, Placement
+from fxmlir.dialects.kernel.blocks import LOOK_UP, TABLE_ENTRIES, Axis, Dot, Placement
 from fxmlir.dialects.kernel.vectors import TRANSPOSED
 
 Step = Callable[[Place, Size], None]  # is given the place of a step, and its number in the panel
@@ -104,6 +105,11 @@ class DotEmitter:
         self.vectors = self.tile_columns // (self.lanes if self.is_outer_product else 1)
         held = values.held.get(dot.left)
         self.padded_left = held if held is not None and held.axes[:1] == [self.rows] else None
+        self.look_up = ops.producer(dot.right, LOOK_UP)
+        self.table: PairTable | None = None
+        if self.look_up is not None:
+            entries = values.held[self.look_up.operands[0]].base
+            self.table = PairTable(control.load(entries, I16, TABLE_ENTRIES))
         self.panel: ir.Value | None = None
         if dot.placement is not Placement.IN_PLACE:
             steps = math.prod(map(self.steps_along, (*self.groups, *self.depth)))
@@ -238,6 +244,11 @@ class DotEmitter:
             x = where(place.position.mask, x, 0)
         return x if x.width == self.lanes else make("vector.bitcast", I32, self.lanes, x.ir)
 
+    def right_operand(self, place: Place) -> Lanes:
+        if self.look_up is None or self.table is None:
+            return self.operand(place, self.dot.right)
+        return self.table.look_up(self.operand(place, self.look_up.operands[1]))
+
     def in_panel(self, place: Place, step: Size, offset: Size) -> ir.Value:
         assert self.panel is not None
         position = place.index(step * self.vectors * self.lanes + offset)
@@ -245,14 +256,14 @@ class DotEmitter:
 
     def right(self, place: Place, step: Size, number: int, column: Locate) -> Lanes:
         if self.panel is None:
-            return self.operand(column(place), self.dot.right)
+            return self.right_operand(column(place))
         address = self.in_panel(place, step, number * self.lanes)
         return control.load(address, self.operand_dtype, self.lanes)
 
     def copy_right(self, columns: Sequence[Locate], place: Place, step: Size) -> None:
         for number, column in enumerate(columns):
             address = self.in_panel(place, step, number * self.lanes)
-            control.store(address, self.operand(column(place), self.dot.right))
+            control.store(address, self.right_operand(column(place)))
 
     def transpose_right(self, place: Place, start: Size, count: int) -> None:
         """Computes eight steps of eight columns with lanes along the depth, and transposes them."""

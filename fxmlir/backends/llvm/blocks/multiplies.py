@@ -7,6 +7,7 @@ in the low bits.
 from collections.abc import Callable
 
 from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm.control import opaque
 from fxmlir.backends.llvm.lanes import Lanes, fma, make, shuffle
 from fxmlir.dialects.core.dtypes import BF16, I8, I16, I32
 
@@ -26,11 +27,14 @@ def _multiply_add(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
 
 
 def _dot_int16(total: Lanes, a: Lanes, b: Lanes) -> Lanes:
-    """LLVM makes `pmaddwd` of this, or `vpdpwssd` where the processor has VNNI."""
+    """LLVM makes `pmaddwd` of this, or `vpdpwssd` where the processor has VNNI.
+
+    The result is hidden from it, or it would regroup the sums of a tile, and run out of registers.
+    """
     a, b = (make("vector.bitcast", I16, 2 * x.width, x.ir).convert("extsi", I32) for x in (a, b))
     terms = a * b
     even, odd = (shuffle(terms, terms, range(start, terms.width, 2)) for start in (0, 1))
-    return total + (even + odd)
+    return opaque((total + (even + odd)).as_float()).bits()
 
 
 def _dot_int8(total: Lanes, signed: Lanes, unsigned: Lanes) -> Lanes:

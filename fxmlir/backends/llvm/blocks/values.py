@@ -15,11 +15,13 @@ from fxmlir.backends.llvm.position import Indices
 from fxmlir.dialects import kernel
 from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import BOOL, I8, I32, DType
+from fxmlir.dialects.core.dtypes import BOOL, I8, I16, I32, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.vectors import CACHE_LINE
 from fxmlir.dialects.kernel.views import AddressedOp
+
+_SOON = 1024  # bytes: a line that is needed within so many belongs in the nearest cache
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,11 @@ class Values:
             width = max(x.width for x in operands)
             arms = [x.spread(width).ir for x in operands[1:]]
             return make("arith.select", operands[1].dtype, width, operands[0].ir, *arms)
-        is_extension = definition.name in ("arith.extui", "arith.extsi")
-        if is_extension and attributes.dtype_of(definition.op.result.type) is I32:
-            return narrow.extended(operands[0], signed=definition.name == "arith.extsi")
+        if definition.name in ("arith.extui", "arith.extsi") and operands[0].dtype in (I8, I16):
+            wanted = attributes.dtype_of(definition.op.result.type)
+            if wanted.bits >= 32:
+                word = narrow.extended(operands[0], signed=definition.name == "arith.extsi")
+                return word if wanted is I32 else word.convert("extsi", wanted)
         if not definition.name.startswith("kernel."):
             return self.instructions.emit(definition.op, operands)
         indices = _named(operands)
@@ -128,7 +132,7 @@ class Values:
         if not (isinstance(entries, int) and type_.is_dense and lookups.is_possible(entries)):
             return None
         bits = control.load_input(self.addresses[buffer], narrow.in_memory(dtype), entries)
-        padded = shuffle(bits, bits, [lane % entries for lane in range(lookups.ENTRIES)])
+        padded = shuffle(bits, bits, [lane % entries for lane in range(blocks.TABLE_ENTRIES)])
         return lookups.look_up(narrow.from_bits(padded, dtype), index)
 
     def _load(
@@ -151,7 +155,10 @@ class Values:
         ahead = AddressedOp(op).prefetch
         if ahead != 0 and _starts_a_line(offset, dtype):
             distance = here.index(place.resolve(ahead), lane0=True)
-            control.prefetch(control.element(access.address, I8, distance), write=False, level=2)
+            level = 1 if isinstance(ahead, int) and ahead <= _SOON else 2
+            control.prefetch(
+                control.element(access.address, I8, distance), write=False, level=level
+            )
         if access.mask is None and op.operands[0] in self.read_only:
             return control.load_input(access.address, stored, access.width)
         return control.load(access.address, stored, access.width, access.mask)
