@@ -36,6 +36,7 @@ rules have limits, past which the op is left too:
 |---|---|
 | `topk` | for a k of up to 16, in rows of up to 4,096 elements of up to 32 bits |
 | `sort`, `argsort` | for up to 1,024 integers, in rows that cannot have more than 64 |
+| | or, under `products="fused"`, for any number of `topk`'s indices into up to 1,024 |
 | `upsample_bilinear2d` | for floats; its backward pass is not |
 | `conv1d` | if it is depthwise, with up to 8 taps; its backward pass is not |
 | a scan | on a GPU, unless it is a `logcumsumexp` of few long rows |
@@ -46,7 +47,7 @@ Also left, and refused under `implicit_fallbacks=False`: random draws and dropou
 [`numerics="fast"`](numerics.md#random-draws) takes them in, custom ops without a decomposition,
 `out=` forms, ops whose result's size depends on data, ops across devices, complex functions beyond
 `exp`, and the `special` rules on float64. So is `histc`, unless it counts float32 or float64 in up
-to 128 bins of a given range.
+to 128 bins of a given range, or 1,024 under `products="fused"`.
 
 `squeeze` of a size that depends on data, as in `mask.nonzero().squeeze()`, has a rank that is known
 only during the call. It is left, with the ops that take their shape from it. `squeeze(1)`, which

@@ -83,7 +83,7 @@ def _export(
         kernels=[kernel.text for kernel in kernels.called_by(exported.graph_module)],
         report=module.meta.get(REPORT, Report()),
         autocast=state,
-        original=ops if ops and ops.can_be_saved else None,
+        original=ops.following(module, exported.constants) if ops and ops.can_be_saved else None,
         cuda_graphs=module.meta.get(replay.ENABLED, False),
         options=module.meta.get(options.KEY),
         preconditions=preconditions.of(module),

@@ -158,9 +158,38 @@ def test_each_op_is_in_an_archive():
 
 def test_format_3_with_attention_and_packed_weights():
     loaded = fxmlir.load(ARCHIVES / "attending-format-3.pt2")
-    assert report_of(loaded).calls and not report_of(loaded).native
+    assert [entry.op for entry in report_of(loaded).native] == ["aten.randint.low"]
     with torch.no_grad():
         compare(loaded, attending.Attending(), attending.inputs(9))
+
+
+class Shifted(torch.nn.Module):
+    def __init__(self, by):
+        super().__init__()
+        self.by = by
+
+    def forward(self, x):
+        return x * 2 + torch.tensor([self.by, -self.by])
+
+
+class WithConstants(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(Shifted(1.0), Shifted(10.0))
+
+    def forward(self, x):
+        return (self.layers(x + torch.tensor([100.0, 0.0])) * torch.tensor([3.0, 5.0])).squeeze()
+
+
+def test_the_original_ops_find_the_constants_that_saving_renames(tmp_path):
+    model = WithConstants()
+    fast = build(model, (randn(4, 2),), dynamic_shapes=({0: Dim("rows")},))
+    x = randn(1, 2)
+    for _ in range(2):
+        fxmlir.save(fast, tmp_path / "constants.pt2")
+        fast = fxmlir.load(tmp_path / "constants.pt2")
+        assert report_of(fast).fallbacks
+        assert_same(fast(x), model(x))
 
 
 def test_format_2_with_the_newer_ops():

@@ -74,3 +74,46 @@ func.func @dead_code_goes_and_effects_stay(%x: !f) {
   %drawn = "aten.rand_like.default"(%x) {fx.effect = "random"} : (!f) -> !f
   return
 }
+
+// CHECK-LABEL: @an_index_within_its_bounds_needs_no_check
+// CHECK: %[[LOW:.+]] = "fx.and"
+// CHECK-NEXT: return %[[LOW]]
+func.func @an_index_within_its_bounds_needs_no_check(%x: !i) -> !i {
+  %mask = "fx.constant"() {value = 15} : () -> !i
+  %size = "fx.constant"() {value = 16} : () -> !i
+  %low = "fx.and"(%x, %mask) : (!i, !i) -> !i
+  %ok = "fx.lt"(%low, %size) : (!i, !i) -> tensor<8xi1>
+  %index = "fx.check"(%low, %ok) {error = "index"} : (!i, tensor<8xi1>) -> !i
+  return %index : !i
+}
+
+// CHECK-LABEL: @an_index_that_can_reach_the_size_must_keep_its_check
+// CHECK: "fx.lt"
+// CHECK: "fx.check"
+func.func @an_index_that_can_reach_the_size_must_keep_its_check(%x: !i) -> !i {
+  %size = "fx.constant"() {value = 15} : () -> !i
+  %low = "fx.and"(%x, %size) : (!i, !i) -> !i
+  %ok = "fx.lt"(%low, %size) : (!i, !i) -> tensor<8xi1>
+  %index = "fx.check"(%low, %ok) {error = "index"} : (!i, tensor<8xi1>) -> !i
+  return %index : !i
+}
+
+// CHECK-LABEL: @a_power_of_two_is_built_from_bits
+// CHECK-NOT: "fx.exp2"
+// CHECK: "fx.bitcast"
+func.func @a_power_of_two_is_built_from_bits(%code: tensor<8xui8>) -> !f {
+  %wide = "fx.cast"(%code) : (tensor<8xui8>) -> !i
+  %bias = "fx.constant"() {value = 127} : () -> !i
+  %n = "fx.sub"(%wide, %bias) : (!i, !i) -> !i
+  %exponent = "fx.cast"(%n) : (!i) -> !f
+  %power = "fx.exp2"(%exponent) : (!f) -> !f
+  return %power : !f
+}
+
+// CHECK-LABEL: @a_power_that_may_be_smaller_must_stay
+// CHECK: "fx.exp2"
+func.func @a_power_that_may_be_smaller_must_stay(%n: tensor<8xi8>) -> !f {
+  %exponent = "fx.cast"(%n) : (tensor<8xi8>) -> !f
+  %power = "fx.exp2"(%exponent) : (!f) -> !f
+  return %power : !f
+}

@@ -181,3 +181,29 @@ func.func @stages(%x: tensor<4096xf32>, %y: tensor<4096xf32>) attributes {fx.ker
   }) {axes = [], extents = [], block_axes = ["m"], block_extents = [8], block_sizes = [8], phase = 0, stages = 0} : () -> ()
   return
 }
+
+// -----
+
+func.func @bound_too_late(%x: tensor<4096xi16>, %y: tensor<4096xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
+  "kernel.grid"() ({
+    %zero = arith.constant 0 : i64
+    // expected-error @+1 {{names 'c0', which is not in scope}}
+    "kernel.for"() ({
+      "kernel.yield"() : () -> ()
+    }) {axis = "r0", extent = "c0", carries = []} : () -> ()
+    "kernel.bind"(%zero) {name = "c0", most = 8} : (i64) -> ()
+  }) {axes = [], extents = [], block_axes = ["m"], block_extents = [8], block_sizes = [8], phase = 0} : () -> ()
+  return
+}
+
+// -----
+
+func.func @table(%x: tensor<4096xi16>, %y: tensor<4096xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
+  "kernel.grid"() ({
+    %a = "kernel.load"(%x) {at = "m"} : (tensor<4096xi16>) -> i16
+    %table = "kernel.stage"(%a) {axes = ["m"]} : (i16) -> i16
+    // expected-error @+1 {{needs a staged table of 16}}
+    %found = "kernel.look_up"(%table, %a) : (i16, i16) -> i16
+  }) {axes = [], extents = [], block_axes = ["m"], block_extents = [8], block_sizes = [8], phase = 0} : () -> ()
+  return
+}

@@ -267,3 +267,13 @@ def test_torchaos_tied_head_is_packed_once():
     fast = build(model, (tokens,), freeze=True)
     assert_same(fast(tokens), model(tokens), atol=0.02, rtol=0.02)
     assert held_bytes(fast) == 400 * 64 * 4.5 / 8
+
+
+@pytest.mark.parametrize("target", ["cpu", "simulate"])
+def test_each_scale_of_an_mx_format_is_exact(target):
+    def scales(codes):
+        return torch.pow(2.0, codes.int() - 127)
+
+    every = torch.arange(256, dtype=torch.uint8)
+    exact = torch.ldexp(torch.ones(256, dtype=torch.float64), every.int() - 127).float()
+    assert torch.equal(build(scales, (every,), target)(every), exact)

@@ -256,3 +256,22 @@ def test_a_kernels_code_is_freed_with_its_last_module(way, tmp_path):
         gc.collect()
     assert engine() is None
     assert_same(kernel.op(x), f(x))  # as a graph that was traced from one of them would call it
+
+
+def test_threads_stay_together_across_kernels_and_part_for_pytorchs_ops():
+    def f(x, weight, rows):
+        for _ in range(3):
+            x = (x.softmax(0) + x).softmax(1)
+        return (x @ weight).softmax(0).softmax(1)[rows].cumsum(0)
+
+    given = torch.randn(600, 700), torch.randn(700, 900), torch.arange(600).flip(0)
+    fast = build(f, given, native=["matmul"])
+    before = torch.get_num_threads()
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            with pytest.raises(IndexError):
+                fast(*given[:2], given[2] + 1)
+            assert_same(fast(*given), f(*given))
+    finally:
+        torch.set_num_threads(before)

@@ -84,6 +84,8 @@ class _Attributes:
         module, replaced, prefix = self.__state
         path = prefix + name
         found = replaced.get(path)
+        if isinstance(found, torch.Tensor):
+            return found
         if isinstance(found, Blank):
             return getattr(module, name) if hasattr(module, name) else found.make()
         if found is None and not any(other.startswith(f"{path}.") for other in replaced):
@@ -112,6 +114,8 @@ class Original:
     graphs: dict[str, Code]  # by their paths; the outermost has the empty one
     unread: dict[str, Blank]  # the attributes that only these graphs read
     stands_for: str = ""  # the fingerprint of the module that computes the same
+    # The constants that saving has given other paths: the new path, by the one that they read.
+    moved: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, root: GraphModule) -> Original:
@@ -133,9 +137,22 @@ class Original:
                 unread[node.target] = Blank(tuple(x.shape), dtype, str(x.device))
         module.meta[KEY] = dataclasses.replace(self, unread=unread, stands_for=_fingerprint(module))
 
+    def following(self, module: GraphModule, constants: Mapping[str, Any]) -> Original:
+        """For an export of the module, which has numbered its `constants` anew."""
+        paths = {id(x): path for path, x in constants.items()}
+        moved = {}
+        for node in module.graph.find_nodes(op="get_attr"):
+            x = operator.attrgetter(node.target)(module)
+            if id(x) in paths and constants.get(node.target) is not x:
+                moved[node.target] = paths[id(x)]
+        earlier = {old: moved.get(path, path) for old, path in self.moved.items()}
+        return dataclasses.replace(self, moved=moved | earlier)
+
     def run(self, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        attributes = _Attributes(module, {**self.graphs, **self.unread})
-        return self.graphs[""].function(attributes, *args, **kwargs)
+        replaced = {**self.graphs, **self.unread}
+        attributes = _Attributes(module, replaced)
+        moved = {old: operator.attrgetter(new)(attributes) for old, new in self.moved.items()}
+        return self.graphs[""].function(_Attributes(module, replaced | moved), *args, **kwargs)
 
     def run_unguarded(self, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         """Without export's guards on the sizes of the inputs."""
