@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,10 +62,15 @@ def measure(name: str, choices: models.Choices) -> Chatted:
     token = prompt[:, :1].clone()
     after_prompt = start + prompt.shape[1]
     static = fxmlir.compile(module, (token, after_prompt), **options)
+    with tempfile.TemporaryDirectory() as folder:
+        fxmlir.save(fast, path := Path(folder) / "chat.pt2")
+        path.chmod(0o444)  # so that it is not copied to the cache
+        loaded = fxmlir.load(path)
     error = _error(fast, module, prompt) if "float64" in choices.contenders else None
     calls: dict[str, timing.Call] = {
         "prompt": functools.partial(fast, prompt, start),
         "step": functools.partial(fast, token, after_prompt),
+        "loaded": functools.partial(loaded, token, after_prompt),
         "static": functools.partial(static, token, after_prompt),
         "full": functools.partial(fast, token, start + workloads.CHAT_CACHE - 1),
         "read": models.reader(module.weight_bytes, prompt.device),

@@ -120,6 +120,7 @@ class Chatted(Served):
         seconds = self.seconds
         found = {"step, ms": seconds["step"] * 1e3}
         found["vs reading"] = seconds["read"] / seconds["step"]
+        found["loaded, vs reading"] = seconds["read"] / seconds["loaded"]
         found["dynamic vs static"] = seconds["static"] / seconds["step"]
         found["with a full cache, ms"] = seconds["full"] * 1e3
         found["prompt, ms"] = seconds["prompt"] * 1e3

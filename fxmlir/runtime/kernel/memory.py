@@ -5,7 +5,9 @@ one is a fault that costs more than a kernel's work on it. `FXMLIR_POOL_MB` boun
 holds on to; 0 switches it off.
 """
 
+import ctypes
 import functools
+import mmap
 import os
 import sys
 from collections import deque
@@ -23,12 +25,20 @@ _SMALLEST = 4 << 20  # bytes; below this, malloc reuses memory itself, and soone
 # caches, which matters up to this size.
 _SMALLEST_ALONE = 16 << 20
 _REMEMBERED_SIZES = 64
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _holders(storages: list[torch.UntypedStorage]) -> list[tuple[int, int]]:
     """How many tensors, and how many Python names, refer to each storage."""
     names = list(map(sys.getrefcount, storages))
     return list(zip(map(torch_internals.storage_users, storages), names, strict=True))
+
+
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    """A call at a new size then takes a fault for each 2 MiB, and not for each 4 KiB."""
+    start = address + -address % mmap.PAGESIZE
+    _madvise(start, (address + size - start) & -mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
 class Pool:
@@ -97,6 +107,7 @@ class Pool:
             except RuntimeError:  # out of memory
                 self.clear()
                 tensor = torch_internals.empty_strided_cpu(shape, strides, dtype)
+            _ask_for_huge_pages(tensor.data_ptr(), size)
             if size <= self.capacity:
                 self._keep(tensor.untyped_storage(), size)
         return tensor
