@@ -67,6 +67,8 @@ def is_dispatched(op: OpOverload) -> bool:
 
 def runs_in_cpp(op: OpOverload, device: str) -> bool:
     """Whether the kernel that the dispatcher picks for this type of device is there, in C++."""
+    if not is_dispatched(op):
+        return False
     keys = [device.upper()]
     keys += ["CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd"]
     keys += ["CompositeImplicitAutograd"]
