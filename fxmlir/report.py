@@ -46,6 +46,7 @@ class KernelCall:
     before: Cost = Cost()  # of its nodes in eager, less those that an earlier call counts
     after: Cost = Cost()
     label: str = ""  # the kernel's name for people, such as `add_layer_norm_a53b`
+    computes: tuple[str, ...] = ()  # those of its nodes whose arithmetic or product is here
 
     def __post_init__(self) -> None:
         if not self.label:  # as in an archive from before labels

@@ -21,6 +21,7 @@ PLAN = "plan.of"  # on a function that is one: the graph that it is the plan of
 CALL = "graph.call"  # the op by which a graph calls a kernel
 SYMBOLS = "symbols"  # on a call: the graph's name for each of the kernel's symbols
 REPLACES = "fx.replaces"  # on a call: the names of the nodes that it stands for
+COMPUTES = "fx.computes"  # on a call: those of them for which it does more than move data
 MULTIPLIES = "fx.multiplies"  # on a call: those of them whose product it computes
 RESULTS = "fx.results"  # on a call: for each tensor result, the node that it is, or ""
 BOUNDARY = "fx.boundary"  # on a call: why it is apart from the kernels that feed it

@@ -85,6 +85,11 @@ class Traits:
     def computes(self) -> bool:
         return self.kind not in (Kind.WRITE, Kind.STRUCTURE)
 
+    @cached_property
+    def calculates(self) -> bool:
+        """Whether it does more than copy, pad or convert elements."""
+        return self.folds or (self.is_elementwise and not (self.converts or self.keeps_digits))
+
 
 _ELEMENTWISE = Traits(Kind.ELEMENTWISE, cost=1, safe_to_repeat=True)
 _CONVERSION = replace(_ELEMENTWISE, converts=True)

@@ -42,8 +42,12 @@ class Ledger:
             if (name := native.node_of(op))
         }
 
-    def _call(self, op: ir.Operation, label: str, after: Cost, counted: set[str]) -> KernelCall:
+    def _call(
+        self, op: ir.Operation, label: str, after: Cost, counted: set[str], products: set[str]
+    ) -> KernelCall:
+        """`products` has the nodes that any call multiplies for."""
         attrs = attributes.get_all(op)
+        elsewhere = products.difference(attrs.get(program.MULTIPLIES, ()))
         origins = {name: self.origins[name] for name in attrs[program.REPLACES]}
         origins = {name: origin for name, origin in origins.items() if origin.op != native.GETITEM}
         reasons = attrs.get(program.BOUNDARY, ())
@@ -63,6 +67,7 @@ class Ledger:
             before,
             after,
             label,
+            tuple(name for name in attrs[program.COMPUTES] if name not in elsewhere),
         )
 
     def report(self, module: ir.Operation, launches: Mapping[str, int]) -> Report:
@@ -77,11 +82,13 @@ class Ledger:
         calls, left, after = [], [], Cost()
         counted: set[str] = set()
         in_products = 0  # bytes
-        for op in ops.children(program.graphs(module)[0]):
+        body = ops.children(program.graphs(module)[0])
+        products = {name for op in body for name in attributes.get(op, program.MULTIPLIES, ())}
+        for op in body:
             if program.is_call(op):
                 name = attributes.get(op, "callee")
                 own = cost(name, *attributes.get(op, program.SYMBOLS, {}).items())
-                calls.append(self._call(op, labels.get(name, name), own, counted))
+                calls.append(self._call(op, labels.get(name, name), own, counted, products))
                 after += calls[-1].after
             elif reason := attributes.get(op, native.REASON):
                 node = native.node_of(op)

@@ -247,6 +247,9 @@ class _Outliner:
         names = dict.fromkeys(ops.node_name(op.location) for op in members)
         stored = [tree for tree, output in returned.items() if output.target is None]
         found: dict[str, object] = {program.REPLACES: list(filter(None, names))}
+        working = (op for op in members if traits.of(op.name).calculates)
+        computed = set(map(ops.node_name, (op.location for op in working)))
+        found[program.COMPUTES] = [name for name in names if name and name in computed]
         products = (op for op in members if traits.of(op.name).is_product)
         if multiplies := dict.fromkeys(
             filter(None, (ops.node_name(op.location) for op in products))

@@ -7,6 +7,7 @@ hold no weight: each is looked up on the fused module at the call.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import hashlib
@@ -15,12 +16,12 @@ import math
 import operator
 import pkgutil
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals
 from fxmlir.dialects.core.locks import cached_property
@@ -28,6 +29,7 @@ from fxmlir.frontend import effects
 
 KEY = "fxmlir_original"  # in a module's `meta`
 _CONSTANTS = {id(math.inf): "math:inf", id(math.nan): "math:nan", id(type(None)): "types:NoneType"}
+_unfrozen: contextvars.ContextVar[list[GraphModule]] = contextvars.ContextVar("unfrozen")
 
 
 def _reference(value: Any) -> Any:
@@ -40,16 +42,25 @@ def _reference(value: Any) -> Any:
     return value
 
 
+def _module_path(node: Node) -> str:
+    """Of the innermost module that was running when it was traced."""
+    entries = list((node.meta.get("nn_module_stack") or {}).values())
+    return str(entries[-1][0]) if entries else ""
+
+
 @dataclass(frozen=True)
 class Code:
     source: str
     names: dict[str, Any]  # its globals, as `_reference` gives them
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)  # each op's, by its path
 
     @classmethod
     def of(cls, module: GraphModule) -> Code:
         source = module.code
         names = inspect.unwrap(type(module).forward).__globals__
-        return cls(source, {k: _reference(v) for k, v in names.items() if k != "__builtins__"})
+        names = {k: _reference(v) for k, v in names.items() if k != "__builtins__"}
+        calls = (node for node in module.graph.nodes if node.op == "call_function")
+        return cls(source, names, {node.name: _module_path(node) for node in calls})
 
     @cached_property
     def function(self) -> Callable[..., Any]:
@@ -59,7 +70,7 @@ class Code:
         return forward
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"source": self.source, "names": self.names}
+        return {"source": self.source, "names": self.names, "modules": self.modules}
 
 
 @dataclass(frozen=True)
@@ -168,3 +179,17 @@ def find(module: GraphModule) -> Original | None:
     """A module's original ops, unless its graph has been edited since."""
     found: Original | None = module.meta.get(KEY)
     return found if found and found.stands_for == _fingerprint(module) else None
+
+
+@contextlib.contextmanager
+def noting_unfrozen() -> Iterator[list[GraphModule]]:
+    """Gives a list, to which each module that this thread freezes is added as it was before."""
+    token = _unfrozen.set(found := list[GraphModule]())
+    try:
+        yield found
+    finally:
+        _unfrozen.reset(token)
+
+
+def note_unfrozen(module: GraphModule) -> None:
+    _unfrozen.get([]).append(module)
