@@ -47,6 +47,8 @@ def _freeze(
     for pattern in unfrozen:
         if not folding.unfrozen(root, [pattern]):
             warnings.warn(f"unfrozen: {pattern!r} matches no weight of the graph", stacklevel=2)
+    if not path:
+        original.note_unfrozen(root)
     compilation.rewrite(root, path, "freeze", options, lambda _: True)
     marked = _mark_constants(compilation, root, path, options).get(path, ())
     frozen, report = freezing.freeze(compilation.export(root, path), marked, unfrozen)
