@@ -24,6 +24,8 @@ IDENTITY = "fx.identity"  # its result needs storage of its own
 PRIVATE = "fx.private"  # a write whose old storage nothing looks at again
 SHARING_MATTERS = "fx.sharing_matters"  # answers depend on whether it gives a view or a copy
 UNRANKED = "fx.unranked"  # the rank of an operand or of its result depends on data
+# AOTAutograd's wrappers of a checkpointed draw, which the backward pass makes again.
+REPLAYS = ("py.run_and_save_rng_state", "py.run_with_rng_state", "py.graphsafe_run_with_rng_state")
 MADE_FOR = "fx.made_for"  # a rewrite made or changed it, on behalf of this imported node
 REWRITES = "fx.rewrites"  # the passes by which it gives that node's elements, in row-major order
 CONSTANT = "fx.weights_only"  # its result can be computed before the first call

@@ -10,7 +10,10 @@ from fxmlir.frontend import inference
 from fxmlir.passes.decompose import policy
 from fxmlir.report import NativeOp, Report
 
-_REASON = 'has no meta["val"]: give it one, or set requires_shape_prop on the fusion transform'
+_REASON = (
+    'has no meta["val"], so its shape is unknown: pass '
+    'transforms={"mlir_elementwise_fusion": {"requires_shape_prop": True}} to find it'
+)
 
 
 def with_untyped_nodes(report: Report, fusion: Fusion) -> Report:

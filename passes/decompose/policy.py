@@ -43,6 +43,10 @@ NATIVE_OPS = {
     "ordering": ("py.control_deps", "py.with_effects", "prims.*_token*"),
 }
 _SEEDS = "draws the seeds with which kernels draw their own random numbers"
+_REPLAYED = (
+    "a checkpointed draw, which Python repeats for the backward pass: "
+    "make it outside the checkpointed function, and pass it in"
+)
 _PADS = {"reflect": "reflection_pad", "replicate": "replication_pad"}
 
 
@@ -122,6 +126,7 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
     if (kind := _family_of(op)) and not has_rule(op, settings):
         why = "PyTorch has a better kernel" if name.startswith("aten.") else "keeps its place"
         raise Unsupported(f"{kind}: {'it computes nothing' if kind == 'allocation' else why}")
+    require(name not in native.REPLAYS, _REPLAYED)
     require(not name.startswith("py."), "is not a tensor operator")
     require(not name.startswith("custom."), "is a custom op with no registered decomposition")
     effect = attributes.get(op, native.EFFECT)
