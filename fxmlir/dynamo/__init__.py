@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxmlir import pipeline
-from fxmlir.dynamo import saving, sharing
+from fxmlir.dynamo import replays, saving, sharing
 from fxmlir.dynamo.caching import TracedGraph
 from fxmlir.dynamo.compiler import Compiler
 from fxmlir.freezing import folding
@@ -54,6 +54,7 @@ def backend(
 
     def compile_traced(graph: GraphModule, inputs: Sequence[Any], *, kind: str) -> TracedGraph:
         writes.append(compilers.writes_inputs())
+        replays.settle(graph)
         weights = None
         if kind == "inference":
             positions = compilers.dynamo_positions(graph)

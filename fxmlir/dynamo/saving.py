@@ -28,6 +28,7 @@ from fxmlir.dialects.core import ops, types
 from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.fx import native, program, traits
 from fxmlir.dialects.fx.program import Settings
+from fxmlir.dynamo import checkpointing
 from fxmlir.frontend import draws, effects, importer
 from fxmlir.passes import manager
 from fxmlir.passes.decompose import policy
@@ -157,6 +158,7 @@ def choose(joint: GraphModule, settings: Settings) -> None:
     """
     if settings.numerics == "fast":
         draws.rewrite(joint.graph, functools.partial(_is_forward_draw, settings=settings))
+    checkpointing.save_draws(joint.graph)
     nodes = list(joint.graph.nodes)
     if any("recompute" in node.meta for node in nodes) or compilers.has_memory_budget(joint):
         return
