@@ -82,3 +82,5 @@ def test_the_guide_runs_as_written(tmp_path):
     assert re.search(r"^[1-9]\d* kernels, called \d{3} times", done.stdout, re.MULTILINE)
     answers = "Das Haus ist wunderbar.", "is Paris", "is Rome", "La maison est merveilleuse."
     assert all(answer in done.stdout for answer in answers), done.stdout[-1000:]
+    first, last = map(float, re.findall(r"loss went from (\S+) to (\S+)", done.stdout)[0])
+    assert last < first / 2
