@@ -1,6 +1,8 @@
 """`profile`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,21 @@ from fxmlir.diagnosis import timing
 from fxmlir.diagnosis.profile import Profile
 from fxmlir.diagnosis.verify import Check
 from fxmlir.report import REPORT
+from fxmlir.runtime.module import original
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What compiling a module leaves that the module does not hold."""
+
+    folders: Sequence[Path]  # of its dumps
+    unfrozen: Sequence[GraphModule]  # the module as it was before `freeze`, if that was on
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[Compiled]:
+    with dumps.noting_folders() as folders, original.noting_unfrozen() as unfrozen:
+        yield Compiled(folders, unfrozen)
 
 
 def profile(
@@ -39,7 +56,7 @@ def profile(
         raise TypeError(f"args must be a tuple, not a {type(args).__name__}; write (x,) for one")
     dump_dir = option_parsing.parse(options).dump_dir
     given = {"dynamic_shapes": dynamic_shapes, "pipeline": pipeline, "transforms": transforms}
-    with dumps.noting_folders() as folders:
+    with compiling() as compiled:
         if isinstance(module, GraphModule) and REPORT in module.meta:
             named = [name for name, value in (given | options).items() if value is not None]
             if unusable := [name for name in named if name != "dump_dir"]:
@@ -49,20 +66,20 @@ def profile(
             raise ValueError("this program is exported already, so dynamic_shapes cannot apply")
         else:
             fused = api.compile(module, args, kwargs, **given, **options)
-    return of_fused(fused, args, kwargs or {}, folders, dump_dir)
+    return of_fused(fused, args, kwargs or {}, compiled, dump_dir)
 
 
 def of_fused(
     fused: GraphModule,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    folders: Sequence[Path],
+    compiled: Compiled,
     dump_dir: Path | None,
 ) -> Profile:
-    """The times go to the `folders` of its graphs or, with none, to a new one in `dump_dir`."""
+    """The times go to the folders of its graphs or, with none, to a new one in `dump_dir`."""
     if any(isinstance(part, Check) for part in fused.modules()):
         raise ValueError("with verify=True each kernel runs eager's ops too; profile it without")
-    found = timing.measure(fused, args, kwargs)
-    for folder in folders or ([dumps.new_folder(dump_dir)] if dump_dir else []):
+    found = timing.measure(fused, args, kwargs, next(iter(compiled.unfrozen), None))
+    for folder in compiled.folders or ([dumps.new_folder(dump_dir)] if dump_dir else []):
         dumps.add_profile(folder, found.to_json())
     return found

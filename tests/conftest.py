@@ -10,6 +10,7 @@ import torch
 from stand_in import library
 
 from fxmlir.backends.triton import internals
+from fxmlir.diagnosis import limits
 
 COMPILE_LIMIT = 60  # seconds for one GPU kernel, where the usual is under one
 # Costly cases of tests whose other cases run in the suite. They are left to the sweeps.
@@ -119,3 +120,20 @@ def limit_compiles(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(internals, "compile_for", limited)
         yield
+
+
+@pytest.fixture
+def made_up_machine(monkeypatch):
+    """For `profile`: 100 GB/s for up to 4 MiB and 10 beyond, and 50 G operations a second.
+
+    In bfloat16 it does twice as many.
+    """
+
+    def bandwidth(device, size, threads):
+        return limits.Bandwidth(*[100e9 if size <= 4 << 20 else 10e9] * 2)
+
+    def operations_per_second(device, dtype):
+        return 100e9 if dtype is torch.bfloat16 else 50e9
+
+    monkeypatch.setattr(limits, "_bandwidth", bandwidth)
+    monkeypatch.setattr(limits, "operations_per_second", operations_per_second)

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 import fxmlir
-from fxmlir import dumps, options, profiling, torch_internals
+from fxmlir import options, profiling, torch_internals
 from fxmlir.diagnosis import verify as verification
 from fxmlir.dialects.core import errors
 from fxmlir.dialects.core.errors import CompileError
@@ -108,7 +108,7 @@ def verify(args: argparse.Namespace) -> None:
 
 def profile(args: argparse.Namespace) -> None:
     loading.run_imports(args.imports)
-    with dumps.noting_folders() as folders:
+    with profiling.compiling() as compiled:
         if loading.is_fused(data := args.program.read_bytes()):
             fused = _load_fused(args)
             inputs = loading.inputs(args.inputs) if args.inputs else _made_up_inputs(fused)
@@ -116,5 +116,5 @@ def profile(args: argparse.Namespace) -> None:
             inputs = _inputs(args, exported := loading.program(data, str(args.program)))
             fused, _ = _compile(exported, args)
     with _running(args):
-        found = profiling.of_fused(fused, *inputs, folders, options.parse(_options(args)).dump_dir)
+        found = profiling.of_fused(fused, *inputs, compiled, options.parse(_options(args)).dump_dir)
     print(found.to_json() if args.json else found)

@@ -35,21 +35,31 @@ class Costs:
             )
         return self._sizes[type_]
 
-    def of_op(self, op: ir.Operation) -> Cost:
+    def accesses_of_op(self, op: ir.Operation) -> tuple[int, dict[ir.Value, int]]:
+        """The bytes that a native op stores, and those that it reads of each operand."""
         name = op.name
         if not native.is_native(name) or _FREE.match(name) or native.is_view(op):
-            return Cost()
+            return 0, {}
         written = sum(map(self._bytes, native.written(op) or op.results))
-        read = [self._bytes(value) for value in dict.fromkeys(op.operands)]
         if not written or _READS_NOTHING.match(name):
-            return Cost(int(written > 0), written)
+            return written, {}
+        operands = list(dict.fromkeys(op.operands))
+        read = list(map(self._bytes, operands))
         if _LOOKS_UP.match(name):
             read[0] = min(read[0], written)
         elif _SCATTERS.match(name) and len(read) > 1:
             read[0], written = 0, min(written, max(read[1:]))
-        return Cost(1, sum(read) + written)
+        return written, dict(zip(operands, read, strict=True))
+
+    def of_op(self, op: ir.Operation) -> Cost:
+        written, reads = self.accesses_of_op(op)
+        return Cost(int(bool(written or reads)), written + sum(reads.values()))
 
     def traffic(self, kernel: ir.Operation, symbols: Mapping[str, str]) -> int:
+        stored, reads = self.accesses(kernel, symbols)
+        return stored + round(sum(reads))
+
+    def accesses(self, kernel: ir.Operation, symbols: Mapping[str, str]) -> tuple[int, list[float]]:
         """What a kernel stores, and as much of each argument as that can depend on.
 
         `symbols` has the graph's name for each of the kernel's.
@@ -57,6 +67,10 @@ class Costs:
 
         def size(value: ir.Value) -> int:
             return self._type_bytes(types.rename_symbols(value.type, symbols))
+
+        def extent(value: ir.Value, dim: int) -> int:
+            (type_,) = types.tensors_in(types.from_ir(types.rename_symbols(value.type, symbols)))
+            return program.typical(type_.shape[dim], self._symbols)
 
         share: dict[ir.Value, float] = defaultdict(float)  # of a value's elements
         stored = 0
@@ -69,5 +83,7 @@ class Costs:
                 part = share[op.result]
                 if traits.of(op.name).reads_part and operand == op.operands[0]:
                     part *= size(op.result) / max(size(operand), 1)
+                if op.name == "fx.grouped_contract" and operand == op.operands[1]:
+                    part *= min(1, extent(op.result, 1) / extent(operand, 0))  # a group for a row
                 share[operand] = min(1, share[operand] + part)
-        return stored + round(sum(share[a] * size(a) for a in ops.body(kernel).arguments))
+        return stored, [share[a] * size(a) for a in ops.body(kernel).arguments]

@@ -1,23 +1,19 @@
-"""Twins of a fused module, and of its ops from before fusion, that mark a lap after each step.
+"""Finds the steps of a fused module, and makes a twin of it that marks a lap after each.
 
-A step is a kernel call or a native op that computes. Both twins give a lap its step's position, so
-their times can be set side by side. The fused twin is planned like any compiled module, and so
-calls the same kernels and native ops.
+A step is a kernel call or a native op that computes. A lap has its step's position. The twin is
+planned like any compiled module, and so calls the same kernels and native ops.
 """
 
-import ast
-import dataclasses
-import itertools
 import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from fxmlir import torch_internals, torch_types
-from fxmlir.diagnosis import examples
+from fxmlir import torch_internals
+from fxmlir.diagnosis import examples, work
 from fxmlir.diagnosis.costs import Costs
 from fxmlir.dialects.core import ops, types
 from fxmlir.dialects.core.bindings import ir
@@ -27,12 +23,10 @@ from fxmlir.frontend import copies, effects, importer
 from fxmlir.report import REPORT, KernelCall, NativeOp, Report
 from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.module.compiled import planned
-from fxmlir.runtime.module.original import Code, Original
 from fxmlir.runtime.plan import replay
 
 Lap = Callable[[int], None]
 ENTRY = -1  # the lap before the first step, in which a call checks its inputs and finds its weights
-_LAP = "_fxmlir_lap"  # its name in the source of the original ops
 
 
 @dataclass(frozen=True)
@@ -42,21 +36,24 @@ class Step:
     name: str
     kernel: str | None
     replaces: tuple[str, ...]
+    computes: tuple[str, ...]  # those of them for which it does more than move data
     sources: tuple[str, ...]
-    bytes: int
+    reason: str | None  # why it is left to PyTorch
+    work: work.Work
 
 
-def _kernel_bytes(kernel: kernels.Kernel, call: ir.Operation, symbols: Mapping[str, int]) -> int:
-    def example(type_: types.Type) -> Any:
-        sizes = dict.fromkeys(types.symbols_in(type_), program.UNKNOWN_SIZE) | dict(symbols)
-        if isinstance(type_, types.Tensor):
-            return torch_types.empty(type_, sizes, "meta")
-        return program.typical(type_.value, sizes) if isinstance(type_, types.SymInt) else None
+def _weights(function: ir.Operation) -> set[ir.Value]:
+    """The parameters and buffers, and their views."""
+    found: set[ir.Value] = set()
+    for op in ops.children(function)[:-1]:
+        is_part = op.name == native.INNER_TENSOR or native.is_view(op)
+        if op.name in (native.PARAMETER, native.ATTRIBUTE) or (is_part and op.operands[0] in found):
+            found.add(op.result)
+    return found
 
-    args = [example(types.type_of(value)) for value in call.operands]
-    parsed = ir.Module.parse(kernel.text)
-    own = torch_types.symbol_values(kernel.signature.bindings, args)
-    return Costs(own).traffic(program.kernels(parsed.operation)[0], {})
+
+def _listed(source: str | None) -> tuple[str, ...]:
+    return (source,) if source else ()
 
 
 class _Finder:
@@ -68,25 +65,31 @@ class _Finder:
     def __init__(self, report: Report) -> None:
         self.steps: list[Step] = []
         self.symbols: dict[str, int] = {}
-        self.entries: dict[str, deque[KernelCall | NativeOp]] = defaultdict(deque)
+        self.calls: dict[str, deque[KernelCall]] = defaultdict(deque)
+        self.native: dict[str, deque[NativeOp]] = defaultdict(deque)
         for call in report.calls:
-            self.entries[call.kernel].append(call)
+            self.calls[call.kernel].append(call)
         for left in report.native:
-            self.entries[left.op].append(left)
+            self.native[left.op].append(left)
 
-    def step(self, path: str, node: Node, op: ir.Operation, costs: Costs) -> Step | None:
-        kernel = kernels.behind(node.target)
-        name = kernel.signature.name if kernel else native.torch_name(op.name)
-        if kernel is None and not costs.of_op(op).launches:
+    def step(self, path: str, node: Node, op: ir.Operation, weights: set[ir.Value]) -> Step | None:
+        if kernel := kernels.behind(node.target):
+            name = kernel.signature.name
+            done = work.of_call(kernel, op, self.symbols, weights)
+            call = self.calls[name].popleft() if self.calls[name] else None
+            line = sources.model_line(op.location)
+            if call is None:
+                call = KernelCall(name, (node.name,), (), sources=_listed(line), label=kernel.label)
+            nodes = call.nodes, call.computes
+            return Step(path, node.name, call.label, name, *nodes, call.sources, None, done)
+        if not Costs(self.symbols).of_op(op).launches:
             return None
-        moved = _kernel_bytes(kernel, op, self.symbols) if kernel else costs.of_op(op).bytes
+        name = native.torch_name(op.name)
+        done = work.of_native(node, op, self.symbols, weights)
         unreported = NativeOp(node.name, name, "", sources.model_line(op.location))
-        entry = self.entries[name].popleft() if self.entries[name] else unreported
-        if isinstance(entry, KernelCall):
-            return Step(path, node.name, entry.label, name, entry.nodes, entry.sources, moved)
-        label = kernel.label if kernel else name
-        lines = (entry.source,) if entry.source else ()
-        return Step(path, node.name, label, name if kernel else None, (entry.node,), lines, moved)
+        left = self.native[name].popleft() if self.native[name] else unreported
+        own = (left.node,)
+        return Step(path, node.name, name, None, own, own, _listed(left.source), left.reason, done)
 
     def visit(self, module: GraphModule, path: str, inputs: Sequence[Any] | None = None) -> None:
         imported = importer.import_graph(module, program.Settings())
@@ -94,10 +97,10 @@ class _Finder:
         if inputs is not None:
             declared = list(map(types.type_of, ops.body(function).arguments))
             self.symbols = examples.symbols_in(declared, inputs)
-        costs = Costs(self.symbols)
+        weights = _weights(function)
         nodes = {node.name: node for node in module.graph.nodes}
         for op in ops.children(function)[:-1]:
-            if step := self.step(path, nodes[native.node_of(op)], op, costs):
+            if step := self.step(path, nodes[native.node_of(op)], op, weights):
                 self.steps.append(step)
         bodies = {p: b for node in nodes.values() for p, b in effects.bodies(node, module).items()}
         for inner, body in bodies.items():
@@ -105,7 +108,7 @@ class _Finder:
 
 
 def steps_of(module: GraphModule, inputs: Sequence[Any]) -> list[Step]:
-    """With their bytes at the sizes of these flat inputs."""
+    """With their work at the sizes of these flat inputs."""
     finder = _Finder(module.meta.get(REPORT, Report()))
     with ir_context(), torch_internals.without_dispatch_modes():
         finder.visit(module, "", inputs)
@@ -138,38 +141,3 @@ def fused_twin(root: GraphModule, steps: Sequence[Step], lap: Lap) -> GraphModul
     result = twin(root, "")
     result.meta[replay.ENABLED] = False
     return planned(result, strict=False)
-
-
-def _with_laps(code: Code, owners: Mapping[str, int], lap: Lap, *, is_root: bool) -> Code:
-    """A node that no step stands for, such as a view, counts towards the first step to use it."""
-    tree = ast.parse(code.source)
-    forward = next(s for s in tree.body if isinstance(s, ast.FunctionDef))
-    lines = [list(line) for _, line in itertools.groupby(forward.body, lambda s: s.lineno)]
-    found = dict(owners)
-    first = list[ast.stmt]()
-    for line in reversed(lines):  # each is a node, and then what can be freed
-        match line[0]:
-            case ast.Assign([ast.Name(node)], value) | ast.AnnAssign(ast.Name(node), _, value) if (
-                value is not None and node in found
-            ):
-                used = (part.id for part in ast.walk(value) if isinstance(part, ast.Name))
-                found |= {name: found[node] for name in used if name not in owners}
-                if isinstance(value, ast.Call):
-                    line += ast.parse(f"{_LAP}({found[node]})").body
-                    first = line
-    if is_root:
-        first[:0] = ast.parse(f"{_LAP}({ENTRY})").body
-    forward.body = [statement for line in lines for statement in line]
-    return Code(ast.unparse(tree), code.names | {_LAP: lap})
-
-
-def eager_twin(original: Original, steps: Sequence[Step], lap: Lap) -> Original:
-    """A node that several kernels compute counts towards the first, as in the report."""
-    owners: dict[str, dict[str, int]] = defaultdict(dict)
-    for position, step in reversed(list(enumerate(steps))):
-        owners[step.path] |= dict.fromkeys(step.replaces, position)
-    graphs = {
-        path: _with_laps(code, owners[path], lap, is_root=not path)
-        for path, code in original.graphs.items()
-    }
-    return dataclasses.replace(original, graphs=graphs)

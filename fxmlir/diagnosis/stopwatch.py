@@ -20,10 +20,13 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self.device, self._marks = device, list[tuple[Hashable, Any]]()
         self._now: Callable[[], Any] = self._event if device.type == "cuda" else time.perf_counter
-        source = torch.ones(_COPY_BYTES, dtype=torch.uint8, device=device)
-        self._copy = functools.partial(source.clone().copy_, source)
-        self._copy_seconds = statistics.median(self.whole(self._copy) for _ in range(_COPIES))
-        self.copy_bytes_per_second = 2 * _COPY_BYTES / self._copy_seconds
+
+    @functools.cached_property
+    def _other_work(self) -> tuple[Callable[[], object], float]:
+        """A large copy, and the seconds that it takes."""
+        source = torch.ones(_COPY_BYTES, dtype=torch.uint8, device=self.device)
+        copy = functools.partial(source.clone().copy_, source)
+        return copy, statistics.median(self.whole(copy) for _ in range(_COPIES))
 
     def _event(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)
@@ -45,8 +48,9 @@ class Stopwatch:
         """
         self._wait()
         if head_start and self.device.type == "cuda":
-            for _ in range(math.ceil(head_start / self._copy_seconds)):
-                self._copy()
+            copy, copy_seconds = self._other_work
+            for _ in range(math.ceil(head_start / copy_seconds)):
+                copy()
         self._marks = [(None, self._now())]
         call()
         self._wait()

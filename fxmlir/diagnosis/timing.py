@@ -1,6 +1,7 @@
 """Times each step of a fused module in its place in a whole call, and the eager ops likewise."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 import statistics
@@ -12,13 +13,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxmlir import torch_internals
-from fxmlir.diagnosis import laps
+from fxmlir import options, torch_internals
+from fxmlir.diagnosis import advice, laps, limits
+from fxmlir.diagnosis.eager_ops import EagerOps
 from fxmlir.diagnosis.profile import Profile, Timing
 from fxmlir.diagnosis.stopwatch import WHOLE, Stopwatch
 from fxmlir.dialects.core.errors import CompileError
 from fxmlir.frontend.checks import BrokenAssumption
-from fxmlir.runtime.module import original
+from fxmlir.report import REPORT, Report
 
 _ROUNDS = range(3, 31)  # the fewest, and one past the most
 _ENOUGH_SECONDS = 2.0
@@ -95,44 +97,72 @@ def _warm_up(watch: Stopwatch, call: Call, undo: Call) -> float:
     return seconds
 
 
-def measure(module: GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Profile:
-    """Inputs, buffers and the random generators are left as they were."""
+def measure(
+    module: GraphModule,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    unfrozen: GraphModule | None = None,
+) -> Profile:
+    """Inputs, buffers and the random generators are left as they were.
+
+    `unfrozen` is the module from before `freeze`, whose ops are then the eager ones.
+    """
     inputs = torch_internals.CallingConvention(module.graph).flatten(tuple(args), dict(kwargs))
     device = _device(tensors := _tensors(module, inputs))
-    fused, before = functools.partial(module, *args, **kwargs), original.find(module)
+    fused = functools.partial(module, *args, **kwargs)
     with (
         torch.no_grad(),
         torch.random.fork_rng([device] * (device.type == "cuda")),
         _undoing_writes(tensors, fused) as undo,
     ):
-        steps, watch = laps.steps_of(module, inputs), Stopwatch(device)
+        steps = laps.steps_of(module, inputs)
+        watch = Stopwatch(device)
         twin = laps.fused_twin(module, steps, watch.lap)
         calls: dict[str, Call] = {"steps": functools.partial(twin, *args, **kwargs)}
         calls["call"] = functools.partial(watch.as_one_lap, fused)
-        if before is not None:
-            marked = laps.eager_twin(before, steps, watch.lap)
-            calls["eager steps"] = functools.partial(marked.run, module, *args, **kwargs)
-            eager = functools.partial(before.run, module, *args, **kwargs)
-            calls["eager call"] = functools.partial(watch.as_one_lap, eager)
+        if eager := EagerOps.of(module, unfrozen, steps):
+            calls["eager steps"] = functools.partial(eager.runner(watch.lap), *args, **kwargs)
+            whole = functools.partial(eager.runner(), *args, **kwargs)
+            calls["eager call"] = functools.partial(watch.as_one_lap, whole)
         timers = {}
         for name, call in calls.items():
             head_start = _warm_up(watch, call, undo) * name.endswith("steps")
             timers[name] = functools.partial(watch.laps, call, head_start)
         found = _medians(timers, undo)
-    total = sum(seconds for lap, seconds in found["steps"].items() if lap != laps.ENTRY)
-    timings = tuple(
-        Timing(
-            step.name,
-            step.kernel,
-            step.replaces,
-            step.sources,
-            seconds,
-            found["eager steps"].get(position, 0.0) if before else None,
-            step.bytes,
-            seconds / total,
+    taken = {at: step for at, step in enumerate(steps) if found["steps"].get(at)}  # of its branches
+    total = sum(found["steps"][at] for at in taken)
+    all_weights = sum(step.work.weight_bytes for step in taken.values())
+    timings = []
+    for at, step in taken.items():
+        least_seconds, bound = limits.least_seconds(step.work, device, all_weights)
+        timing = Timing(
+            name=step.name,
+            kernel=step.kernel,
+            nodes=step.replaces,
+            sources=step.sources,
+            seconds=found["steps"][at],
+            eager_seconds=found["eager steps"].get(at, 0.0) if eager else None,
+            bytes=step.work.bytes,
+            share=found["steps"][at] / total,
+            eager_nodes=eager.nodes_of(at) if eager else (),
+            module=eager.module_of(at) if eager else "",
+            shapes=step.work.shapes,
+            weight_bytes=step.work.weight_bytes,
+            has_quantised_weights=step.work.has_quantised_weights,
+            operations=sum(product.operations for product in step.work.products),
+            least_seconds=least_seconds,
+            bound=bound,
+            reason=step.reason,
         )
-        for position, step in enumerate(steps)
-        if (seconds := found["steps"].get(position))  # a branch may not have been taken
+        timings.append(timing)
+    settings = module.meta.get(options.KEY) or {}
+    profile = Profile(
+        steps=tuple(timings),
+        seconds=found["call"][WHOLE],
+        eager_seconds=found["eager call"][WHOLE] if eager else None,
+        copy_bytes_per_second=limits.bandwidth(device).copying,
+        device=str(device),
+        eager_is_frozen=bool(eager and settings.get("freeze") and unfrozen is None),
     )
-    unfused = found["eager call"][WHOLE] if before else None
-    return Profile(timings, found["call"][WHOLE], unfused, watch.copy_bytes_per_second, str(device))
+    host_steps = module.meta.get(REPORT, Report()).host_steps
+    return dataclasses.replace(profile, advice=advice.of(profile, settings, host_steps))

@@ -32,6 +32,9 @@ def brief(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "_ROUNDS", range(5, 6))
 
 
+pytestmark = pytest.mark.usefixtures("made_up_machine")
+
+
 class Clock(torch.overrides.TorchFunctionMode):
     """A microsecond passes at each reading, and for each element of a `sin` or a native call."""
 
@@ -176,9 +179,9 @@ def test_the_command_takes_programs_archives_and_inputs(exported, capsys):
     assert steps("fused.pt2", "--inputs", "inputs.pt")[:3] == expected(9)
 
     cli.main(["profile", str(exported), "--freeze", "--dump-dir", "dumps"])
-    header, *rows, call, copy = capsys.readouterr().out.splitlines()
+    header, *rows, call, copy = capsys.readouterr().out.split("what to try:")[0].splitlines()
     assert header.split()[:3] == ["share", "time", "eager"]
-    assert all(re.match(r" *[\d.]+% .*B/s +\d+% +1  \S+ +\S+\.py:\d+", row) for row in rows)
+    assert all(re.match(r" *[\d.]+% .*/s +\d+% \w+ +1  .*\[4,16\].*\.py:\d+", x) for x in rows)
     assert call.startswith("a call on cpu takes") and copy.startswith("a large copy moves")
     assert len(json.loads(Path("dumps/graph-000/profile.json").read_text())["rows"]) == len(rows)
 

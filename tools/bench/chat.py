@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 import fxmlir
-from fxmlir.tools.bench import models, peak, serving, timing, workloads
+from fxmlir.diagnosis import peak
+from fxmlir.tools.bench import models, serving, timing, workloads
 from fxmlir.tools.bench.results import Chatted
 
 _MEGABYTE = 1 << 20

@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 import fxmlir
+from fxmlir.diagnosis import peak
 from fxmlir.report import REPORT
-from fxmlir.tools.bench import peak, timing
+from fxmlir.tools.bench import timing
 from fxmlir.tools.bench.results import FROZEN, Product
 
 _LIMITS = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 4e-3}
