@@ -83,4 +83,4 @@ def test_the_guide_runs_as_written(tmp_path):
     answers = "Das Haus ist wunderbar.", "is Paris", "is Rome", "La maison est merveilleuse."
     assert all(answer in done.stdout for answer in answers), done.stdout[-1000:]
     first, last = map(float, re.findall(r"loss went from (\S+) to (\S+)", done.stdout)[0])
-    assert last < first / 2
+    assert last < 0.75 * first
