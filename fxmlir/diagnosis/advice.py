@@ -9,6 +9,7 @@ import torch
 
 from fxmlir.diagnosis import limits, work
 from fxmlir.diagnosis.profile import Profile, Timing, duration
+from fxmlir.dialects.fx import native
 from fxmlir.report import NativeOp, byte_count, source_lines
 
 _MUCH = 0.3  # of the time, for advice that changes the whole model
@@ -103,7 +104,7 @@ def _about_slow_kernels(profile: Profile) -> Advice:
     for row in profile.rows:
         is_measurable = row.share >= _NOTICEABLE and row.seconds > _LAP_SECONDS * row.calls
         is_slower = row.eager_seconds and row.seconds > _SLOWER * row.eager_seconds
-        if row.kernel and is_measurable and is_slower:
+        if row.kernel and is_measurable and is_slower and row.of_limit < _NEAR_LIMIT:
             times = f"{duration(row.seconds)}, and its ops {duration(row.eager_seconds)}"
             text = f"{row.name}{_at(row.sources)} takes {times} in eager. "
             yield row.share, text + "bypass_ops leaves the ops that it lists to PyTorch."
@@ -111,14 +112,14 @@ def _about_slow_kernels(profile: Profile) -> Advice:
 
 def _about_host_steps(host_steps: Sequence[NativeOp]) -> Iterator[str]:
     alike = defaultdict(list)
-    for entry in host_steps:
+    for entry in (entry for entry in host_steps if entry.op != native.GETITEM):
         alike[entry.op, entry.reason].append(entry.source)
     commonest = sorted(alike.items(), key=lambda item: -len(item[1]))[:_MOST_HOST_STEPS]
     for (op, reason), found in commonest:
-        yield (
-            f"{len(found)} x {op}{_at(found)} needs Python, because {reason}. That splits the "
-            "native call: use an ATen op, or move it out of the compiled function."
-        )
+        text = f"{len(found)} x {op}{_at(found)} splits the native call, because {reason}."
+        if not op.startswith(("aten.", "py.", "kernel_")):
+            text += " With fxmlir.register_decomposition, kernels could compute it."
+        yield text
 
 
 def of(

@@ -47,7 +47,7 @@ def _first_steps(
     steps: Mapping[int, Step], nodes_of: Callable[[Step], Iterable[str]], known: Container[str]
 ) -> dict[str, int]:
     """For each node, the first step that has it or, failing that, something made for it."""
-    pairs = [(name, at) for at, step in reversed(steps.items()) for name in nodes_of(step)]
+    pairs = [(name, at) for at in sorted(steps, reverse=True) for name in nodes_of(steps[at])]
     return {_origin(name, known): at for name, at in pairs if name not in known} | dict(pairs)
 
 

@@ -122,7 +122,7 @@ class EagerOps:
         """A packed weight is unpacked only once, since eager's own model would hold it plain."""
         tree = ast.parse(code.source)
         lines = _lines(forward := _forward(tree))
-        is_entered = bool(path)
+        is_entered = False
         for line in lines:
             if (node := _node(line[0])) is None:
                 continue

@@ -26,7 +26,7 @@ from fxmlir.runtime.module.compiled import planned
 from fxmlir.runtime.plan import replay
 
 Lap = Callable[[int], None]
-ENTRY = -1  # the lap before the first step, in which a call checks its inputs and finds its weights
+ENTRY = -1  # the lap before a graph's first step, in which it checks inputs and finds weights
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Step:
     replaces: tuple[str, ...]
     computes: tuple[str, ...]  # those of them for which it does more than move data
     sources: tuple[str, ...]
-    reason: str | None  # why it is left to PyTorch
+    reason: str | None  # why it is left to PyTorch; empty if the report lacks it
     work: work.Work
 
 
@@ -67,6 +67,7 @@ class _Finder:
         self.symbols: dict[str, int] = {}
         self.calls: dict[str, deque[KernelCall]] = defaultdict(deque)
         self.native: dict[str, deque[NativeOp]] = defaultdict(deque)
+        self.knows_computes = any(call.computes for call in report.calls)  # since format 4
         for call in report.calls:
             self.calls[call.kernel].append(call)
         for left in report.native:
@@ -80,7 +81,8 @@ class _Finder:
             line = sources.model_line(op.location)
             if call is None:
                 call = KernelCall(name, (node.name,), (), sources=_listed(line), label=kernel.label)
-            nodes = call.nodes, call.computes
+            is_assumed = done.products and not self.knows_computes
+            nodes = call.nodes, call.nodes if is_assumed else call.computes
             return Step(path, node.name, call.label, name, *nodes, call.sources, None, done)
         if not Costs(self.symbols).of_op(op).launches:
             return None
@@ -125,7 +127,7 @@ def fused_twin(root: GraphModule, steps: Sequence[Step], lap: Lap) -> GraphModul
         graph, copied = copies.copy_graph(module.graph)
         bodies = {}
         first = next((n for n in copied if (path, n.name) in positions), None)
-        if first is not None and not path:
+        if first is not None:
             with graph.inserting_before(copied[first]):
                 graph.call_function(mark_lap, (ENTRY,))
         for node, copy in copied.items():

@@ -6,6 +6,7 @@ call ago, and count by the size of all the model's weights.
 """
 
 import functools
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,7 +20,8 @@ from fxmlir.diagnosis.work import Work
 from fxmlir.dialects.core import multiplies
 
 _SIZES = tuple(1 << bits for bits in range(20, 29, 2))  # read and written: 1 MiB to 256 MiB
-_TRIES = 7
+_TRIES = 5
+_PIECE = 8 << 20  # of a CPU's reading: so brief that other processes seldom interrupt it
 _CACHE_GAIN = 1.3  # over the largest size, from which on data is taken to be in a cache
 _MATRIX_SIZES = {"cpu": 1024, "cuda": 4096}
 # The instructions that can multiply each dtype, the best first. Any other is widened to float32.
@@ -51,8 +53,13 @@ class Bandwidth:
 @functools.cache
 def _bandwidth(device: torch.device, size: int, threads: int) -> Bandwidth:
     data = torch.ones(size // 4, dtype=torch.float32, device=device)
-    copy = functools.partial(torch.Tensor.copy_, *data.chunk(2))
-    return Bandwidth(size / _best_seconds(device, copy), size / _best_seconds(device, data.sum))
+    target, source = data.chunk(2)
+    copy = functools.partial(target.copy_, source)
+    copying = size / _best_seconds(device, copy)
+    pieces = data.split(_PIECE // 4) if device.type == "cpu" else (data,)
+    watch = Stopwatch(device)
+    seconds = [watch.whole(piece.sum) for _ in range(_TRIES) for piece in pieces]
+    return Bandwidth(copying, pieces[0].nbytes / statistics.median(seconds))
 
 
 def bandwidth(device: torch.device, size: int = _SIZES[-1]) -> Bandwidth:

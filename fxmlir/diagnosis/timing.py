@@ -132,6 +132,9 @@ def measure(
     taken = {at: step for at, step in enumerate(steps) if found["steps"].get(at)}  # of its branches
     total = sum(found["steps"][at] for at in taken)
     all_weights = sum(step.work.weight_bytes for step in taken.values())
+    # Loading an old archive can replace its products with ops that its report knows nothing of.
+    is_unreported = any(step.reason == "" and step.work.products for step in steps)
+    credited = None if is_unreported else eager
     timings = []
     for at, step in taken.items():
         least_seconds, bound = limits.least_seconds(step.work, device, all_weights)
@@ -141,11 +144,11 @@ def measure(
             nodes=step.replaces,
             sources=step.sources,
             seconds=found["steps"][at],
-            eager_seconds=found["eager steps"].get(at, 0.0) if eager else None,
+            eager_seconds=found["eager steps"].get(at, 0.0) if credited else None,
             bytes=step.work.bytes,
             share=found["steps"][at] / total,
-            eager_nodes=eager.nodes_of(at) if eager else (),
-            module=eager.module_of(at) if eager else "",
+            eager_nodes=credited.nodes_of(at) if credited else (),
+            module=credited.module_of(at) if credited else "",
             shapes=step.work.shapes,
             weight_bytes=step.work.weight_bytes,
             has_quantised_weights=step.work.has_quantised_weights,

@@ -11,8 +11,8 @@ from fxmlir.passes.decompose import policy
 from fxmlir.report import NativeOp, Report
 
 _REASON = (
-    'has no meta["val"], so its shape is unknown: pass '
-    'transforms={"mlir_elementwise_fusion": {"requires_shape_prop": True}} to find it'
+    'has no meta["val"], so its shape is unknown: run FakeTensorProp on the graph first, or '
+    'compile with transforms={"mlir_elementwise_fusion": {"requires_shape_prop": True}}'
 )
 
 

@@ -34,9 +34,10 @@ def _plain_call(node: Node) -> Node:
 
 
 def _settle_forward(node: Node, plain: Node) -> None:
-    state, result = sorted(node.users, key=lambda item: item.args[1] == 1)
-    like = state.meta["val"]
-    plain.meta = result.meta | plain.meta
+    items: dict[Any, dict[str, Any]] = {item.args[1]: item.meta for item in node.users}
+    if (like := items.get(0, {}).get("val")) is None:
+        return
+    plain.meta = items.get(1, {}) | plain.meta
     node.meta = plain.meta | {"val": (like, plain.meta["val"])}
     if _draws_nothing(plain):
         with building.before(node) as builder:  # the backward graph still takes one

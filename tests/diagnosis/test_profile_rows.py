@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,6 +60,7 @@ def test_a_convolution_counts_towards_the_step_that_multiplies(options, profile)
         assert (found.steps[0].eager_nodes, found.steps[0].module) == ((), first.module)
 
 
+@pytest.mark.sweep
 def test_a_depthwise_convolution_does_not_count_towards_the_copy_of_its_filters(profile):
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3, groups=32))
     found = profile(model, (torch.randn(2, 3, 32, 32),), strict=True, **FUSED)
@@ -88,6 +90,7 @@ def test_merged_layers_count_towards_their_one_product(profile):
     assert not found.eager_is_frozen
 
 
+@pytest.mark.sweep
 def test_a_frozen_archive_at_another_size(profile, tmp_path):
     sizes = ({1: Dim.DYNAMIC},)
     model = nn.Sequential(Attention())
@@ -104,6 +107,22 @@ def test_a_frozen_archive_at_another_size(profile, tmp_path):
     assert merged.weight_bytes == (32 + 1) * 96 * 4
     assert step_of(found, "linear_3").module == "0.out"
     assert found.eager_is_frozen and "eager ran on the frozen weights" in str(found)
+
+
+@pytest.mark.sweep
+def test_an_archive_that_does_not_say_which_call_computes_a_node(profile):
+    fast = fxmlir.compile(convolutions(), inputs := (torch.randn(2, 3, 8, 8),), **FROZEN)
+    report = fast.meta["fxmlir_report"]
+    calls = tuple(dataclasses.replace(call, computes=()) for call in report.calls)
+    fast.meta["fxmlir_report"] = dataclasses.replace(report, calls=calls)
+    assert step_of(profile(fast, inputs), "batch_norm").operations
+
+
+@pytest.mark.sweep
+def test_an_archive_whose_products_were_replaced_credits_nothing(profile):
+    loaded = fxmlir.load(Path(__file__).parents[1] / "archives/released-frozen-format-2.pt2")
+    found = profile(loaded, (torch.randn(4, 3, 6, 6),))
+    assert found.eager_seconds and {step.eager_seconds for step in found.steps} == {None}
 
 
 def test_a_product_that_took_in_an_add(profile):
