@@ -32,6 +32,10 @@ def _at(found: Sequence[str | None]) -> str:
     return places and f" at {places}"
 
 
+def _is_near_limit(step: Timing) -> bool:
+    return (step.of_limit or 0) >= _NEAR_LIMIT
+
+
 def _is_native_product(step: Timing) -> bool:
     return step.kernel is None and work.is_product(step.name)
 
@@ -66,7 +70,7 @@ def _gain_of_bfloat16(profile: Profile) -> float:
 
 def _about_limits(profile: Profile) -> Advice:
     """No kernel can help a product that is near a limit, so its dtypes must change."""
-    near = [step for step in profile.steps if step.operations and step.of_limit >= _NEAR_LIMIT]
+    near = [step for step in profile.steps if step.operations and _is_near_limit(step)]
     streams = [x for x in near if x.bound != "arithmetic" and 2 * x.weight_bytes > x.bytes]
     if (share := _share(streams)) >= _MUCH:
         read = byte_count(sum(step.weight_bytes for step in streams))
@@ -104,7 +108,7 @@ def _about_slow_kernels(profile: Profile) -> Advice:
     for row in profile.rows:
         is_measurable = row.share >= _NOTICEABLE and row.seconds > _LAP_SECONDS * row.calls
         is_slower = row.eager_seconds and row.seconds > _SLOWER * row.eager_seconds
-        if row.kernel and is_measurable and is_slower and row.of_limit < _NEAR_LIMIT:
+        if row.kernel and is_measurable and is_slower and not _is_near_limit(row):
             times = f"{duration(row.seconds)}, and its ops {duration(row.eager_seconds)}"
             text = f"{row.name}{_at(row.sources)} takes {times} in eager. "
             yield row.share, text + "bypass_ops leaves the ops that it lists to PyTorch."

@@ -107,7 +107,11 @@ class EagerOps:
             owners = self._owners.get(step.path, {})
             others = {owners[name] for name in step.replaces if name in owners}
             return common_module([self.module_of(at) for at in others if self._credited[at]])
-        products = [name for name in credited if self._ops[step.path][name].is_product]
+        ops = self._ops[step.path]
+        products = [name for name in credited if ops[name].is_product]
+        merged = {name for name in products if name.endswith("_merged")}
+        if merged:  # it has the module of its first layer, and each of its parts has its own
+            products += [name for name, op in ops.items() if merged.intersection(op.operands)]
         computed = [name for name in credited if name in step.computes]
         modules = self._original.graphs[step.path].modules
         names = products or computed or credited

@@ -17,6 +17,7 @@ Bound = Literal["memory", "cache", "arithmetic"]
 _FIGURES = ("share", "time", "eager", "speed", "of limit", "calls")
 _HEADER = (*_FIGURES, "kernel or op", "shapes", "module", "source")
 _ALIGNMENT = ">>>><><<<<"
+_MARGIN = 1.25  # by which a step may beat a limit that was measured so briefly
 _WIDTH = 100  # of the advice
 
 
@@ -59,9 +60,11 @@ class Timing:
         return self.bytes / self.seconds if self.seconds else 0.0
 
     @property
-    def of_limit(self) -> float:
-        """At most 1. A step can beat its estimate, as attention does by skipping masked keys."""
-        return min(self.least_seconds / self.seconds, 1.0) if self.seconds else 0.0
+    def of_limit(self) -> float | None:
+        """At most 1. None if it did less than its shapes ask, as attention does behind a mask."""
+        if not self.seconds or self.least_seconds > _MARGIN * self.seconds:
+            return None
+        return min(self.least_seconds / self.seconds, 1.0)
 
     def __add__(self, other: Timing) -> Timing:
         eager = [t.eager_seconds for t in (self, other) if t.eager_seconds is not None]
@@ -90,8 +93,8 @@ def _cells(row: Timing) -> tuple[str, ...]:
         f"{row.share:.1%}",
         duration(row.seconds),
         duration(row.eager_seconds),
-        speed,
-        f"{row.of_limit:4.0%} {row.bound}",
+        "-" if row.of_limit is None else speed,
+        "   -" if row.of_limit is None else f"{row.of_limit:4.0%} {row.bound}",
         str(row.calls),
         row.name,
         row.shapes,

@@ -103,7 +103,7 @@ def test_a_frozen_archive_at_another_size(profile, tmp_path):
     assert names.count("fxmlir_library::unpack_panels") == 2  # once for each weight
     assert_products_are_credited(found)
     merged = step_of(found, "linear_merged")
-    assert merged.shapes == "float32[20,32] @ [32,96]"
+    assert (merged.shapes, merged.module) == ("float32[20,32] @ [32,96]", "0")
     assert merged.weight_bytes == (32 + 1) * 96 * 4
     assert step_of(found, "linear_3").module == "0.out"
     assert found.eager_is_frozen and "eager ran on the frozen weights" in str(found)
@@ -248,9 +248,11 @@ def test_advice_follows_from_the_rows(changes, settings, said, made_up_machine):
 
 
 def test_no_share_of_the_limit_exceeds_the_whole():
-    found = Profile((dataclasses.replace(KERNEL, least_seconds=3.0),), 1.0, 2.0, 1e10, "cpu")
+    found = Profile((dataclasses.replace(KERNEL, least_seconds=1.1),), 1.0, 2.0, 1e10, "cpu")
     assert json.loads(found.to_json())["rows"][0]["of_limit"] == 1
     assert "100% memory" in str(found) and str(found).endswith("nothing stands out")
+    skipping = Profile((dataclasses.replace(KERNEL, least_seconds=3.0),), 1.0, 2.0, 1e10, "cpu")
+    assert skipping.rows[0].of_limit is None and "memory" not in str(skipping)
 
 
 @torch.library.custom_op("test_profile_rows::twice", mutates_args=())
