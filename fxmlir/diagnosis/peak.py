@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -69,7 +68,7 @@ def _measure(multiply: Multiply, threads: int) -> float:
             start = time.perf_counter()
             code.entry(memory)
             seconds.append(time.perf_counter() - start)
-        return operations / statistics.quantiles(seconds, n=4)[0]
+        return operations / sorted(seconds)[_TRIES // 4]
 
     with ThreadPoolExecutor(threads) as pool:
         return sum(pool.map(speed_of_thread, range(threads)))
