@@ -30,6 +30,7 @@ class Step:
     name: str
     function: Callable[[], Any]  # it and its result must pickle
     limit: float  # seconds
+    spoils_process: bool = False  # whether the next step needs a new one
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def run(steps: Iterable[Step], budget: float = math.inf) -> Iterator[Outcome]:
             if answer is None and step.limit < left:
                 answer = "failed", f"did not end within {step.limit:g} s"
             status, value = answer or ("skipped", f"the budget of {budget:g} s is spent")
-            if child is not None and (answer is None or status == "failed"):
+            if child is not None and (answer is None or status == "failed" or step.spoils_process):
                 child.end()
                 child = None
             yield Outcome(step.name, status, value, time.monotonic() - start)

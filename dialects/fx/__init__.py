@@ -334,7 +334,8 @@ def _attend(result: Tensor, scores: Tensor, values: Tensor, attrs: Attrs) -> Non
     the rows that a mask hides it from. With a `statistic`, it has one column, which is each row's
     `logsumexp` or `max` of the scores. With `recomputes`, `fuse` stores nothing that only the
     scores are computed from. With `rounds_shares`, the softmax may be rounded to the 16-bit type
-    that the values are widened from.
+    that the values are widened from. With `given_shares` there is no softmax: the first operand
+    multiplies the values as it is, and a key whose share is a constant 0 need not be read.
     """
     require(result.dtype in (F32, F64), f"is not defined on {result.dtype}")
     require(len(scores.shape) == len(values.shape) == 3, "needs two batches of matrices")
@@ -344,6 +345,7 @@ def _attend(result: Tensor, scores: Tensor, values: Tensor, attrs: Attrs) -> Non
     _alike(values, Tensor((batch, columns, keys), scores.dtype))
     statistic = attrs.get("statistic")
     require(statistic in (None, "logsumexp", "max"), "needs 'logsumexp' or 'max' for a statistic")
+    require(not (statistic and "given_shares" in attrs), "has no statistic of given shares")
     _alike(result, Tensor((batch, rows, 1 if statistic else columns), scores.dtype))
 
 

@@ -10,6 +10,7 @@ from fxmlir import pipeline
 from fxmlir.dynamo import saving, sharing
 from fxmlir.dynamo.caching import TracedGraph
 from fxmlir.dynamo.compiler import Compiler
+from fxmlir.dynamo.cross_entropy import matching
 from fxmlir.freezing import folding
 from fxmlir.frontend import flex_attention, statistics, strides, upsampling
 from fxmlir.options import unknown
@@ -48,6 +49,7 @@ def backend(
     upsampling.before_tracing(graph_module)
     if compiler.options.settings.products == "fused":
         flex_attention.before_tracing(graph_module)
+        matching.before_tracing(graph_module)
     writes = []
     names = compilers.input_names(graph_module)
     unfrozen = {at for at, x in enumerate(names) if folding.matches(x, compiler.options.unfrozen)}

@@ -25,7 +25,7 @@ from fxmlir.passes.canonicalize import erase_dead
 from fxmlir.passes.decompose import (
     activations,  # noqa: F401
     arithmetic,  # noqa: F401
-    attention,  # noqa: F401
+    attention_gradients,  # noqa: F401
     bilinear,  # noqa: F401
     complex_numbers,
     counting,  # noqa: F401
@@ -326,9 +326,15 @@ class _Decomposer:
         args, kwargs = self.autocast(op, args, dict(zip(named, rest, strict=True)))
         tensors = [x for x in native.leaves((args, *kwargs.values())) if isinstance(x, Value)]
         host_scalars = tuple(x for x in tensors if _is_read_from_host(x, op))
-        site = Site(result_type, device, self.settings, host_scalars, serials=self.serials)
-        if op.result in self.in_attention:
-            site = dataclasses.replace(site, is_in_attention=True)
+        site = Site(
+            result_type,
+            device,
+            self.settings,
+            host_scalars,
+            is_in_attention=op.result in self.in_attention,
+            used_items=_used_items(op),
+            serials=self.serials,
+        )
         is_complex = complex_numbers.is_complex((result_type, *map(self.type_of, op.operands)))
         result = _apply(site, target, args, kwargs, is_complex=is_complex)
         is_probed = None not in map(types.type_of, op.operands)
@@ -364,6 +370,11 @@ def _apply(
     if str(op) not in DECOMPOSITIONS and rule is not None:
         return rule(site, *args, **kwargs)
     return tracing.lower(site, op, args, kwargs)
+
+
+def _used_items(op: ir.Operation) -> frozenset[int]:
+    items = (user for user in ops.users(op.result) if user.name == native.GETITEM)
+    return frozenset(attributes.get(item, "arg1") for item in items if ops.is_used(item.result))
 
 
 def _is_token(use: ir.OpOperand) -> bool:

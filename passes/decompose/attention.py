@@ -6,7 +6,7 @@ each value is read once for them all.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fxmlir.dialects.core import expr
@@ -39,12 +39,29 @@ def _require_depth(q: Value) -> int:
     return depth
 
 
+def admit(site: Site, dropout_p: float) -> None:
+    require(not dropout_p, "attention: its dropout draws random numbers")
+    why = "attention: on a GPU, PyTorch's kernel is kept unless autotuning finds ours faster"
+    require(site.device == "cpu" or site.settings.tries_products, why)
+
+
+def scale_of(q: Value, given: Any) -> Any:
+    depth = _require_depth(q)
+    return 1 / math.sqrt(depth) if given is None else given
+
+
+def _mix(attend: Callable[..., Value], *, wants_sums: bool) -> tuple[Value, Value]:
+    """The result, and each row's log-sum-exp."""
+    total = attend(masked="zero", statistic="logsumexp")
+    if wants_sums:  # as the result's operand, it is computed in the result's loop
+        return where(total.eq(-math.inf), 0, attend(masked="nan")), total
+    return attend(masked="zero"), total
+
+
 def _attend(
     site: Site, qkv: tuple[Value, ...], mask: Value | None, *, is_causal: bool, scale: Any
 ) -> tuple[Value, Value]:
     """The result, and each row's log-sum-exp."""
-    why = "attention: on a GPU, PyTorch's kernel is kept unless autotuning finds ours faster"
-    require(site.device == "cpu" or site.settings.tries_products, why)
     rank = len(site.shape)
     q, k, v = (x.reshape((1,) * (max(rank, 3) - x.rank) + x.shape) for x in qkv)
     *outer, heads, queries, _ = (1,) * (3 - rank) + site.shape
@@ -58,7 +75,7 @@ def _attend(
 
     product = values.contract(q.widen(), k.widen())
     scores = product.reshape((*outer, heads, queries, keys))
-    scores *= 1 / math.sqrt(depth) if scale is None else scale
+    scores *= scale_of(q, scale)
     if is_causal:
         distance = position(scores.rank - 2) - position(scores.rank - 1)
         scores = where(iota(scores.shape, distance) >= 0, scores, -math.inf)
@@ -67,8 +84,8 @@ def _attend(
     elif mask is not None:
         scores += mask.to(scores.dtype)
     operands = scores.reshape(product.shape), v.permute((0, 2, 1)).widen()
-    mixed = values.attend(*operands, masked="zero", rounds_shares=rounds_shares(site, v))
-    total = values.attend(*operands, masked="zero", statistic="logsumexp")
+    attend = functools.partial(values.attend, *operands, rounds_shares=rounds_shares(site, v))
+    mixed, total = _mix(attend, wants_sums=1 in site.used_items)
     return mixed.reshape(site.shape).round_to(q.dtype), total
 
 
@@ -85,7 +102,7 @@ def attention(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Value:
-    require(not dropout_p, "attention: its dropout draws random numbers")
+    admit(site, dropout_p)
     return _attend(site, (q, k, v), mask, is_causal=is_causal, scale=scale)[0]
 
 
@@ -101,7 +118,7 @@ def flash_attention(
     attn_mask: Value | None = None,
     scale: Any = None,
 ) -> tuple[Value, Value]:
-    require(not dropout_p, "attention: its dropout draws random numbers")
+    admit(site, dropout_p)
     result, total = _attend(site, (q, k, v), attn_mask, is_causal=is_causal, scale=scale)
     return result, where(total.eq(-math.inf), 0, total).reshape(site.outputs[1].shape)
 
@@ -130,12 +147,8 @@ def flex_mix(
     attend = functools.partial(
         values.attend, scores, columns, recomputes=True, rounds_shares=rounds_shares(site, v)
     )
-    total = attend(masked="zero", statistic="logsumexp")
+    mixed, total = _mix(attend, wants_sums=wants_sums)
     top = attend(masked="zero", statistic="max")
-    if wants_sums:  # as the result's operand, it is computed in the result's loop
-        mixed = where(total.eq(-math.inf), 0, attend(masked="nan"))
-    else:
-        mixed = attend(masked="zero")
     statistics = (x.reshape(site.shape[:-1]) for x in (total, top))
     return mixed.reshape(site.shape).round_to(site.dtype), *statistics
 

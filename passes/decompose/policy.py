@@ -81,12 +81,6 @@ def is_in_place(op: ir.Operation) -> bool:
     return is_first and bool(op.result.type == op.operands[0].type)
 
 
-def _keeps_statistics(op: ir.Operation) -> bool:
-    """Whether it is an attention whose second result is used."""
-    items = (user for user in ops.users(op.result) if user.name == native.GETITEM)
-    return any(attributes.get(item, "arg1") == 1 and ops.is_used(item.result) for item in items)
-
-
 def _draws_seeds(op: ir.Operation) -> bool:
     """Whether it is the draw of a graph under fast numerics, each of whose rows is a seed."""
     if op.name != "aten.randint.low":
@@ -113,7 +107,6 @@ def admit(op: ir.Operation, settings: program.Settings) -> None:
     ):
         return
     if settings.products == "fused" and name in products.RULES:
-        require(not _keeps_statistics(op), "attention: a backward pass needs its log-sum-exp")
         return
     require(name != "py.flex_attention_backward", "attention: its backward pass is PyTorch's")
     if name == "py.flex_attention":

@@ -40,6 +40,7 @@ class Site:
     host_scalars: tuple[Value, ...] = ()  # its 0-dim operands on the CPU, if it runs elsewhere
     traced: bool = False  # whether it is a step inside another op
     is_in_attention: bool = False  # whether it is a product of attention that is written out
+    used_items: frozenset[int] = frozenset()  # of a result that is a tuple
     serials: Iterator[int] = field(default_factory=itertools.count)  # to tell new tensors apart
     # For a rule to add to: an argument that the op updates besides, and its new value.
     updates: list[tuple[Value, Value]] = field(default_factory=list)

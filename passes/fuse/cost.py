@@ -77,8 +77,10 @@ def _products(space: Space) -> float:
     definitions = space.subgraph.definitions
     summed = [point for point in space.products if not point.is_statistic] or space.products
     depths = (definitions[point.definition.operands[0]].type.shape[2] for point in summed)
-    terms = space.subgraph.typical(sum(depths) * space.volume(space.extents))
-    return terms * _BYTES_PER_ADDITION * _NOT_OVERLAPPED
+    terms = sum(depths) * space.volume(space.extents)
+    for scores in map(definitions.__getitem__, space.scores):
+        terms += scores.type.numel * definitions[scores.operands[0]].type.shape[2]
+    return space.subgraph.typical(terms) * _BYTES_PER_ADDITION * _NOT_OVERLAPPED
 
 
 def of_additions(count: int) -> float:

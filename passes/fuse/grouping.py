@@ -19,6 +19,7 @@ from collections.abc import Iterable
 from fxmlir.dialects.core import attributes
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import native, traits
+from fxmlir.dialects.fx.products import CONTRACTIONS
 from fxmlir.passes.fuse import launches, limits
 from fxmlir.passes.fuse.groups import Boundary, Group
 from fxmlir.passes.fuse.trees import Forest, Tree
@@ -87,6 +88,8 @@ class _Grouper:
         self.place_with_siblings(
             self.groups_storing([*tree.tensors_read, *native.written(tree.op)])
         )
+        if tree.op.name in CONTRACTIONS:
+            self.make_room_for(tree)
         feeding = self.producers(group)
         self.place_with_siblings(
             [g for g in self.open if g.storages_read & writes and g not in feeding]
@@ -110,10 +113,21 @@ class _Grouper:
                     group = self.merge(producer, group)
                 except Illegal as reason:
                     group.boundaries.append(Boundary(value, str(reason)))
+        for other in list(self.open) if tree.op.name == "fx.attend" else ():
+            if other is not group and not set(other.products).isdisjoint(group.products):
+                group = self.merge_siblings(other, group) or group  # they compute the same scores
         if tree.is_sink:
             self.stored_by[tree.op.result] = tree
         if len(self.open) > limits.OPEN_GROUPS:
             self.place_oldest()
+
+    def make_room_for(self, product: Tree) -> None:
+        """Before a large product, places the groups that keep other large values in memory."""
+        is_large = self.forest.is_large
+        for group in list(self.open) if is_large(product.value) else ():
+            if any(is_large(x) and x not in product.inputs for x in group.inputs):
+                group.why_placed = "its producer runs earlier, so that a large tensor is freed"
+                self.place(group)
 
     def place_oldest(self) -> None:
         """Makes room. Its siblings, which may all wait for one late consumer, share its launch."""

@@ -70,6 +70,18 @@ def recomputed(body: Sequence[ir.Operation], definitions: Definitions) -> set[ir
     return found
 
 
+def running_sums(body: Sequence[ir.Operation], definitions: Definitions) -> set[ir.Value]:
+    """The inner sums of `a @ b + c @ d + e @ f`. Storing one frees the products before it."""
+
+    def is_product(value: ir.Value) -> bool:
+        while (row := definitions[value].traits).converts or row.is_index_map:
+            value = definitions[value].operands[0]
+        return definitions[value].name in CONTRACTIONS
+
+    sums = [op for op in body if op.name == "fx.add" and any(map(is_product, op.operands))]
+    return {op.result for op in sums}.intersection(x for op in sums for x in op.operands)
+
+
 def _path_to_attention(product: ir.Value, definitions: Definitions) -> set[ir.Value]:
     """Empty unless the product becomes scores, element for element, and nothing else."""
     depth = definitions[definitions[product].operands[0]].type.shape[2]

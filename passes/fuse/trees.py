@@ -43,6 +43,7 @@ _WORTH_HOISTING_A_SCALE = 14  # likewise in a weight, where a product repeats it
 _FEW_ROWS = 4  # a lookup takes few if its table is so many times its size
 _NEAR = 8  # views between a value and what it views
 _HARMLESS_COMPLICATIONS = 3  # so few reshapes and concats cannot multiply an index by much
+_LARGE = 2 << 20  # bytes
 _NEVER = 1 << 62
 
 
@@ -162,6 +163,9 @@ class Forest:
                 self._writes[storage].append(position)
         self._scores = products.scores(self.body, self.definitions)
         self._recomputed = products.recomputed(self.body, self.definitions)
+        self._running_sums = set(
+            filter(self.is_large, products.running_sums(self.body, self.definitions))
+        )
         upstream = self._look_upstream()
         self._cut(upstream)
         if self._cut_large_trees(upstream):
@@ -176,6 +180,10 @@ class Forest:
 
     def _bytes(self, type_: Tensor) -> int:
         return self.settings.typical(type_.numel) * type_.dtype.bytes
+
+    def is_large(self, value: ir.Value) -> bool:
+        """Whether it is worth a launch to free it early."""
+        return self._bytes(self.definitions[value].type) >= _LARGE
 
     def is_last_store(self, sink: Tree) -> bool:
         """Whether its tensor holds its value for good."""
@@ -219,7 +227,7 @@ class Forest:
     def _cut(self, upstream: dict[ir.Value, _Upstream]) -> None:
         """Walks from users to operands, and adds the roots that are worth having."""
         demands: dict[ir.Value, _Demand] = {}
-        forced = set(self.roots)
+        forced = {*self.roots, *self._running_sums}
         next_visible_write = _NEVER
 
         def ask(value: ir.Value, demand: _Demand) -> None:

@@ -20,7 +20,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fxmlir.dialects.core import expr, types
+from fxmlir.dialects.core import expr, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import Unsupported
 from fxmlir.dialects.core.expr import Size
@@ -214,6 +214,7 @@ class Walk:
             self._reduce(point)
         elif traits.is_product:
             self._place_fold(point)
+            self._note_scores(point)
         elif name == "fx.scan":
             self._scan(point)
         elif name != "fx.constant":
@@ -316,6 +317,17 @@ class Walk:
         if point.may_be_out_of_range or is_gathered:
             raise Illegal("a reduction's result is concatenated or gathered")
         point.axes = self.space.axes_of(point.index)
+
+    def _note_scores(self, point: Point) -> None:
+        """Two `fx.attend`s share work if their scores come from one product, at the same rows."""
+        if point.definition.name != "fx.attend":
+            return
+        sources = self.subgraph.ancestors(point.definition.operands[:1])
+        for value in sources.union(point.definition.operands[:1]):
+            if value in self.subgraph.inside and ops.producer(value, "fx.contract"):
+                rows = self.space.scores.setdefault(value, set())
+                self.reuses += point.index[:2] in rows
+                rows.add(point.index[:2])
 
     def _reduce(self, point: Point) -> None:
         space = self.space

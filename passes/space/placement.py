@@ -103,7 +103,9 @@ class _Draft:
     def varies_in_any(self, values: set[ir.Value]) -> bool:
         """Whether one of these values has a point here that is not a scalar."""
         points = self.space.points.items()
-        return any(request.value in values and point.axes for request, point in points)
+        return not values.isdisjoint(self.space.scores) or any(
+            request.value in values and point.axes for request, point in points
+        )
 
     def joined_by(self, output: Output) -> _Draft | None:
         """A draft with one more output, if that shares work with those that are here."""

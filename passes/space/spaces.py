@@ -127,6 +127,8 @@ class Space:
     points: dict[Request, Point] = field(default_factory=dict)  # a view has its operand's point
     gathered: dict[str, GatheredIndex] = field(default_factory=dict)
     stores: list[Store] = field(default_factory=list)
+    # The products inside its attentions, each with the batches and rows at which it is needed.
+    scores: dict[ir.Value, set[Index]] = field(default_factory=dict)
     in_order: list[str] = field(default_factory=list)  # the axes of scans, or of duplicates
     # The axes in loop order, outermost first. Threads share out the parallel ones.
     parallel: list[str] = field(default_factory=list)

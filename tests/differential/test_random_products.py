@@ -156,6 +156,26 @@ class Attention(torch.nn.Module):
         return self.epilogue(F.scaled_dot_product_attention(q, self.k, self.v, mask, **options))
 
 
+class AttentionGradients(Attention):
+    """The result and the log-sum-exp are arbitrary, and keep the shares small."""
+
+    def __init__(self, rng):
+        super().__init__(rng)
+        self.k = self.k.contiguous()
+        self.v = small(rng, *self.k.shape)
+
+    def forward(self, q):
+        q = q.contiguous()
+        mask = torch.where(self.seen, 0.0, -math.inf)[None] if self.mask == "padding" else None
+        found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *(q.flip(-1), q, self.k, self.v, q.roll(1, -1), q[..., 0] + 10),
+            *(0.0, self.mask == "causal"),
+            attn_mask=mask,
+            scale=1 / self.depth,
+        )
+        return [self.epilogue(x) for x in found]
+
+
 class FlexAttention(Attention):
     """With up to three chunks of keys."""
 
@@ -214,6 +234,13 @@ def test_a_sample(seed):
 @pytest.mark.parametrize("seed", range(24, 1000))
 def test_many(seed):
     check(seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 200))]
+)
+def test_gradients_of_attention(seed):
+    check(seed, [AttentionGradients])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from accuracy import HERE, MACHINES, assert_as_accurate, check, codes, on_machine, randn
 from harness import assert_same, build, report_of
+from profiling import reports
 from torch.export import Dim
 
 import fxmlir
@@ -35,6 +36,14 @@ def operands(queries, keys, dtype=torch.float32):
 def assert_holds_no_scores(fast):
     (call,) = report_of(fast).calls
     assert "scratch" not in targets.build(kernels.named(call.kernel).text, HERE).interface.roles
+
+
+def count_dots(fast):
+    count = 0
+    for call in report_of(fast).calls:
+        with targets._scheduled(kernels.named(call.kernel).text, HERE, (), {}) as scheduled:
+            count += str(scheduled).count('"kernel.dot"')
+    return count
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -136,16 +145,88 @@ def test_a_growing_cache_with_repeated_heads_after_saving(tmp_path):
     assert torch.equal(fast(q[:, :, :1].clone(), k, v), fast(q, k, v)[:, :, :1])
 
 
-def test_a_log_sum_exp_that_is_used_keeps_the_op_native():
+def test_a_log_sum_exp_that_is_used_comes_from_the_same_loop():
     def attend(q, k, v):
-        return [
-            x.sin() for x in torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
-        ]
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
 
-    given = [randn(1, 2, 9, 16)] * 3
-    (entry,) = report_of(build(attend, given, native=None, products="fused")).native
-    assert "log-sum-exp" in entry.reason
-    check(lambda *x: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*x)[0], *given)
+    assert count_dots(check(attend, *[randn(1, 2, 9, 16)] * 3)) == 2
+
+
+def check_gradients(mask, grad, q, k, v, allowed, scale=None, **options):
+    """Of the op that AOTAutograd calls, from the results of eager's forward pass."""
+    aten = torch.ops.aten
+
+    def call(op, allowed, *given):
+        bias = allowed if mask == "float" else None
+        return op(*given, 0.0, mask == "causal", attn_mask=bias, scale=scale)
+
+    def backward(*given):
+        return call(aten._scaled_dot_product_flash_attention_for_cpu_backward, *given)
+
+    saved = call(aten._scaled_dot_product_flash_attention_for_cpu, allowed, q, k, v)
+    given = allowed, grad, q, k, v, *saved
+    if q.dtype is not torch.float64:
+        return check(backward, *given, kernels=None, **options)
+    fast = build(backward, given, products="fused")
+    assert_same(fast(*given), backward(*given))
+    return fast
+
+
+def gradient_operands(queries, keys, kv_heads=2, dtype=torch.float32):
+    shapes = (queries, 4), (queries, 4), (keys, kv_heads), (keys, kv_heads)
+    found = [torch.randn(2, *shape, 24).to(dtype).transpose(1, 2) for shape in shapes]
+    allowed = torch.randn(2, 1, queries, keys).to(dtype)
+    allowed[1, :, :, keys // 2 :] = -math.inf
+    allowed[0, 0, 0] = -math.inf  # a query that may see no key
+    return *found, allowed
+
+
+@pytest.mark.parametrize(
+    ("mask", "sizes", "dtype"),
+    [
+        ("causal", (150, 150), torch.float32),
+        ("float", (70, 141, 4), torch.bfloat16),
+        *(
+            pytest.param(mask, sizes, dtype, marks=pytest.mark.sweep)
+            for mask in (None, "causal", "float")
+            for sizes in ((1, 40, 1), (33, 2, 4), (600, 530, 2))
+            for dtype in (torch.float32, torch.float16, torch.float64)
+        ),
+    ],
+)
+def test_gradients_take_seven_products_of_blocks(mask, sizes, dtype):
+    fast = check_gradients(mask, *gradient_operands(*sizes, dtype=dtype), scale=0.3)
+    assert count_dots(fast) == 7 or 1 in sizes[:2]
+
+
+@pytest.mark.parametrize(
+    "where",
+    ["interpret", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("simulate", *MACHINES))],
+)
+def test_gradients_elsewhere(where):
+    given = gradient_operands(20, 37)
+    if where in MACHINES:
+        with on_machine(where):
+            check_gradients("float", *given)
+    else:
+        check_gradients("causal", *given, target=where, autotune=True)
+
+
+def test_training_with_dynamic_sizes_leaves_nothing_native():
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    torch.compiler.reset()
+    fast = torch.compile(attend, backend="fxmlir", options={"strict": True, "products": "fused"})
+    with reports() as found:
+        for tokens in (9, 140):
+            given = gradient_operands(tokens, tokens)[:4]
+            for x in given:
+                torch._dynamo.mark_dynamic(x, 2)
+            qkv = [x.requires_grad_() for x in given[1:]]
+            got, want = (torch.autograd.grad(f(*qkv), qkv, given[0]) for f in (fast, attend))
+            torch.testing.assert_close(got, want)
+    assert [report.native for report in found] == [(), ()]
 
 
 def test_a_softmax_over_no_keys_mixes_to_zeros():

@@ -122,16 +122,14 @@ def _serving_cases(args: argparse.Namespace) -> list[Step]:
 
 
 def _training_cases(args: argparse.Namespace) -> list[Step]:
-    from fxmlir.tools.bench import training, zoo
+    from fxmlir.tools.bench import training
 
-    _require_known("model", args.only, list(zoo.MODELS))
-    names = args.only or training.MODELS
-    cases: dict[str, Callable[[], object]] = {
-        name: functools.partial(training.step_time, name, args.device) for name in names
-    }
-    for name in names if args.device == "cpu" else ():  # last, since they slow their process down
-        cases[f"{name}, memory"] = functools.partial(training.step_memory, name)
-    return [Step(name, function, _LIMIT) for name, function in cases.items()]
+    _require_known("model", args.only, list(training.TASKS))
+    measure = functools.partial(training.measure, device=args.device, rounds=args.rounds)
+    return [
+        Step(name, functools.partial(measure, name), 2 * _LIMIT, spoils_process=True)
+        for name in args.only or training.USUAL
+    ]
 
 
 def _flex_cases(args: argparse.Namespace) -> list[Step]:

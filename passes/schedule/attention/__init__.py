@@ -11,19 +11,21 @@ chunks' states are merged in order:
 
 Both do the same arithmetic, so a row's bits depend on neither the other rows nor the threads.
 `keys` has the loop over a chunk, `softmax` its arithmetic, and `masks` the blocks that it skips.
+
+A backward pass has its shares from the saved log-sum-exp, so its loop is a plain sum over blocks.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import program
 from fxmlir.passes.schedule import partials, scalars
 from fxmlir.passes.schedule.attention import softmax
-from fxmlir.passes.schedule.attention.keys import CHUNK, GPU_SIDE, Attention
+from fxmlir.passes.schedule.attention.keys import CHUNK, GPU_SIDE, Attention, mix_given_shares
 from fxmlir.passes.schedule.attention.softmax import State
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.grids import COLUMNS, ROWS, GridBuilder
@@ -130,7 +132,7 @@ def _split_keys(attention: Attention, block: Tile) -> State:
         chunk = first.add_grid_axis(attention.chunks)
         own = Attention(first, attention.point, attention.rows, attention.columns)
         _tile(own, block)
-        state = own.over_chunk(own.hold_queries(), chunk)
+        state = own.over_chunk(own.hold_queries({}), chunk)
         for buffer, field, at in zip(buffers, state, _partial_offsets(first, chunk), strict=True):
             scalars.store(buffer, field, at)
 
@@ -140,6 +142,14 @@ def _split_keys(attention: Attention, block: Tile) -> State:
         return softmax.merge(state, State(*fields))
 
     return softmax.fold(builder, dtype, attention.chunks, add_chunk)
+
+
+def _loop_of(attention: Attention) -> Hashable:
+    """Those with no softmax can share a loop if this is equal, as the gradients of K and V do."""
+    conditions = ((x.point.definition.op, x.point.index, x.hiding) for x in attention.conditions)
+    places = {product.index for product in attention.scoring}
+    loop = attention.point.index[:2], attention.keys, attention.keys_in_block
+    return (*loop, *places, *conditions) if len(places) == 1 else attention
 
 
 def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
@@ -154,12 +164,20 @@ def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
     block = _cpu_block(builder, found, batch) if found[0].is_on_cpu else _gpu_block(found)
     _tile(found[0], block)
     states = {}
+    sums: dict[Hashable, list[Attention]] = {}
     for point, attention in loops.items():
+        if not attention.has_softmax:
+            sums.setdefault(_loop_of(attention), []).append(attention)
+            continue
         with point.definition.op.location:
             splits = _gains_by_splitting(attention, batch, sizes)
             states[point] = _split_keys(attention, block) if splits else attention.over_all_chunks()
     results = {}
+    for alike in sums.values():
+        with alike[0].point.definition.op.location:
+            results.update(zip((x.point for x in alike), mix_given_shares(alike), strict=True))
     for point, owner in owners.items():
-        with point.definition.op.location:
-            results[point] = loops[owner].result(point, states[owner])
+        if owner in states:
+            with point.definition.op.location:
+                results[point] = loops[owner].result(point, states[owner])
     builder.store(results)

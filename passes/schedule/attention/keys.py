@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from fxmlir.dialects.core import expr, multiplies, ops
@@ -28,6 +29,9 @@ _MASKED_KEYS = 64  # smaller blocks follow the edge of a mask more closely
 _GPU_KEYS = 64
 _GPU_KEY_BYTES = 8 << 10  # of a block's keys, or of its values
 _KEYS_AHEAD = 32
+
+# For each product in the scores: its left operand, and the axis of its depth.
+Queries = dict[ir.Operation, tuple[ir.Value, str]]
 
 
 def _depth(operands: Operands) -> int:
@@ -55,7 +59,9 @@ class Attention:
         products = self.mixing.space.products
         self.scoring = {x: Operands.of(x.definition, subgraph, factored=False) for x in products}
         self.keys = self.mixing.space.extents[self.mixing.depth[0]]
-        self.conditions = masks.conditions(self.mixing.space, self.mixing.left)
+        self.has_softmax = "given_shares" not in point.definition.attrs
+        find = masks.in_scores if self.has_softmax else masks.in_shares
+        self.conditions = find(self.mixing.space, self.mixing.left)
         self.keys_in_block = self.count_keys_in_block()
         self.chunks = builder.count_blocks(self.keys, CHUNK)
         self.score_tile = self.choose_tile(self.keys_in_block, divides=True)
@@ -132,38 +138,54 @@ class Attention:
             places[COLUMN] = column
         return BlockLowering(self.builder, operands.space, places)
 
-    def hold_queries(self) -> dict[Point, tuple[ir.Value, str]]:
-        """For each product in the scores: its left operand, and the axis of its depth."""
-        held = {}
+    def hold_queries(self, held: Queries) -> Queries:
+        """Adds those that are not held yet."""
+        held = dict(held)
         for product, operands in self.scoring.items():
+            if product.definition.op in held:
+                continue
             depth = _depth(operands)
             axis = self.builder.fresh("d")
             size = depth if self.is_on_cpu else max(power_of_two(depth), GPU_SIDE)
             step = self.builder.add_block_axis(Axis(axis, depth, size))
             lowering = self.lowering(operands, 0, step)
             queries = _operand(lowering, operands.left, self.score_type(operands))
-            held[product] = grids.stage(queries, [ROWS, axis]), axis
+            held[product.definition.op] = grids.stage(queries, [ROWS, axis]), axis
         return held
 
-    def add_block(
-        self, queries: dict[Point, tuple[ir.Value, str]], number: Size, state: State
-    ) -> State:
+    def open_block(self, number: Size) -> tuple[str, Size]:
+        """Skips a block that is hidden. Gives its axis, and the position among all the keys."""
         keys = self.builder.fresh("j")
         key = self.builder.block_of(keys, self.keys, self.keys_in_block, number)
         lowering = self.lowering(self.mixing, None, key)
         for condition in self.conditions:
             masks.skip_unless_any(condition.is_visible(lowering), [ROWS, keys])
+        return keys, key
+
+    def score(
+        self, queries: Queries, keys: str, key: Size, products: dict[ir.Operation, ir.Value]
+    ) -> BlockLowering:
+        """Adds the block's products to `products`, and gives a lowering that knows them."""
+        lowering = self.lowering(self.mixing, None, key)
         for product, operands in self.scoring.items():
-            left, depth = queries[product]
-            of_keys = self.lowering(operands, key, expr.symbol(depth))
-            right = _operand(of_keys, operands.right, self.score_type(operands))
-            self.prefetch(of_keys, operands, COLUMN)
-            zero = scalars.constant(0, _sum_type(operands))
-            how = self.how_to_multiply(operands, self.score_tile, keys)
-            with product.definition.op.location:
-                lowering.values[product] = grids.dot(
-                    left, right, zero, None, rows=ROWS, columns=keys, depth=[depth], **how
-                )
+            op = product.definition.op
+            if op not in products:
+                left, depth = queries[op]
+                of_keys = self.lowering(operands, key, expr.symbol(depth))
+                right = _operand(of_keys, operands.right, self.score_type(operands))
+                self.prefetch(of_keys, operands, COLUMN)
+                zero = scalars.constant(0, _sum_type(operands))
+                how = self.how_to_multiply(operands, self.score_tile, keys)
+                with op.location:
+                    products[op] = grids.dot(
+                        left, right, zero, None, rows=ROWS, columns=keys, depth=[depth], **how
+                    )
+            lowering.values[product] = products[op]
+        return lowering
+
+    def add_block(self, queries: Queries, number: Size, state: State) -> State:
+        keys, key = self.open_block(number)
+        lowering = self.score(queries, keys, key, {})
         mix = functools.partial(self.mix, lowering, keys)
         return softmax.advance(state, lowering.of(self.mixing.left), keys, mix)
 
@@ -180,7 +202,7 @@ class Attention:
 
     # Chunks
 
-    def over_chunk(self, queries: dict[Point, tuple[ir.Value, str]], chunk: Size) -> State:
+    def over_chunk(self, queries: Queries, chunk: Size) -> State:
         builder = self.builder
         most = CHUNK // self.keys_in_block
         left = builder.count_blocks(self.keys, self.keys_in_block) - most * chunk
@@ -191,7 +213,7 @@ class Attention:
         return softmax.fold(builder, self.dtype, builder.ranges.minimum(left, most), add_block)
 
     def over_all_chunks(self) -> State:
-        queries = self.hold_queries()
+        queries = self.hold_queries({})
         if self.chunks == 1:
             return self.over_chunk(queries, 0)
 
@@ -215,6 +237,31 @@ class Attention:
             has_keys = scalars.addressed("kernel.when", BOOL, [], {}, when=[self.keys - 1])
             total = scalars.select(has_keys, total, one)
         return scalars.apply("div", state.mixed, total)
+
+
+def mix_given_shares(found: Sequence[Attention]) -> list[ir.Value]:
+    """The results of some that have no softmax, from one loop that computes each product once."""
+    first = found[0]
+    builder = first.builder
+    queries: Queries = {}
+    for attention in found:
+        queries = attention.hold_queries(queries)
+    count = builder.count_blocks(first.keys, first.keys_in_block)
+    axis = builder.fresh("k")
+    builder.ranges.add_index(axis, count)
+
+    def add_block(*totals: ir.Value) -> list[ir.Value]:
+        keys, key = first.open_block(0 if count == 1 else expr.symbol(axis))
+        products: dict[ir.Operation, ir.Value] = {}
+        results = []
+        for attention, total in zip(found, totals, strict=True):
+            lowering = attention.score(queries, keys, key, products)
+            shares = grids.stage(lowering.of(attention.mixing.left), [ROWS, keys])
+            results.append(attention.mix(lowering, keys, shares, total))
+        return results
+
+    zeros = [(scalars.constant(0, attention.dtype), (ROWS, COLUMNS)) for attention in found]
+    return builder.loop(axis, count, zeros, add_block)
 
 
 def _operand(lowering: BlockLowering, point: Point, dtype: DType) -> ir.Value:

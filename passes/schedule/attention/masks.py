@@ -43,12 +43,29 @@ class Condition(NamedTuple):
         return scalars.apply("xor" if is_bool else "ne", lowering.of(self.point), self.hiding)
 
 
-def conditions(space: Space, score: Point) -> list[Condition]:
-    """Those that need no product. The last to be applied comes first, which is a block mask."""
-    from_product = set(space.products)
+def _from_products(space: Space) -> set[Point]:
+    found = set(space.products)
     for point in space.unique_points():
-        if not from_product.isdisjoint(point.operands):
-            from_product.add(point)
+        if not found.isdisjoint(point.operands):
+            found.add(point)
+    return found
+
+
+def in_shares(space: Space, share: Point) -> list[Condition]:
+    """Those that need no product, and make a share 0."""
+    from_product = _from_products(space)
+    found = []
+    while _is(share, "fx.select") and share.operands[0] not in from_product:
+        condition, share, otherwise = share.operands
+        if not _is(otherwise, "fx.constant") or otherwise.definition.attrs["value"] != 0:
+            break
+        found.append(Condition(condition, hiding=False))
+    return found
+
+
+def in_scores(space: Space, score: Point) -> list[Condition]:
+    """Those that need no product. The last to be applied comes first, which is a block mask."""
+    from_product = _from_products(space)
 
     def find(point: Point) -> list[Condition]:
         if point not in from_product or not point.definition.type.dtype.is_float:
