@@ -13,6 +13,7 @@ from fxmlir.options import Options
 from fxmlir.tools import reference
 
 ROOT = Path(__file__).parents[2]
+WITH_EXAMPLES = ("api", "gpu", "numerics", "pipeline", "products")
 
 
 def test_generated_pages_are_current():
@@ -36,6 +37,25 @@ def test_default_pipeline_is_current():
     assert f"```yaml\n{shipped}```" in (ROOT / "docs/pipeline.md").read_text()
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_has_its_file_and_its_heading():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose_of(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
+
+
 def run_examples(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
@@ -55,9 +75,7 @@ def test_the_worked_example_shows_the_ops_of_its_dumps(tmp_path, monkeypatch):
         assert all(name in dumped for name in op_names(listing)), file
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "gpu", "pipeline", "products"))]
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WITH_EXAMPLES)])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)
