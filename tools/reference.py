@@ -37,8 +37,8 @@ Any other op stays *native*: PyTorch runs it, and [the report](debugging.md#the-
 _RULES = """\
 ## ATen ops with rules
 
-Each row is a file of `passes/decompose/`. A name with no overload stands for all its overloads.
-The rules for matrix products and attention apply only under
+Each row is a file of `passes/decompose/`. A name with no overload stands for all its overloads
+other than `out=` forms. The rules for matrix products and attention apply only under
 [`products="fused"`](products.md#productsfused), and are listed there.
 """
 _LIMITS = """\
@@ -50,7 +50,7 @@ example's sizes unless it says otherwise.
 | op | is fused |
 |---|---|
 | a convolution | by default only as a depthwise `conv1d`: not transposed, with one filter of up \
-to 8 taps for each channel. Under `products="fused"`, any is fused on a CPU. |
+to 8 taps for each channel. Under `products="fused"`, any of floats is fused on a CPU. |
 | `topk` | for a k of up to 16, in rows of up to 4,096 elements of up to 32 bits |
 | `sort`, `argsort` | for up to 1,024 integers in all, in rows of up to 64 at any dynamic size. \
 Under `products="fused"`, also for a vector of any length whose integers are known to take at most \
@@ -89,6 +89,10 @@ native and is neither a view nor in `bypass_ops`, such as:
 - the ops that take their shape from `mask.nonzero().squeeze()`, whose rank is known only during
   the call. Write `squeeze(1)`, which has a fixed rank, and they are fused.
 """
+_SETTINGS = """\
+The module's attributes hold the options, the machine and the ranges of the symbols, so a dump is a
+whole input to the next pass. Each is left out at its default. `Settings` in
+`dialects/fx/program.py` describes them:"""
 _DIALECTS = """\
 # Dialects
 
@@ -142,7 +146,7 @@ def _dialects() -> str:
     settings = _names(f"fx.{field.name}" for field in dataclasses.fields(program.Settings))
     lines += [
         "## The module\n",
-        textwrap.fill(f"{inspect.getdoc(program.Settings)} They are {settings}.", 100),
+        textwrap.fill(f"{_SETTINGS} {settings}.", 100),
         "",
     ]
     lines += ["## Types\n", f"{types.__doc__}", "## Native ops\n", f"{native.__doc__}"]
