@@ -1,22 +1,27 @@
 """The `kernel` dialect: the only form that a back end sees.
 
-A scheduled kernel is a function on buffers whose body is a list of `kernel.nest` ops. Nests of one
-`phase` are independent and share a launch. A nest names its axes, of which the first `parallel`
-are spread over threads. Its body is straight-line scalar code in `arith` and `math`, in which each
-value varies along the axes that its loads mention, and `kernel.reduce` removes some.
+A scheduled kernel is a function on buffers whose body is a list of `kernel.nest` ops and, for
+products and attention, `kernel.grid` ops. Those of one `phase` are independent, and phases run in
+order. A nest names its axes, of which the first `parallel` are spread over threads. Its body is
+straight-line scalar code in `arith` and `math`. Each value there varies along the axes that its
+loads mention, less those that a `kernel.reduce` has folded. A grid's body is such code too, over
+the axes of one block of the result.
 
 An expression in an attribute may name its nest's axes, its function's symbols, and its own op's
 index operands `g0`, `g1`, ... No name may be two of those. Each entry of a `when` list is an
 expression that must be at least 0.
 
-`schedule` writes down how to run each nest, so that a back end has nothing to choose. For a CPU
-that is `vectors`: its strips, lanes, tails and pairing. For a GPU it is `tile`. A sum with
-`cascade_every` moves its total to a second accumulator after so many terms. A value with
-`kernel.cached_by` is stored by that outermost loop of its row and loaded by later ones. One that is
-`kernel.hoisted` is computed for a whole strip of lanes, ahead of the loops that it does not vary
-in. An access with `prefetch` asks for memory so many bytes ahead. A store with `traffic` goes past
-the caches if so many bytes would not fit in them. `dialects/kernel/views.py` declares every
-attribute, with its type.
+`schedule` writes its choices as attributes, so that a back end has nothing to choose.
+`dialects/kernel/views.py` declares them all, with their types. The main ones are:
+
+- `vectors`, on a CPU's nest: the lanes of each vector loop, how it handles the elements after the
+  last whole vector, and the *strip* of the last parallel axis that a thread takes at a time.
+- `tile`, on a GPU's nest: how much of each axis one program takes.
+- `cascade_every = n`, on a sum: it moves its total to a second accumulator after `n` terms.
+- `kernel.cached_by = n`, on a value: loop `n` over its row stores it, and later loops load it.
+- `kernel.hoisted`, on a value: it is computed once for a strip, before loops that it is fixed in.
+- `prefetch = n`, on an access: it prefetches `n` bytes ahead.
+- `traffic = n`, on a store: it is non-temporal if `n` bytes would not fit in the caches.
 
 A nest with a `table` runs once for each of its rows, with that row's buffers and size. One that
 loads and stores a buffer at an index from data is *sequential*: it takes its inner axes in order.

@@ -8,8 +8,9 @@ Each step stands for one op of the graph, whose name is its `plan.callee`, and k
 operands, arguments and effects. With `plan.items`, its results are the items of that op's.
 The steps in a `plan.run` are one native call, and those outside of one are Python's.
 
-In a run, types are facts. Those of views, sizes and products follow from their operands', and all
-others are checked. Where a check fails, the remaining steps run as the ops that they stand for.
+A step in a run may rely on its operands' sizes and strides being those of their types. For views,
+sizes and products that follows from their own operands, and any other value is checked in each
+call. If a check fails, Python runs the remaining steps as the ops that they stand for.
 
 These ops are unregistered, since IRDL gives all the operands of a variadic op one type. Their
 verifier runs on each file that `fxmlir-opt` reads, and after each pass wherever MLIR's does.
