@@ -157,6 +157,10 @@ def _verify_stage(op: ir.Operation) -> None:
     for low in map(_grid_around(op).block_axes.__getitem__, axes[len(axes) - merged + 1 :]):
         is_short = low.extent == low.size and _is_power_of_two(low.size)
         require(is_short, "can merge only a last axis of a power of two")
+    if blocks.Sweep(op).transposes:
+        known = [_grid_around(op).block_axes[axis] for axis in axes]
+        fits = op.name == blocks.STAGE and blocks.can_transpose(known, merged, _grid_around(op))
+        require(fits, "can transpose only into whole vectors")
 
 
 def _verify_reduce(op: ir.Operation) -> None:

@@ -25,6 +25,7 @@ keeps in a thread's own memory only the results of the ops in `HELD`.
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.declared import (
     Declared,
     OpView,
+    flag,
     integer,
     list_of,
     one_of,
@@ -44,6 +46,7 @@ from fxmlir.dialects.core.declared import (
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.fx import program
+from fxmlir.dialects.kernel.vectors import TRANSPOSED
 from fxmlir.dialects.kernel.views import AddressedOp, StepOp
 
 GRID = "kernel.grid"
@@ -143,6 +146,8 @@ class Sweep(OpView):
     kind = Declared(string)  # of a reduction
     own_lanes = Declared(optional(integer), name="lanes", default=None)
     merged = Declared(integer, default=1)  # how many of the last axes its vectors run along, as one
+    # Of a stage: whether it is computed with vectors along its first axis, which it transposes.
+    transposes = Declared(flag, default=False)
 
     def lanes(self, grid: Grid) -> int:
         return self.own_lanes or grid.lanes
@@ -175,6 +180,15 @@ class Dot(OpView):
     @property
     def left_depth(self) -> tuple[str, ...]:
         return (self.flat_depth,) if self.flat_depth else self.depth
+
+
+def can_transpose(axes: Sequence[Axis], merged: int, grid: Grid) -> bool:
+    """Whether a staged block has room for whole transposed vectors along its last axes."""
+    if len(axes) <= merged or grid.lanes < TRANSPOSED:
+        return False
+    length = math.prod(axis.size for axis in axes[-merged:])
+    is_padded = merged == 1 and length > TRANSPOSED // 2
+    return is_padded or length % TRANSPOSED == 0
 
 
 def named(body: Iterable[ir.Operation], name: str) -> list[ir.Operation]:

@@ -2,7 +2,8 @@
 
 They are as wide as they can be while each access stays a run of memory. A store into heads of 40
 elements takes 8 lanes and not 16. Short last axes, such as those for the fields of a word, are
-merged with the one before them.
+merged with the one before them. A block that lies the other way round in memory, as the left
+operand of `grad.T @ x` does, is loaded along its rows and transposed in registers.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import Axis, BlockAxes, Grid, Sweep
+from fxmlir.dialects.kernel.vectors import TRANSPOSED
 from fxmlir.passes.schedule import functions
 
 _FEWEST_LANES = 4
@@ -50,6 +52,13 @@ def _axes_of_array(value: ir.Value, varies: BlockAxes) -> tuple[str, ...]:
     return tuple(Sweep(stage).axes) if stage else varies[value]
 
 
+def _lies_transposed(offsets: Sequence[Size], axes: Sequence[Axis]) -> bool:
+    steps = [[expr.stride_of(at, axes[end].name) for end in (0, -1)] for at in offsets]
+    are_runs = all(first in (0, 1) for first, _ in steps)
+    are_far_apart = any(first == 1 and last not in (0, 1) for first, last in steps)
+    return are_runs and are_far_apart and axes[0].size >= TRANSPOSED // 2
+
+
 def _choose(
     op: ir.Operation, axes: Sequence[Axis], grid: Grid, ranges: Ranges, varies: BlockAxes
 ) -> None:
@@ -60,6 +69,12 @@ def _choose(
     mergeable = {blocks.STAGE: axes[1:], blocks.REDUCE: axes}.get(op.name, ())
     held = filter(blocks.is_held, blocks.cone(blocks.scalar_operands(op)))
     arrays = [_axes_of_array(value, varies) for value in held]
+    if op.name == blocks.STAGE and not arrays and _lies_transposed(offsets, axes):
+        count = _count_merged(mergeable, TRANSPOSED)
+        if blocks.can_transpose(axes, count, grid):
+            Sweep(op).merged = count
+            Sweep(op).transposes = True
+            return
     widths = [grid.lanes >> n for n in range(grid.lanes.bit_length())]
     widths = [lanes for lanes in widths if lanes >= _FEWEST_LANES]
     for lanes in widths:

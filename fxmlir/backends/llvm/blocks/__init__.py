@@ -9,11 +9,20 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from fxmlir.backends.llvm import control
+from fxmlir.backends.llvm import control, narrow
+from fxmlir.backends.llvm.blocks import places
 from fxmlir.backends.llvm.blocks.dot import DotEmitter, Register
 from fxmlir.backends.llvm.blocks.places import Array, Place
 from fxmlir.backends.llvm.blocks.values import Values
-from fxmlir.backends.llvm.lanes import Lanes, apply, constant, elementwise, shuffle, where
+from fxmlir.backends.llvm.lanes import (
+    Lanes,
+    apply,
+    constant,
+    elementwise,
+    shuffle,
+    transposed,
+    where,
+)
 from fxmlir.backends.llvm.position import Position
 from fxmlir.backends.llvm.workspace import Workspace
 from fxmlir.dialects import fx
@@ -22,6 +31,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.blocks import Axis, BlockAxes, Dot, For, Grid, Sweep
+from fxmlir.dialects.kernel.vectors import TRANSPOSED
 from fxmlir.dialects.kernel.views import CheckOp
 
 _EMITTED_IN_ORDER = (*blocks.HELD, blocks.YIELD, blocks.CONTINUE_IF, blocks.BIND, "kernel.check")
@@ -79,6 +89,30 @@ class GridEmitter:
     def compute_into(self, array: Array, value: ir.Value, place: Place) -> None:
         array.store(place, self.values.at(place, value))
 
+    def transpose_into(self, array: Array, value: ir.Value, place: Place, merged: int) -> None:
+        """Computes squares of eight by eight, with lanes along the array's first axis."""
+        rows, *middle = array.axes[:-merged]
+        last = array.axes[-merged:]
+        columns = places.as_one(last)
+
+        def square(first: Size, extent: Size, here: Place, number: Size) -> None:
+            runs = []
+            for step in range(TRANSPOSED):
+                at = places.clamped(first + step, extent, TRANSPOSED)
+                x = self.values.at(here.at(**{columns.name: at}).apart(last), value)
+                runs.append(narrow.to_bits(x.spread(TRANSPOSED), array.dtype))
+            for step, x in enumerate(transposed(runs)):
+                row = here.scope().at(**{rows.name: TRANSPOSED * number + step})
+                vector = row.in_lanes(columns.name, first, TRANSPOSED).apart(last)
+                array.store(vector, narrow.from_bits(x, array.dtype))
+
+        with place.along(middle) as outer:
+            extent = outer.resolve(columns.extent)
+            counts = expr.ceildiv(extent, TRANSPOSED), -(-columns.size // TRANSPOSED)
+            with outer.loop(0, *counts) as (inside, number):
+                body = functools.partial(square, TRANSPOSED * number, extent)
+                inside.in_vectors(rows, TRANSPOSED, body)
+
     def filled(self, place: Place, value: ir.Value, names: Sequence[str]) -> Array:
         array = self.array_for(value, names)
         body = functools.partial(self.compute_into, array, value)
@@ -113,8 +147,11 @@ class GridEmitter:
         match op.name:
             case blocks.STAGE:
                 array = self.array_for(op.result, Sweep(op).axes)
-                body = functools.partial(self.compute_into, array, op.operands[0])
-                self.sweep(op, place, Sweep(op).axes, body)
+                if Sweep(op).transposes:
+                    self.transpose_into(array, op.operands[0], place.scope(), Sweep(op).merged)
+                else:
+                    body = functools.partial(self.compute_into, array, op.operands[0])
+                    self.sweep(op, place, Sweep(op).axes, body)
                 held[op.result] = array
             case blocks.REDUCE:
                 held[op.result] = self.reduce(op, place)

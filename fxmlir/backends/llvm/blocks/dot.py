@@ -58,11 +58,6 @@ class Register:
         control.store(self.address, x)
 
 
-def _clamped(at: Size, extent: Size, step: int) -> Size:
-    """A row or column of a tile. Only a last tile can reach past the extent."""
-    return at if places.remainders(extent, step) == {0} else expr.minimum(at, extent - 1)
-
-
 def _fold_together(vectors: Sequence[Lanes]) -> Lanes:
     """The sum of each, as a lane. It adds halves as `Lanes.fold` does, in fewer instructions."""
     while len(vectors).bit_count() > 1:
@@ -188,7 +183,7 @@ class DotEmitter:
         tiles = expr.ceildiv(extent, count)
 
         def column(at: Size) -> Locate:
-            return lambda here: here.at(**{name: _clamped(at, extent, count)})
+            return lambda here: here.at(**{name: places.clamped(at, extent, count)})
 
         with place.loop(0, tiles, size // count) as (inside, tile):
             first, step = (tile, tiles) if self.dot.run else (count * tile, 1)
@@ -221,7 +216,7 @@ class DotEmitter:
             rows = [self.tile_rows * tile + r for r in range(self.tile_rows)]
             clamped = list(rows)
             if self.padded_left is None:
-                clamped[1:] = (_clamped(at, extent, self.tile_rows) for at in rows[1:])
+                clamped[1:] = (places.clamped(at, extent, self.tile_rows) for at in rows[1:])
             sums = self.tile(inside, clamped, read, stored)
             for (row, column), x in zip(itertools.product(rows, stored), sums, strict=True):
                 result.store(column(inside.at(**{self.rows.name: row})), x)
@@ -272,7 +267,7 @@ class DotEmitter:
 
         def transpose(first: Size, offset: Size, here: Place, number: Size) -> None:
             columns = (start + offset + c for c in range(TRANSPOSED))
-            clamped = (_clamped(at, extent, self.lanes) for at in columns)
+            clamped = (places.clamped(at, extent, self.lanes) for at in columns)
             points = (here.at(**{self.columns.name: at}) for at in clamped)
             runs = [self.values.at(at, self.dot.right).spread(TRANSPOSED) for at in points]
             for step, x in enumerate(transposed(runs)):
@@ -292,7 +287,7 @@ class DotEmitter:
 
     def of_cell(self, place: Place, row: Size, column: Locate, value: ir.Value) -> Lanes:
         """A value of one group, for one of a tile's sums."""
-        row = _clamped(row, place.resolve(self.rows.extent), self.tile_rows)
+        row = places.clamped(row, place.resolve(self.rows.extent), self.tile_rows)
         return self.values.at(column(place.at(**{self.rows.name: row})), value)
 
     def group(
@@ -359,7 +354,7 @@ class DotEmitter:
             if self.starts_from_zero():
                 return None
             if self.dot.total not in self.values.held:
-                row = _clamped(row, place.resolve(self.rows.extent), self.tile_rows)
+                row = places.clamped(row, place.resolve(self.rows.extent), self.tile_rows)
             return self.values.at(column(place.at(**{self.rows.name: row})), self.dot.total)
 
         def start(row: Size, column: Locate) -> Lanes | None:

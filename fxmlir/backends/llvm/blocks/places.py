@@ -25,7 +25,7 @@ from fxmlir.dialects.core.dtypes import BOOL, I8, I64, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.kernel.blocks import Axis
-from fxmlir.dialects.kernel.vectors import CACHE_LINE
+from fxmlir.dialects.kernel.vectors import CACHE_LINE, TRANSPOSED
 
 LANE = "<lane>"  # no size or axis can have these names
 _MERGED = "<merged>"
@@ -40,6 +40,11 @@ def remainders(extent: Size, step: int) -> set[int | None]:
         return remainders(atom.args[0], step) | remainders(atom.args[1], step)
     rest = expr.mod(extent, step)
     return {rest if isinstance(rest, int) else None}
+
+
+def clamped(at: Size, extent: Size, step: int) -> Size:
+    """A row or column of a tile. Only a last tile can reach past the extent."""
+    return at if remainders(extent, step) == {0} else expr.minimum(at, extent - 1)
 
 
 @dataclass(frozen=True)
@@ -134,6 +139,11 @@ class Place:
             tail = FirstLanes(known or count, width)
             body(inside.in_lanes(axis.name, width * number, width, tail), number)
 
+    def apart(self, axes: Sequence[Axis]) -> Place:
+        """Binds these axes, given the place along `as_one` of them."""
+        index = self.position.ranges.unravel(self.axes[_MERGED], [axis.size for axis in axes])
+        return self.at(**{axis.name: at for axis, at in zip(axes, index, strict=True)})
+
     def each(
         self,
         axes: Sequence[Axis],
@@ -144,16 +154,8 @@ class Place:
     ) -> None:
         """Calls `body` for all of a block, with vectors along its last `merged` axes."""
         if merged > 1:
-            high, *low = joined = axes[-merged:]
-            inside_each = math.prod(axis.size for axis in low)
-            whole = Axis(_MERGED, high.extent * inside_each, high.size * inside_each)
-
-            def apart(here: Place) -> None:
-                sizes = [axis.size for axis in joined]
-                index = here.position.ranges.unravel(here.axes[_MERGED], sizes)
-                body(here.at(**{axis.name: at for axis, at in zip(joined, index, strict=True)}))
-
-            self.each([*axes[:-merged], whole], lanes, apart)
+            whole = as_one(axes[-merged:])
+            self.each([*axes[:-merged], whole], lanes, lambda at: body(at.apart(axes[-merged:])))
         elif not axes or axes[-1].size == 1:
             with self.along(axes) as point:
                 body(point)
@@ -162,13 +164,19 @@ class Place:
                 inside.in_vectors(axes[-1], width_for(axes[-1], lanes), lambda at, _: body(at))
 
 
+def as_one(axes: Sequence[Axis]) -> Axis:
+    """All but the first must be whole."""
+    inside_each = math.prod(axis.size for axis in axes[1:])
+    return Axis(_MERGED, axes[0].extent * inside_each, axes[0].size * inside_each)
+
+
 def width_for(axis: Axis, lanes: int) -> int:
     """A short axis takes a short vector."""
     return min(lanes, 1 << (axis.size - 1).bit_length())
 
 
 class Array:
-    """A block in a thread's own memory. Its rows have room for a whole last vector."""
+    """A block in a thread's own memory. It has room for whole last vectors, both ways round."""
 
     def __init__(
         self, workspace: Workspace, dtype: DType, axes: Sequence[Axis], lanes: int
@@ -183,7 +191,8 @@ class Array:
             strides[0] += CACHE_LINE // dtype.bytes
         self.offset = expr.dot([expr.symbol(axis.name) for axis in axes], strides)
         self.row_length = expr.evaluate(strides[0], {}) if shape else 1
-        count = self.row_length * shape[0] if shape else 1
+        rows = shape[0] + (-shape[0] % TRANSPOSED if len(shape) > 1 else 0) if shape else 1
+        count = self.row_length * rows
         self.base = workspace.array(narrow.in_memory(dtype), count + lanes)
 
     def _address(self, place: Place, offset: Size) -> ir.Value:
