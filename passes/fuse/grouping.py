@@ -19,7 +19,6 @@ from collections.abc import Iterable
 from fxmlir.dialects.core import attributes
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import native, traits
-from fxmlir.dialects.fx.products import CONTRACTIONS
 from fxmlir.passes.fuse import launches, limits
 from fxmlir.passes.fuse.groups import Boundary, Group
 from fxmlir.passes.fuse.trees import Forest, Tree
@@ -88,8 +87,8 @@ class _Grouper:
         self.place_with_siblings(
             self.groups_storing([*tree.tensors_read, *native.written(tree.op)])
         )
-        if tree.op.name in CONTRACTIONS:
-            self.make_room_for(tree)
+        if not tree.is_sink and traits.of(tree.op.name).is_product:
+            self.place_before_product(group)
         feeding = self.producers(group)
         self.place_with_siblings(
             [g for g in self.open if g.storages_read & writes and g not in feeding]
@@ -121,13 +120,25 @@ class _Grouper:
         if len(self.open) > limits.OPEN_GROUPS:
             self.place_oldest()
 
-    def make_room_for(self, product: Tree) -> None:
-        """Before a large product, places the groups that keep other large values in memory."""
+    def place_before_product(self, product: Group) -> None:
+        """Keeps products in the graph's order, so that layers are cut alike and values die soon.
+
+        Its producers cannot share its loops, and a finished product has nothing to wait for. If it
+        is large, neither should a group wait that keeps another large value in memory.
+        """
         is_large = self.forest.is_large
-        for group in list(self.open) if is_large(product.value) else ():
-            if any(is_large(x) and x not in product.inputs for x in group.inputs):
-                group.why_placed = "its producer runs earlier, so that a large tensor is freed"
-                self.place(group)
+        adds_much = is_large(product.trees[0].value)
+
+        def is_due(group: Group) -> bool:
+            held = (x for x in group.inputs if x not in product.inputs)
+            is_finished = bool(group.products) and self.is_complete(group)
+            return is_finished or (adds_much and any(map(is_large, held)))
+
+        before = list(self.open)
+        producers = self.producers(product)
+        self.place_with_siblings([g for g in before if g in producers or is_due(g)])
+        for group in {self.group_of[g.trees[0]] for g in before}.difference(self.open):
+            group.why_placed = "a matrix product runs after its producer"
 
     def place_oldest(self) -> None:
         """Makes room. Its siblings, which may all wait for one late consumer, share its launch."""
