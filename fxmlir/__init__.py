@@ -1,4 +1,4 @@
-"""An MLIR-based elementwise fusion compiler for PyTorch. docs/api.md lists the public surface."""
+"""An MLIR-based fusion compiler for PyTorch. docs/api.md lists the public surface."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

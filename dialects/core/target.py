@@ -1,9 +1,9 @@
 """The machines that kernels are made for.
 
 `TARGETS` describes a typical machine of each kind, in figures that are the same wherever the
-compiler runs. They are all that `decompose` and `fuse` see, so a graph is cut into the same kernels
-on every host, and an archive does not depend on the one that saved it. Only `schedule` and the back
-ends are told of an actual machine, by `fxmlir/machine.py`: its `arch`, its vectors, its
+compiler runs. They are all that `fuse` sees, so a graph is cut into the same kernels on every host.
+`decompose` asks only whether the host has AMX, to which it leaves some products. `schedule` and the
+back ends are told of an actual machine, by `fxmlir/machine.py`: its `arch`, its vectors, its
 features, its cache and its threads.
 """
 

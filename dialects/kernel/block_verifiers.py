@@ -144,7 +144,10 @@ def _verify_bind(op: ir.Operation) -> None:
 
 
 def _verify_stage(op: ir.Operation) -> None:
-    """Yields its operand, which a CPU computes once, into an array over `axes`."""
+    """Yields its operand, which a CPU computes once, into an array over `axes`.
+
+    With `transposes`, it does so in vectors along the first of them.
+    """
     require(op.result.type == op.operands[0].type, "must keep its operand's type")
     require(attributes.dtype_of(op.result.type) is not BOOL, "cannot hold conditions")
     require(

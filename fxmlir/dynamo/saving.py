@@ -5,7 +5,7 @@ The choice is then a minimum cut, in the unit of `fuse`'s cost model: the time t
 
 | a value that is | costs |
 |---|---|
-| saved | a read, its memory, and a write unless a native op needs it in memory anyway |
+| saved | a read, its memory, and a write unless the forward graph stores it anyway |
 | computed again | its arithmetic, and a write and a read if a native op needs it |
 
 AOTAutograd's partitioner is told the outcome as activation checkpointing would tell it.
@@ -14,6 +14,7 @@ AOTAutograd's partitioner is told the outcome as activation checkpointing would 
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Container, Iterable
@@ -34,7 +35,9 @@ from fxmlir.passes.decompose import policy
 from fxmlir.passes.fuse import cost
 from fxmlir.torch_internals import compilers
 
-_MEMORY = 1.0  # what holding a byte until the backward pass counts as
+# What holding a byte until the backward pass counts as. Over 1, a norm or an activation is computed
+# again for the weight's gradient that reads it.
+_MEMORY = 1.5
 _AGAIN = CheckpointPolicy.MUST_RECOMPUTE
 _ATEN = torch.ops.aten
 
@@ -92,7 +95,24 @@ def _repeats(node: Node) -> bool:
     return isinstance(x, torch.Tensor) and 0 in (s for s in x.stride() if isinstance(s, int))
 
 
-def _choices(node: Node, costs: _Costs, backward: set[Node]) -> tuple[float, float]:
+def _is_tagged_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def _outlasting(forward: list[Node], costs: _Costs) -> set[Node]:
+    """Those that the forward graph reads after a later native op, as it does a residual."""
+    counts = itertools.accumulate(costs.is_native(node) for node in forward)
+    natives_so_far = dict(zip(forward, counts, strict=True))
+    return {
+        node
+        for node, count in natives_so_far.items()
+        if any(natives_so_far.get(user, 0) > count for user in node.users)
+    }
+
+
+def _choices(
+    node: Node, costs: _Costs, backward: set[Node], *, outlasts: bool
+) -> tuple[float, float]:
     """What it costs to compute a node again, and to save it."""
     size = _bytes(node)
     is_held = node.op != "call_function"
@@ -100,7 +120,7 @@ def _choices(node: Node, costs: _Costs, backward: set[Node]) -> tuple[float, flo
     is_item = any(_bytes(n) == math.inf and n.name in costs.in_memory for n in node.all_input_nodes)
     if is_held or node.name in costs.in_memory:
         return math.inf, size * (1 + _MEMORY * (not is_held))
-    is_made = is_item or not backward.issuperset(natives)
+    is_made = is_item or outlasts or not backward.issuperset(natives)
     is_needed = not _is_view(node) and not backward.isdisjoint(natives)
     again = cost.of_additions(costs.additions[node.name]) + (2 * size if is_needed else 0)
     return again, math.inf if _is_view(node) or _repeats(node) else size * (2 + _MEMORY - is_made)
@@ -120,8 +140,10 @@ def _network(joint: GraphModule, costs: _Costs, backward: set[Node]) -> networkx
     def add(a: object, b: object, capacity: float) -> None:
         network.add_edge(a, b, **({} if capacity == math.inf else {"capacity": int(capacity)}))
 
-    for node in (node for node in nodes if node not in backward):
-        again, saved = _choices(node, costs, backward)
+    forward = [node for node in nodes if node not in backward]
+    outlasting = _outlasting([x for x in forward if not _is_tagged_backward(x)], costs)
+    for node in forward:
+        again, saved = _choices(node, costs, backward, outlasts=node in outlasting)
         add("forward", (node, "in"), math.inf if node in stale else again)
         add((node, "in"), (node, "out"), saved)
         for user in (user for user in node.users if user.op != "output"):

@@ -131,7 +131,7 @@ class _Grouper:
 
         def is_due(group: Group) -> bool:
             held = (x for x in group.inputs if x not in product.inputs)
-            is_finished = bool(group.products) and self.is_complete(group)
+            is_finished = self.is_complete(group) and (bool(group.products) or group.frees_memory)
             return is_finished or (adds_much and any(map(is_large, held)))
 
         before = list(self.open)
@@ -215,6 +215,7 @@ class _Grouper:
         due = [g for g in self.open if everything or g in storing or g.storages_read & writes]
         if not launches.is_free(op):  # it may fail, and then the writes before it are done
             due += [group for group in self.open if group.writes and group not in due]
+            due += [g for g in self.open if g not in due and g.frees_memory and self.is_complete(g)]
         if not self.forest.failures.writes.isdisjoint(op.results):
             due += [group for group in self.open if group.checks and group not in due]
         self.place_with_siblings(due)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from fxmlir.dialects.core import types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.passes import space
 from fxmlir.passes.fuse import cost, limits, products, stencils, structure
 from fxmlir.passes.fuse.trees import Forest, Tree
 from fxmlir.passes.space import Illegal, Output, checks
+
+_SHRINKS = 4
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,15 @@ class Group:
             elif self.is_wanted_elsewhere(tree) and self.sink_holding(tree.value) is None:
                 found[tree] = Output(tree.value, self.forest.layout(tree.value))
         return found
+
+    @cached_property
+    def frees_memory(self) -> bool:
+        """Whether it makes little of much, as a weight's gradient does, and so should not wait."""
+        forest = self.forest
+        read = sum(forest.bytes_of(types.tensor_of(x)) for x in (*self.inputs, *self.tensors_read))
+        made = sum(forest.bytes_of(output.type) for output in self.outputs.values())
+        is_worth_a_launch = _SHRINKS * read >= self.subgraph.target.launch_cost
+        return is_worth_a_launch and _SHRINKS * made <= read
 
     def is_wanted_elsewhere(self, tree: Tree) -> bool:
         return not tree.is_sink and any(

@@ -178,12 +178,12 @@ class Forest:
             for value in tree.inputs:
                 self.consumers[value].append(tree)
 
-    def _bytes(self, type_: Tensor) -> int:
+    def bytes_of(self, type_: Tensor) -> int:
         return self.settings.typical(type_.numel) * type_.dtype.bytes
 
     def is_large(self, value: ir.Value) -> bool:
         """Whether it is worth a launch to free it early."""
-        return self._bytes(self.definitions[value].type) >= _LARGE
+        return self.bytes_of(self.definitions[value].type) >= _LARGE
 
     def is_last_store(self, sink: Tree) -> bool:
         """Whether its tensor holds its value for good."""
@@ -201,7 +201,7 @@ class Forest:
             uses[value] = sum(1 for _ in value.uses)
             entry = found[value] = _Upstream(0, 0, {}, _NEVER)
             if definition.traits.is_load or (definition.traits.folds and value not in self._scores):
-                entry.loads = {value: self._bytes(definition.type)}
+                entry.loads = {value: self.bytes_of(definition.type)}
                 if definition.traits.is_load:
                     written_at = self._writes[self.aliasing.storage(definition.operands[0])]
                     if (later := bisect.bisect(written_at, position)) < len(written_at):
@@ -266,7 +266,7 @@ class Forest:
         if definition.name != "fx.gather":
             return False
         table, index = (self.definitions[operand] for operand in definition.operands)
-        is_few = _FEW_ROWS * self._bytes(definition.type) <= self._bytes(table.type)
+        is_few = _FEW_ROWS * self.bytes_of(definition.type) <= self.bytes_of(table.type)
         return is_few and not index.traits.is_generator
 
     def _has_overlapping_windows(self, definition: Definition) -> bool:
@@ -274,7 +274,7 @@ class Forest:
             return False
         table, index = (self.definitions[operand] for operand in definition.operands)
         is_window = index.name == "fx.iota" and len(index.type.shape) > 1
-        return is_window and self._bytes(definition.type) > self._bytes(table.type)
+        return is_window and self.bytes_of(definition.type) > self.bytes_of(table.type)
 
     def _reads_storage(self, value: ir.Value, target: ir.Value) -> bool:
         """Whether a value might be computed straight from the storage of `target`."""
@@ -303,7 +303,7 @@ class Forest:
         if upstream.own_work >= worth_hoisting and demand.is_broadcast:
             return True
         loaded = sum(upstream.loads.values())
-        cheap = upstream.work <= _CHEAP and loaded <= self._bytes(definition.type)
+        cheap = upstream.work <= _CHEAP and loaded <= self.bytes_of(definition.type)
         # A product's epilogue costs nothing, since its result would be stored otherwise.
         is_epilogue = any(self.definitions[x].name in CONTRACTIONS for x in upstream.loads)
         return demand.path is None and (is_epilogue or not cheap)

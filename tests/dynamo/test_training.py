@@ -149,3 +149,22 @@ def on_one_rank(rank, store):
 
 def test_gradients_on_two_ranks(tmp_path):
     torch.multiprocessing.spawn(on_one_rank, (tmp_path / "store",), nprocs=2)
+
+
+def test_a_residual_is_saved_and_not_the_terms_of_its_sum():
+    """To add those up again would fill the memory with every layer's residual at once."""
+
+    def f(x, w):
+        for _ in range(3):
+            x = x + F.layer_norm(x, (32,)) @ w
+        return x.sum()
+
+    torch.compiler.reset()
+    x, w, saved = torch.randn(64, 32), torch.randn(32, 32, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        torch.compile(f, **STRICT)(x, w)
+    large = [t for t in saved if t.shape == x.shape]
+    assert len(large) == 3
+    for found in large:
+        torch.testing.assert_close(found, x)
+        x = x + F.layer_norm(x, (32,)) @ w

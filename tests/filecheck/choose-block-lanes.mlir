@@ -45,3 +45,19 @@ func.func @pairs_that_lie_apart_are_not(%x: tensor<4096xf32>, %y: tensor<4096xf3
   }) {axes = [], extents = [], block_axes = ["m", "n", "k"], block_extents = [6, 32, 2], block_sizes = [6, 32, 2], phase = 0, lanes = 16} : () -> ()
   return
 }
+
+// -----
+
+// CHECK-LABEL: @a_block_that_lies_the_other_way_round_is_transposed
+// CHECK: "kernel.stage"{{.*}}merged = 2{{.*}}transposes = true
+// CHECK: "kernel.stage"
+// CHECK-NOT: transposes
+func.func @a_block_that_lies_the_other_way_round_is_transposed(%x: tensor<4096xf32>, %y: tensor<4096xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
+  "kernel.grid"() ({
+    %a = "kernel.load"(%x) {at = "m + 64*n + 32*k"} : (tensor<4096xf32>) -> f32
+    %b = "kernel.stage"(%a) {axes = ["m", "n", "k"]} : (f32) -> f32
+    %c = "kernel.load"(%x) {at = "2*m + 64*n + 32*k"} : (tensor<4096xf32>) -> f32
+    %d = "kernel.stage"(%c) {axes = ["m", "n", "k"]} : (f32) -> f32
+  }) {axes = [], extents = [], block_axes = ["m", "n", "k"], block_extents = [6, 32, 2], block_sizes = [6, 32, 2], phase = 0, lanes = 16} : () -> ()
+  return
+}

@@ -13,7 +13,7 @@ from fxmlir.options import Options
 from fxmlir.tools import reference
 
 ROOT = Path(__file__).parents[2]
-WITH_EXAMPLES = ("api", "gpu", "numerics", "pipeline", "products")
+WITH_EXAMPLES = ("api", "gpu", "numerics", "pipeline", "products", "training")
 
 
 def test_generated_pages_are_current():
