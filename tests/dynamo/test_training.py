@@ -160,7 +160,9 @@ def test_a_residual_is_saved_and_not_the_terms_of_its_sum():
         return x.sum()
 
     torch.compiler.reset()
-    x, w, saved = torch.randn(64, 32), torch.randn(32, 32, requires_grad=True), []
+    x = torch.randn(64, 32, requires_grad=True)
+    w = torch.randn(32, 32, requires_grad=True) / 6
+    saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         torch.compile(f, **STRICT)(x, w)
     large = [t for t in saved if t.shape == x.shape]

@@ -1,6 +1,7 @@
 """Benchmark results as a table, JSON and a chart."""
 
 import dataclasses
+import itertools
 import json
 import platform
 import statistics
@@ -37,6 +38,7 @@ _OURS = {
     "fxmlir_fused": "fused ",
     "fxmlir_frozen": "frozen ",
 }
+_CHARTED = {"fxmlir": "default", "fxmlir_fused": 'products="fused"', FROZEN: "freeze=True"}
 
 
 @dataclass(frozen=True)
@@ -276,20 +278,24 @@ def chart(outcomes: Sequence[Outcome], title: str, path: Path) -> None:
         return
     groups, names = _groups(results), list(dict.fromkeys(r.name for r in results))
     dtypes = list(dict.fromkeys(r.dtype for r in results))
-    figure = Figure(figsize=(2 + 2.8 * len(groups), 1.4 + 0.32 * len(names)), layout="constrained")
+    options = [key for key in _CHARTED if any(key in r.seconds for r in results)]
+    series = list(itertools.product(options, dtypes))
+    width = 2 + max(2.8 * len(groups), 6)
+    figure = Figure(figsize=(width, 1.4 + 0.32 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(groups), sharey=True, squeeze=False)[0]
-    height = 0.8 / len(dtypes)
+    height = 0.8 / len(series)
     for panel, (group, members) in zip(panels, groups.items(), strict=True):
-        for i, dtype in enumerate(dtypes):
-            bars = [r for r in members if r.dtype == dtype]
+        for i, (option, dtype) in enumerate(series):
+            bars = [r for r in members if r.dtype == dtype and option in r.seconds]
             places = [names.index(r.name) - 0.4 + (i + 0.5) * height for r in bars]
-            panel.barh(places, [r.ratios()[f"vs {r.rival[0]}"] for r in bars], height, label=dtype)
+            ratios = [r.rival[1] / r.seconds[option] for r in bars]
+            panel.barh(places, ratios, height, label=f"{_CHARTED[option]}, {dtype}")
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(title=group, xlabel=f"speed as a multiple of {members[0].rival[0]}'s")
     panels[0].set_yticks(range(len(names)), names)
     panels[0].invert_yaxis()
     figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(dtypes)
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(series)
     )
     figure.suptitle(title)
     figure.savefig(path, dpi=90)
