@@ -144,7 +144,10 @@ def _verify_bind(op: ir.Operation) -> None:
 
 
 def _verify_stage(op: ir.Operation) -> None:
-    """Yields its operand, which a CPU computes once, into an array over `axes`."""
+    """Yields its operand, which a CPU computes once, into an array over `axes`.
+
+    With `transposes`, it does so in vectors along the first of them.
+    """
     require(op.result.type == op.operands[0].type, "must keep its operand's type")
     require(attributes.dtype_of(op.result.type) is not BOOL, "cannot hold conditions")
     require(
@@ -157,6 +160,10 @@ def _verify_stage(op: ir.Operation) -> None:
     for low in map(_grid_around(op).block_axes.__getitem__, axes[len(axes) - merged + 1 :]):
         is_short = low.extent == low.size and _is_power_of_two(low.size)
         require(is_short, "can merge only a last axis of a power of two")
+    if blocks.Sweep(op).transposes:
+        known = [_grid_around(op).block_axes[axis] for axis in axes]
+        fits = op.name == blocks.STAGE and blocks.can_transpose(known, merged, _grid_around(op))
+        require(fits, "can transpose only into whole vectors")
 
 
 def _verify_reduce(op: ir.Operation) -> None:

@@ -87,6 +87,8 @@ class _Grouper:
         self.place_with_siblings(
             self.groups_storing([*tree.tensors_read, *native.written(tree.op)])
         )
+        if not tree.is_sink and traits.of(tree.op.name).is_product:
+            self.place_before_product(group)
         feeding = self.producers(group)
         self.place_with_siblings(
             [g for g in self.open if g.storages_read & writes and g not in feeding]
@@ -110,10 +112,33 @@ class _Grouper:
                     group = self.merge(producer, group)
                 except Illegal as reason:
                     group.boundaries.append(Boundary(value, str(reason)))
+        for other in list(self.open) if tree.op.name == "fx.attend" else ():
+            if other is not group and not set(other.products).isdisjoint(group.products):
+                group = self.merge_siblings(other, group) or group  # they compute the same scores
         if tree.is_sink:
             self.stored_by[tree.op.result] = tree
         if len(self.open) > limits.OPEN_GROUPS:
             self.place_oldest()
+
+    def place_before_product(self, product: Group) -> None:
+        """Keeps products in the graph's order, so that layers are cut alike and values die soon.
+
+        Its producers cannot share its loops, and a finished product has nothing to wait for. If it
+        is large, neither should a group wait that keeps another large value in memory.
+        """
+        is_large = self.forest.is_large
+        adds_much = is_large(product.trees[0].value)
+
+        def is_due(group: Group) -> bool:
+            held = (x for x in group.inputs if x not in product.inputs)
+            is_finished = self.is_complete(group) and (bool(group.products) or group.frees_memory)
+            return is_finished or (adds_much and any(map(is_large, held)))
+
+        before = list(self.open)
+        producers = self.producers(product)
+        self.place_with_siblings([g for g in before if g in producers or is_due(g)])
+        for group in {self.group_of[g.trees[0]] for g in before}.difference(self.open):
+            group.why_placed = "a matrix product runs after its producer"
 
     def place_oldest(self) -> None:
         """Makes room. Its siblings, which may all wait for one late consumer, share its launch."""
@@ -190,6 +215,7 @@ class _Grouper:
         due = [g for g in self.open if everything or g in storing or g.storages_read & writes]
         if not launches.is_free(op):  # it may fail, and then the writes before it are done
             due += [group for group in self.open if group.writes and group not in due]
+            due += [g for g in self.open if g not in due and g.frees_memory and self.is_complete(g)]
         if not self.forest.failures.writes.isdisjoint(op.results):
             due += [group for group in self.open if group.checks and group not in due]
         self.place_with_siblings(due)
