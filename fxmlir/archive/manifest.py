@@ -24,7 +24,6 @@ class Manifest(pydantic.BaseModel):
     options: dict[str, Any] | None = None  # of its fusion, as `Options.portable` gives them
     preconditions: Preconditions | None = None
     folded: dict[str, list[str]] = {}  # the weights that it holds and has made others of, by what
-    # Since format 4, `report` has `KernelCall.computes`, and `original` has `Code.modules`.
 
 
 def parse(text: bytes, path: str) -> Manifest:

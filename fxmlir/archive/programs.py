@@ -11,7 +11,7 @@ from fxmlir.archive.container import MANIFEST, Reader, Writer
 from fxmlir.archive.tensors import Tables
 
 # Whatever changes a manifest or the IR of kernels needs a new one. Every older one must still load.
-FORMAT = 4
+FORMAT = 3
 ALONE = "model"  # torch's name for the program of an archive that has one
 
 

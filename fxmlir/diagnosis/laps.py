@@ -67,7 +67,7 @@ class _Finder:
         self.symbols: dict[str, int] = {}
         self.calls: dict[str, deque[KernelCall]] = defaultdict(deque)
         self.native: dict[str, deque[NativeOp]] = defaultdict(deque)
-        self.knows_computes = any(call.computes for call in report.calls)  # since format 4
+        self.knows_computes = any(call.computes for call in report.calls)  # since format 3
         for call in report.calls:
             self.calls[call.kernel].append(call)
         for left in report.native:
