@@ -1,16 +1,18 @@
 """Analysis: which values of a graph may share storage, and which storage is ever written."""
 
+import functools
 from collections.abc import Hashable
 
 from fxmlir.dialects import fx
 from fxmlir.dialects.core import attributes, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.types import Tensor
-from fxmlir.dialects.fx import assumptions, native
+from fxmlir.dialects.fx import assumptions, native, tables
 
 # Storage that the caller can reach. A call may pass one tensor twice, so it all counts as one,
 # unless the graph takes its inputs to be apart.
 OUTSIDE = "outside"
+_WITH_STORAGE = frozenset(("fx.after", tables.FOR_EACH, *fx.WRITES))  # besides native ops
 
 
 def unversioned(tensor: ir.Value) -> ir.Value:
@@ -19,23 +21,15 @@ def unversioned(tensor: ir.Value) -> ir.Value:
     return tensor
 
 
-def _new_item(op: ir.Operation) -> Hashable | None:
-    """A key for the storage of one of an ATen op's new results, such as the indices of `topk`.
-
-    Results of two dtypes are sure to be apart.
-    """
-    source = ops.producer(op.operands[0]) if op.name == native.GETITEM and op.operands else None
+def _has_new_items(results: ir.Value) -> bool:
+    """Whether they are an ATen op's new tensors, as `topk`'s are, and are used only one by one."""
+    source = ops.producer(results)
     if source is None or not source.name.startswith("aten.") or native.ALIASES in source.attributes:
-        return None
-    items = [
-        types.type_of(user.result) for user in ops.users(source.result) if user.name == op.name
-    ]
-    is_taken_apart = len(items) == len(list(ops.users(source.result)))
-    if not (
-        native.is_pure(source) and is_taken_apart and all(isinstance(x, Tensor) for x in items)
-    ):
-        return None
-    return source.result, types.tensor_of(op.result).dtype
+        return False
+    return native.is_pure(source) and all(
+        user.name == native.GETITEM and isinstance(types.type_of(user.result), Tensor)
+        for user in ops.users(results)
+    )
 
 
 class Aliasing:
@@ -45,15 +39,17 @@ class Aliasing:
         parameters: list[ir.Value] = []
         writes: list[ir.Value] = []
         held: dict[str, ir.Value] = {}  # by its path in the module
-        items: dict[Hashable, ir.Value] = {}
+        items: dict[Hashable, ir.Value] = {}  # of new results; those of two dtypes are apart
+        has_new_items = functools.cache(_has_new_items)
         is_apart = self._is_apart = assumptions.takes_inputs_apart(function)
         self._unknown: set[ir.Value] = set()  # the results of ops that may do anything
         for op in ops.children(function):
             name = op.name
-            if not (native.is_native(name) or name in ("fx.after", *fx.WRITES)):
+            if not (native.is_native(name) or name in _WITH_STORAGE):
                 continue
             sources = native.aliased(op)
-            if key := _new_item(op):
+            if name == native.GETITEM and sources and has_new_items(sources[0]):
+                key = sources[0], types.tensor_of(op.result).dtype
                 sources = [items.setdefault(key, op.result)]
             for source in sources:
                 if (root := self.root(op.result)) != self.root(source):

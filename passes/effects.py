@@ -33,13 +33,20 @@ def run(module: ir.Operation) -> None:
 
 
 def take_inputs_apart(function: ir.Operation, settings: program.Settings) -> None:
+    if assume_inputs_apart(function, settings):
+        update(function)
+
+
+def assume_inputs_apart(function: ir.Operation, settings: program.Settings) -> bool:
     """Where several are written, and each write would otherwise have to wait for the one before.
 
     AOTAutograd has made one input of any that overlap. Elsewhere a call is checked for it, by nodes
     that only a fused graph has, so no rewrite may rely on this.
+
+    Returns whether it has marked the graph so. Its versions then need an `update`.
     """
     if not settings.inputs_may_be_apart or assumptions.takes_inputs_apart(function):
-        return
+        return False
     aliasing, body = Aliasing(function), ops.children(function)
     writers = {
         aliasing.root(x): op for op in body for x in native.written(op) if not aliasing.is_local(x)
@@ -49,25 +56,32 @@ def take_inputs_apart(function: ir.Operation, settings: program.Settings) -> Non
     )
     is_opaque |= any(attributes.get(op, native.EFFECT) == native.UNKNOWN for op in body)
     overlaps = any(native.name_of(root) in settings.overlapping_inputs for root in writers)
-    if len(writers) > 1 and not is_opaque and not overlaps:
-        function.attributes[assumptions.INPUTS_ARE_APART] = ir.UnitAttr.get()
-        if not settings.inputs_are_guarded:
-            names = tuple(map(native.name_of, writers))
-            case = assumptions.Case(native.node_of(next(iter(writers.values()))), written=names)
-            assumptions.write(function, [*assumptions.read(function), case])
-        update(function)
+    if len(writers) < 2 or is_opaque or overlaps:
+        return False
+    function.attributes[assumptions.INPUTS_ARE_APART] = ir.UnitAttr.get()
+    if not settings.inputs_are_guarded:
+        names = tuple(map(native.name_of, writers))
+        case = assumptions.Case(native.node_of(next(iter(writers.values()))), written=names)
+        assumptions.write(function, [*assumptions.read(function), case])
+    return True
+
+
+def drop_versions(function: ir.Operation) -> None:
+    """Those that wait for the writes of native ops."""
+    for op in (op for op in ops.children(function) if op.name == "fx.after"):
+        write = ops.producer(op.operands[1])
+        if not (write and write.name in fx.WRITES):
+            op.result.replace_all_uses_with(op.operands[0])
+            op.erase()
 
 
 def update(function: ir.Operation) -> None:
     """Works the marks and the versions out afresh, as a pass must that has changed native ops."""
+    drop_versions(function)
     for op in ops.children(function):
-        write = ops.producer(op.operands[1]) if op.name == "fx.after" else None
-        if op.name == "fx.after" and not (write and write.name in fx.WRITES):
-            op.result.replace_all_uses_with(op.operands[0])
-            op.erase()
-        else:
-            present = op.attributes
-            for mark in (mark for mark in MARKS if mark in present):
+        present = op.attributes
+        for mark in MARKS:
+            if mark in present:
                 del present[mark]
     for op in sharing.sensitive_ops(function):
         op.attributes[native.SHARING_MATTERS] = ir.UnitAttr.get()

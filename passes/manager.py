@@ -25,6 +25,7 @@ class Pass:
     options: tuple[str, ...] = ()
     function: Callable[[ir.Operation], None] | None = None  # a user's, in place of `module`
     steps: tuple[str, ...] = ()  # a pipeline's passes. The first of them takes its options.
+    only_outlines: bool = False  # if so and it adds no function, there is nothing to report
 
 
 _SCHEDULE = {
@@ -83,6 +84,9 @@ PASSES = {
     ),
     "split-ops": Pass("write list ops and dropout as the ops they run", "rewrite.splitting"),
     "fold-constants": Pass("mark what depends only on weights", "rewrite.constants"),
+    "form-tables": Pass(
+        "write once the ops that many tensors all go through", "tables", only_outlines=True
+    ),
     "decompose": Pass(
         "rewrite ATen ops into fx primitives",
         "decompose",
@@ -105,7 +109,7 @@ PASSES = {
     "plan-memory": Pass("lay out the arena of each native run", "plan.memory"),
 }
 PLAN_PIPELINE = ("plan", "plan-memory")
-GRAPH_PIPELINE = ("effects", "decompose", "canonicalize", "cse", "fuse")
+GRAPH_PIPELINE = ("effects", "form-tables", "decompose", "canonicalize", "cse", "fuse")
 
 # An option sets the module's attribute of the same name, so that a dump keeps it. Each has these
 # values, or with none listed, a list of names.
@@ -279,11 +283,13 @@ def run(
     """
     for text in names:
         steps = steps_of(text)
+        entry = PASSES.get(name_of(text))
+        functions = len(ops.body(module).operations) if entry and entry.only_outlines else None
         reports_steps = after is not None and len(steps) > 1
         for step in steps:
             before = ops.to_text(module, locations=False) if reports_steps else None
             _run_pass(module, step, verify=verify and step == steps[-1])
             if after and before and ops.to_text(module, locations=False) != before:
                 after(name_of(step))
-        if after:
+        if after and functions != len(ops.body(module).operations):
             after(name_of(text))

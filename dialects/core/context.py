@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar, cast
 
 from fxmlir.dialects.core.bindings import ir, skip_python_modules
 from fxmlir.dialects.core.locks import ForkSafeLock
@@ -21,24 +21,15 @@ skip_python_modules(
 
 # The bindings register Python-defined ops globally, so one thread compiles at a time.
 _lock = ForkSafeLock()
-_caches: list[dict[Hashable, Any]] = []
+_caches: list[Any] = []
 _thread = threading.local()  # a forked child is not inside the context of a thread that it lacks
 
 
 def cached(function: Callable[P, R]) -> Callable[P, R]:
     """Memoizes a function of positional arguments for as long as the context lives."""
-    cache: dict[Hashable, Any] = {}
-    _caches.append(cache)
-
-    @functools.wraps(function)
-    def lookup(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return cache[args]  # type: ignore[no-any-return]
-        except KeyError:
-            result = cache[args] = function(*args, **kwargs)
-            return result
-
-    return lookup
+    memoized = functools.cache(function)
+    _caches.append(memoized)
+    return cast("Callable[P, R]", memoized)
 
 
 @contextlib.contextmanager
@@ -54,7 +45,7 @@ def ir_context() -> Iterator[None]:
 
 def _clear_caches() -> None:
     for cache in _caches:
-        cache.clear()
+        cache.cache_clear()
 
 
 def _enter_new_context(stack: contextlib.ExitStack) -> None:

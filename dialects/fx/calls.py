@@ -13,7 +13,7 @@ from fxmlir.dialects.core import attributes, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import Unsupported
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx import program
+from fxmlir.dialects.fx import program, tables
 
 # A kernel with more takes its tensors in lists, since torch's ops have at most 64 arguments.
 MOST_TENSORS = 56
@@ -49,7 +49,7 @@ def verify(op: ir.Operation) -> None:
     in_kernel = {in_graph: own for own, in_graph in pairs if isinstance(in_graph, str)}
     distinct = isinstance(symbols, dict) and len(in_kernel) == len(symbols)
     require(distinct, 'needs distinct symbols like {s0 = "n", s1 = "m"}')
-    signature = callee.attributes["function_type"].value
+    signature = tables.call_type(callee)
     for values, declared in ((op.operands, signature.inputs), (op.results, signature.results)):
         require(
             len(values) == len(declared), f"has {len(values)} values for {name}'s {len(declared)}"

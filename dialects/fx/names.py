@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx import program, traits
+from fxmlir.dialects.fx import program, tables, traits
 
 # What the compiler makes up has a digit in it, as in `i0`, `in1` and `mask_2`, or is listed here.
 _GLOBALS = frozenset({"tl", "triton", "device", *keyword.kwlist, *dir(builtins)})
@@ -48,6 +48,11 @@ def symbols_of(op: ir.Operation) -> frozenset[str]:
         named = expr.symbols_of(expr.parse(attributes.get(op, key)) for key in row.size_attributes)
         rank = len(types.tensor_of(op.result).shape) if row.is_generator else 0
         found |= named - {f"d{dim}" for dim in range(rank)}  # a generator may name its own index
+    if tables.ROW_SIZE in found and tables.has_row_size(op):
+        found -= {tables.ROW_SIZE}
+    if tables.TABLE in op.attributes:
+        whole = tables.call_type(op)
+        found |= types.symbols_in(tuple(map(types.from_ir, (*whole.inputs, *whole.results))))
     return found.union(attributes.get(op, program.KERNEL, {}).get("symbols", ()))
 
 

@@ -14,7 +14,7 @@ from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.core.regions import UNKNOWN_SIZE as UNKNOWN_SIZE
 from fxmlir.dialects.core.regions import typical as typical
 from fxmlir.dialects.core.target import CPU, Target, select
-from fxmlir.dialects.fx import traits
+from fxmlir.dialects.fx import tables, traits
 
 KERNEL = "fx.kernel"  # on a function that is one; holds its numerics and its symbols
 PLAN = "plan.of"  # on a function that is one: the graph that it is the plan of
@@ -146,9 +146,11 @@ def stored_to(store: ir.Operation) -> ir.Value:
 
 
 def written_by(kernel: ir.Operation) -> list[int]:
-    """The positions of the arguments that it writes to."""
+    """The positions of the operands that a call of it writes to."""
     targets = {op.operands[0] for op in ops.children(kernel) if op.name in fx.WRITES}
-    return [at for at, argument in enumerate(ops.body(kernel).arguments) if argument in targets]
+    own = [at for at, argument in enumerate(ops.body(kernel).arguments) if argument in targets]
+    rows = tables.of_kernel(kernel)
+    return own if rows is None else sorted({row[at] for row in rows.positions for at in own})
 
 
 def device_of(kernel: ir.Operation) -> str | None:

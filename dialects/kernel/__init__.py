@@ -243,8 +243,8 @@ def verify_function(function: ir.Operation) -> None:
         require(not is_stored_to or role not in ("in", "value"), "stores to an input")
     for grid in blocks.grids(function):
         block_verifiers.verify_axes(grid)
-    pairs = itertools.product(range(roles.count("out")), range(len(roles)))
-    are_pairs = set(view.overwrites) <= set(pairs)
+    results = range(roles.count("out"))
+    are_pairs = all(made in results and 0 <= at < len(roles) for made, at in view.overwrites)
     require(are_pairs, "needs pairs of a result and an argument for 'kernel.overwrites'")
     _require_in_scope([*itertools.chain(*view.requires), *view.tuned_for], view.symbols)
 

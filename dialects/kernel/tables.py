@@ -16,8 +16,14 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.ranges import Bounds, Ranges
 from fxmlir.dialects.core.types import Tensor
+from fxmlir.dialects.fx.tables import ROW_SIZE as ROW_SIZE
 
-ROW_SIZE = "t0"
+_ALIGNED = 16  # elements
+
+
+def is_aligned(size: Size) -> bool:
+    """A GPU uses wide accesses only if this holds for the size of every row."""
+    return expr.exact_quotient(size, _ALIGNED) is not None
 
 
 @dataclass(frozen=True)

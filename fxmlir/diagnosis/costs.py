@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from fxmlir.dialects.core import ops, types
+from fxmlir.dialects.core import expr, ops, types
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.fx import native, program, traits
+from fxmlir.dialects.fx import native, program, tables, traits
 from fxmlir.report import Cost
 
 _FREE = re.compile(r"py\.(getitem|parameter|attribute)$|aten\.(new_)?empty|aten\._assert")
@@ -54,7 +54,14 @@ class Costs:
 
         `symbols` has the graph's name for each of the kernel's.
         """
+        if (rows := tables.of_kernel(kernel)) is None:
+            return self._traffic(kernel, symbols)
+        total = sum(program.typical(expr.rename(n, symbols), self._symbols) for n in rows.sizes)
+        of_scalars = Costs({tables.ROW_SIZE: 0})._traffic(kernel, {})
+        as_one_row = Costs({tables.ROW_SIZE: total})._traffic(kernel, {})
+        return as_one_row + (len(rows.sizes) - 1) * of_scalars
 
+    def _traffic(self, kernel: ir.Operation, symbols: Mapping[str, str]) -> int:
         def size(value: ir.Value) -> int:
             return self._type_bytes(types.rename_symbols(value.type, symbols))
 

@@ -28,7 +28,7 @@ from fxmlir.runtime.kernel import kernels
 from fxmlir.runtime.kernel.signature import call_options
 from fxmlir.runtime.plan.origins import GraphIR
 
-_AFTER_REWRITES = manager.GRAPH_PIPELINE[manager.GRAPH_PIPELINE.index("decompose") :]
+_AFTER_REWRITES = manager.GRAPH_PIPELINE[manager.GRAPH_PIPELINE.index("form-tables") :]
 _DEVICE_OF = torch.ops.prim.device.default  # export gives it to a kernel of a graph on `meta`
 
 

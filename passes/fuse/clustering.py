@@ -15,6 +15,7 @@ from fxmlir.dialects.core import ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import traits
 from fxmlir.passes.aliasing import Aliasing
+from fxmlir.passes.disjoint_sets import DisjointSets
 from fxmlir.passes.fuse import launches, limits
 from fxmlir.passes.fuse.failures import Failures
 
@@ -41,17 +42,10 @@ def _is_shared(value: ir.Value) -> bool:
 
 def _clusters(region: Sequence[ir.Operation], aliasing: Aliasing) -> list[Hashable]:
     """That of each op."""
-    parents: dict[Hashable, Hashable] = {}
-
-    def root(key: Hashable) -> Hashable:
-        while (parent := parents.get(key, key)) != key:
-            parents[key], key = parents.get(parent, parent), parent
-        return key
-
+    clusters = DisjointSets()
     for op in region:
-        for link in _links(op, aliasing):
-            parents[root(link)] = root(op.result)
-    return [root(op.result) for op in region]
+        clusters.join([*_links(op, aliasing), op.result])
+    return [clusters.root(op.result) for op in region]
 
 
 def _reorder(region: Sequence[ir.Operation], end: ir.Operation, aliasing: Aliasing) -> None:

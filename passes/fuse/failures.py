@@ -35,14 +35,14 @@ def _is_visible_write(op: ir.Operation, aliasing: Aliasing) -> bool:
 
 
 class Failures:
-    """Ops go by their results. A graph that lacks checks or writes has neither here."""
+    """Ops go by their last results. A graph that lacks checks or writes has neither here."""
 
     def __init__(self, function: ir.Operation, settings: program.Settings) -> None:
-        body = [op for op in ops.children(function) if len(op.results) == 1]
+        body = [op for op in ops.children(function) if op.results]
         self.checks = {op.result for op in body if _is_check(op, settings)}
         self.writes: set[ir.Value] = set()
         if self.checks:
             aliasing = Aliasing(function)
-            self.writes = {op.result for op in body if _is_visible_write(op, aliasing)}
+            self.writes = {op.results[-1] for op in body if _is_visible_write(op, aliasing)}
         if not self.writes:
             self.checks = set()

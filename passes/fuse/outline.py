@@ -18,7 +18,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from fxmlir.dialects import fx
 from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.types import SymInt
+from fxmlir.dialects.core.types import SymInt, Tensor
 from fxmlir.dialects.fx import calls, native, program, traits
 from fxmlir.passes.fuse import symbols
 from fxmlir.passes.fuse.chaining import Chain
@@ -33,6 +33,21 @@ def kernel_name(kernel: ir.Operation) -> str:
     digest = hashlib.sha256(ops.to_text(kernel, locations=False).encode()).hexdigest()
     attributes.put(kernel, "sym_name", name := f"kernel_{digest[:16]}")
     return name
+
+
+def mark_as_kernel(
+    function: ir.Operation, names: Mapping[str, str], settings: program.Settings
+) -> None:
+    """`names` has each symbol's name in it."""
+    limits = {names[name]: facts for name, facts in settings.limits(names).items()}
+    attributes.put(function, program.KERNEL, {"numerics": settings.numerics, "symbols": limits})
+
+
+def size_operands(inputs: Sequence[Tensor], names: Iterable[str]) -> list[ir.Value]:
+    """For those of a kernel's symbols that none of its inputs has as a size."""
+    given = {str(size) for tensor in inputs for size in tensor.shape}
+    missing = (SymInt(expr.symbol(name)) for name in names if name not in given)
+    return [ops.create("fx.size", [types.to_ir(size)]).result for size in missing]
 
 
 def _finished_node(root: ir.Operation) -> str:
@@ -190,12 +205,9 @@ class _Outliner:
             [*inputs, *(output.type for output in stored.values())],
             [self.forest.definitions[v] for g in groups for v in g.values if v in g.inside],
         )
-        given = {str(size) for tensor in inputs for size in tensor.shape}
         results = [types.to_ir(o.type if o.target is None else None) for o in returned.values()]
         with ir.InsertionPoint(self.end), groups[-1].trees[-1].op.location:
-            for name in (name for name in names if name not in given):
-                size = types.to_ir(SymInt(expr.symbol(name)))
-                operands.append(ops.create("fx.size", [size]).result)
+            operands += size_operands(inputs, names)
             kernel = self.create_kernel(operands, names)
             body = _Body(self.forest, kernel, loads, operands, names, tensor)
             for number, group in enumerate(groups):
@@ -220,9 +232,7 @@ class _Outliner:
         places = [ir.Location.name(f"in{i}") for i in range(len(operands))]
         with ir.InsertionPoint(ops.body(self.module)):
             kernel = ops.create_function("kernel", inputs, places)
-        settings = self.forest.settings
-        limits = {names[name]: facts for name, facts in settings.limits(names).items()}
-        attributes.put(kernel, program.KERNEL, {"numerics": settings.numerics, "symbols": limits})
+        mark_as_kernel(kernel, names, self.forest.settings)
         return kernel
 
     def name(self, kernel: ir.Operation) -> str:

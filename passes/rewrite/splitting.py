@@ -7,6 +7,7 @@ Eager takes a list in order, so a tensor may be in it twice. Dropout is split on
 a GPU's own kernel makes other draws than `bernoulli_` does.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -44,40 +45,47 @@ def _is_tensor(argument: Any) -> bool:
     return isinstance(argument, ir.Value) and isinstance(types.type_of(argument), Tensor)
 
 
-def _overload(packet: str, args: list[Any]) -> tuple[str, list[str]] | None:
+@functools.cache
+def _overload(packet: str, are_tensors: tuple[bool, ...]) -> tuple[str, list[str]] | None:
     """The one that takes these tensors and numbers, with the names of its arguments."""
     found = getattr(torch.ops.aten, packet, None)
     for name in found.overloads() if found else ():
         declared = torch_internals.schema(op := getattr(found, name)).arguments
-        kinds = ["Tensor" in str(argument.type) for argument in declared]
-        fits = kinds[: len(args)] == list(map(_is_tensor, args))
-        is_whole = all(argument.has_default_value() for argument in declared[len(args) :])
+        kinds = tuple("Tensor" in str(argument.type) for argument in declared)
+        fits = kinds[: len(are_tensors)] == are_tensors
+        is_whole = all(argument.has_default_value() for argument in declared[len(are_tensors) :])
         if fits and is_whole and torch_internals.is_dispatched(op):
             return f"{packet}.{name}", [argument.name for argument in declared]
     return None
 
 
-def _one_of_list(
-    rewriter: Rewriter, op: ir.Operation, at: int, type_: types.Type
-) -> ir.Value | None:
-    packet, overload = op.name.removeprefix(_LIST_OP).split(".")
-    given, stem = native.arguments(op), packet.removesuffix("_")
-    declared = torch_internals.schema(
-        getattr(getattr(torch.ops.aten, f"_foreach_{packet}"), overload)
-    )
-    options = {"dtype": given.pop("dtype")} if "dtype" in given else {}
-    chosen = [given[a.name] for a in declared.arguments if a.name in given]
-    chosen = [x[at] if isinstance(x, tuple) else x for x in chosen]
-    args = [op.operands[x.position] if isinstance(x, OperandRef) else x for x in chosen]
-    is_plain = not native.leading(op, native.arguments(op)) and "out" not in given
-    found = _overload(packet.replace(stem, _RENAMED.get(stem, stem)), args) if is_plain else None
-    if found is None:
-        return None
-    named = dict(zip(found[1], args, strict=False)) | options
-    first = [named.pop(found[1][0])] if _is_tensor(args[0]) else []
-    return rewriter.make(
-        found[0], str(at), type_, first, **named, **(_IN_PLACE if stem != packet else {})
-    )
+class _ListOp:
+    """Its arguments, read once for all its tensors."""
+
+    def __init__(self, op: ir.Operation) -> None:
+        packet, overload = op.name.removeprefix(_LIST_OP).split(".")
+        stem = packet.removesuffix("_")
+        self.packet = packet.replace(stem, _RENAMED.get(stem, stem))
+        self.operands = list(op.operands)
+        given = native.arguments(op)
+        self.is_plain = not native.leading(op, given) and "out" not in given
+        self.options = {"dtype": given.pop("dtype")} if "dtype" in given else {}
+        self.options |= _IN_PLACE if stem != packet else {}
+        target = getattr(getattr(torch.ops.aten, f"_foreach_{packet}"), overload)
+        declared = torch_internals.schema(target).arguments
+        self.arguments = [given[a.name] for a in declared if a.name in given]
+
+    def one(self, rewriter: Rewriter, at: int, type_: types.Type) -> ir.Value | None:
+        chosen = (x[at] if isinstance(x, tuple) else x for x in self.arguments)
+        args = [self.operands[x.position] if isinstance(x, OperandRef) else x for x in chosen]
+        are_tensors = tuple(map(_is_tensor, args))
+        found = _overload(self.packet, are_tensors) if self.is_plain else None
+        if found is None:
+            return None
+        name, keys = found
+        named = dict(zip(keys, args, strict=False)) | self.options
+        first = [named.pop(keys[0])] if are_tensors[0] else []
+        return rewriter.make(name, str(at), type_, first, **named)
 
 
 def _split_list(rewriter: Rewriter, op: ir.Operation, settings: program.Settings) -> None:
@@ -85,21 +93,21 @@ def _split_list(rewriter: Rewriter, op: ir.Operation, settings: program.Settings
         list(ops.users(op.result)),
         [x for x in native.arguments(op).values() if isinstance(x, tuple)],
     )
-    is_whole = all(
-        user.name == ("fx.after" if native.written(op) else native.GETITEM) for user in users
-    )
+    writes = bool(native.written(op))
+    is_whole = all(user.name == ("fx.after" if writes else native.GETITEM) for user in users)
     if not is_whole or len(set(map(len, lists))) != 1:
         return
-    if native.written(op):
+    if writes:
         wanted = [
             (op, at, op.operands[x.position]) for at, x in enumerate(attributes.get(op, "self"))
         ]
     else:
         wanted = [(user, attributes.get(user, "arg1"), user.result) for user in users]
+    list_op = _ListOp(op)
     made: list[ir.Value | None] = []
     for origin, at, like in wanted:
         with rewriter.in_place_of(origin), ir.InsertionPoint(op):
-            made.append(_one_of_list(rewriter, op, at, types.type_of(like)))
+            made.append(list_op.one(rewriter, at, types.type_of(like)))
     found = [value.owner.operation for value in made if value is not None]
     if not found or len(found) < len(made) or not decompose.accepts(found[0], settings):
         for each in found:
@@ -110,7 +118,7 @@ def _split_list(rewriter: Rewriter, op: ir.Operation, settings: program.Settings
             rewriter.record(each)
         else:
             rewriter.replace(origin, each.result)
-    for after in users if native.written(op) else ():
+    for after in users if writes else ():
         after.result.replace_all_uses_with(after.operands[0])
         after.erase()
     op.erase()

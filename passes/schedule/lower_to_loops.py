@@ -13,10 +13,11 @@ from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.core.types import Tensor
-from fxmlir.dialects.fx import program, traits
+from fxmlir.dialects.fx import program, tables, traits
 from fxmlir.dialects.kernel.views import FunctionOp
 from fxmlir.passes import space
 from fxmlir.passes.schedule import functions
+from fxmlir.passes.schedule.loop import apply_table
 from fxmlir.passes.schedule.parts import Scheduler, writes_visibly
 from fxmlir.passes.space import Definition, Definitions, Output, checks
 
@@ -107,7 +108,10 @@ def _room_for(output: Output) -> list[list[Size]]:
 
 def _lower(source: ir.Operation, target: Target, examples: Mapping[str, int]) -> None:
     facts = attributes.get(source, program.KERNEL)
-    settings, definitions = program.Settings(symbols=facts["symbols"]), Definitions()
+    rows = tables.of_kernel(source)
+    row_size = {tables.ROW_SIZE: {"min": 0}} if rows else {}
+    settings = program.Settings(symbols=facts["symbols"] | row_size)
+    definitions = Definitions()
     *body, end = ops.children(source)
     inside = {op.result: None for op in body if not traits.is_store(op.name)}
     parts = _parts(source)
@@ -147,4 +151,6 @@ def _lower(source: ir.Operation, target: Target, examples: Mapping[str, int]) ->
                     buffers[tensor] = buffers[output]
             scheduler.add_parts([list(part.values()) for part in level])
     view.declare_scratch()
+    if rows:
+        apply_table.apply(view, source, rows)
     ops.finish_function(function, [])

@@ -12,7 +12,7 @@ from fxmlir.dialects.core import attributes, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import CompileError
 from fxmlir.dialects.core.target import TARGETS
-from fxmlir.dialects.fx import native, program, sources, traits
+from fxmlir.dialects.fx import native, program, sources, tables, traits
 from fxmlir.passes import manager
 from fxmlir.tools.opt import validation
 
@@ -133,7 +133,8 @@ def perform(module: ir.Operation, args: argparse.Namespace, values: Mapping[str,
 
     validation.check_compilable(module)
     name_nodes(module)
-    if args.verify_numerics and (_has_primitives(module) or program.kernels(module)):
+    is_lowered = _has_primitives(module) or tables.FOR_EACH in _op_names(module)
+    if args.verify_numerics and (is_lowered or program.kernels(module)):
         note = "give it 00-import.mlir, an exported program or a reproducer"
         raise CompileError("--verify-numerics needs the ops from before decompose", note=note)
     references = list(map(References, running.originals(module))) if args.verify_numerics else []

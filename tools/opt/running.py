@@ -15,7 +15,7 @@ from fxmlir.dialects import kernel
 from fxmlir.dialects.core import attributes, errors, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import CompileError, Unsupported
-from fxmlir.dialects.fx import native, program
+from fxmlir.dialects.fx import native, program, tables
 from fxmlir.frontend import exporter
 from fxmlir.frontend.exporter import Exported, Place
 from fxmlir.passes.fuse.outline import kernel_name
@@ -47,13 +47,16 @@ def _call_unused_kernels(module: ir.Operation) -> None:
     """Adds a graph for each, as for the kernel of a reproducer."""
     called = {attributes.get(op, "callee") for op in ops.walk(module) if program.is_call(op)}
     for function in program.kernels(module):
-        name, arguments = program.name_of(function), ops.body(function).arguments
+        name = program.name_of(function)
         if name not in called and kernel.SCHEDULED not in function.attributes:
             with ir.InsertionPoint(ops.body(module)), function.location:
-                places = [argument.location for argument in arguments]
-                graph = ops.create_function(f"call_{name}", [a.type for a in arguments], places)
+                whole = tables.call_type(function)
+                places = [argument.location for argument in ops.body(function).arguments]
+                if tables.TABLE in function.attributes:
+                    places = [ir.Location.name(f"in{at}") for at in range(len(whole.inputs))]
+                graph = ops.create_function(f"call_{name}", whole.inputs, places)
                 with ir.InsertionPoint(ops.body(graph)):
-                    results = [value.type for value in ops.children(function)[-1].operands]
+                    results = whole.results
                     callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
                     call = ops.create("func.call", results, list(ops.body(graph).arguments), callee)
             ops.finish_function(graph, [r for r in call.results if types.type_of(r) is not None])

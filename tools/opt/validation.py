@@ -13,7 +13,7 @@ from fxmlir.dialects.core.attributes import OperandRef
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import CompileError, Unsupported
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx import assumptions, calls, names, native, program, traits
+from fxmlir.dialects.fx import assumptions, calls, names, native, program, tables, traits
 from fxmlir.passes import manager
 
 _EFFECTS = (native.RANDOM, native.ORDERED, native.UNKNOWN)
@@ -57,7 +57,7 @@ def _module(op: ir.Operation) -> None:
     _choice("fx.default_dtype", settings.default_dtype, _DEFAULT_DTYPES)
     for dtype in settings.autocast.values():
         _choice("fx.autocast", dtype, _DEFAULT_DTYPES)
-    _symbols(settings.symbols)
+    _symbols({name: x for name, x in settings.symbols.items() if name != tables.ROW_SIZE})
 
 
 def _function(op: ir.Operation) -> None:
@@ -67,6 +67,7 @@ def _function(op: ir.Operation) -> None:
         _choice("numerics", facts["numerics"], manager.OPTIONS["numerics"])
         _symbols(facts["symbols"])
         names.check_kernel_name(program.name_of(op))
+        tables.verify_kernel(op)
         if kernel.SCHEDULED in op.attributes:
             kernel.verify_function(op)
         for child in () if kernel.SCHEDULED in op.attributes else ops.children(op)[:-1]:
@@ -104,6 +105,7 @@ def check(module: ir.Operation) -> None:
         "builtin.module": _module,
         "func.func": _function,
         program.CALL: calls.verify,
+        tables.FOR_EACH: tables.verify_for_each,
     }
     for op in ops.walk(module):
         name = op.name

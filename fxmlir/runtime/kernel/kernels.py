@@ -21,7 +21,7 @@ from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.locks import ForkSafeLock
 from fxmlir.dialects.core.target import Target
-from fxmlir.dialects.fx import calls, names, sources
+from fxmlir.dialects.fx import calls, names, sources, tables
 from fxmlir.runtime.kernel.calls import CallSite
 from fxmlir.runtime.kernel.signature import Signature
 from fxmlir.runtime.kernel.variants import Variants
@@ -202,6 +202,7 @@ def register(function: ir.Operation) -> Kernel:
             "calls a function in kernel form, and not the kernel that it was scheduled from",
         )
         names.check_kernel(function)
+        tables.verify_kernel(function)
         _kernels[name] = Kernel(Signature.read(function), ops.to_text(function, locations=True))
     known = _kernels[name]
     return restore(known.signature, known.text, sources.kernel_labels([function])[name])

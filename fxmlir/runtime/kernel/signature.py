@@ -10,11 +10,11 @@ import torch
 
 from fxmlir import torch_types
 from fxmlir.backends.interface import Interface
-from fxmlir.dialects.core import expr, ops, types
+from fxmlir.dialects.core import expr, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.dialects.core.types import SymInt, Tensor
-from fxmlir.dialects.fx import calls, program
+from fxmlir.dialects.fx import calls, program, tables
 from fxmlir.dialects.fx.solving import Bindings
 
 
@@ -37,8 +37,8 @@ class Signature:
 
     @classmethod
     def read(cls, function: ir.Operation) -> Signature:
-        body = ops.children(function)
-        declared = [types.type_of(argument) for argument in ops.body(function).arguments]
+        whole = tables.call_type(function)
+        declared = list(map(types.from_ir, whole.inputs))
         inputs = types.tensors_in(tuple(declared))
         device = program.device_of(function)
         bindings = Bindings[int]()
@@ -48,7 +48,7 @@ class Signature:
             tuple(inputs),
             frozenset(program.written_by(function)),
             tuple(str(type_.value) for type_ in declared if isinstance(type_, SymInt)),
-            tuple(types.tensors_in(tuple(map(types.type_of, body[-1].operands)))),
+            tuple(types.tensors_in(tuple(map(types.from_ir, whole.results)))),
             frozenset(i for i, type_ in enumerate(inputs) if type_.is_host_scalar_on(device)),
             bindings,
         )

@@ -1,6 +1,7 @@
 """Makes one nest with a table of those that differ only in their buffers and their first extent.
 
-An optimizer's step over 200 tensors is then compiled once, and threads share out all of its work.
+Their code is then compiled once, and threads share out all of their work. It serves what
+`form-tables` leaves: nests of several axes, views, and a few tensors among other work.
 """
 
 from collections import defaultdict
@@ -10,12 +11,11 @@ from fxmlir.dialects.core import expr, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel.analysis import NestAnalysis
-from fxmlir.dialects.kernel.tables import ROW_SIZE, Table
+from fxmlir.dialects.kernel.tables import ROW_SIZE, Table, is_aligned
 from fxmlir.dialects.kernel.views import FunctionOp
 from fxmlir.passes.schedule import functions
 
 _FEWEST_ROWS = 3
-_ALIGNED = 16  # elements; a GPU uses wide accesses only if every row's size is a multiple
 
 
 def _buffers(nest: NestAnalysis) -> list[ir.Value]:
@@ -38,10 +38,9 @@ def _structure(nest: NestAnalysis) -> Hashable:
         )
         for op in nest.body
     )
-    is_aligned = expr.exact_quotient(_first_extent(nest), _ALIGNED) is not None
     loops = nest.style, nest.parallel, nest.inner, nest.axis_extents[1:], nest.unroll
     dtypes = tuple(types.tensor_of(buffer).dtype for buffer in _buffers(nest))
-    return body, loops, dtypes, is_aligned and nest.function.processor == "gpu"
+    return body, loops, dtypes, nest.function.processor == "gpu" and is_aligned(_first_extent(nest))
 
 
 def _merge(rows: Sequence[NestAnalysis]) -> None:
