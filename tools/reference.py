@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fxmlir.dialects import fx, kernel, plan
 from fxmlir.dialects.core import ops, types
-from fxmlir.dialects.fx import calls, native, program
+from fxmlir.dialects.fx import calls, native, program, tables
 from fxmlir.passes.decompose.policy import NATIVE_OPS
 from fxmlir.passes.decompose.rules import RULES, Rule
 
@@ -99,7 +99,7 @@ def _dialects() -> str:
         "",
     ]
     lines += ["## Types\n", f"{types.__doc__}", "## Native ops\n", f"{native.__doc__}"]
-    lines += ["## Calls\n", f"{calls.__doc__}"]
+    lines += ["## Calls\n", f"{calls.__doc__}", "## Tables\n", f"{tables.__doc__}"]
     lines += [
         "## `fx`\n",
         f"{fx.__doc__}",

@@ -73,7 +73,8 @@ def _as_given(own: Container[ir.Value], tensor: ir.Value) -> ir.Value:
         token = after.operands[1]
         while earlier := ops.producer(token, "fx.after"):
             token = earlier.operands[1]
-        if token not in own:
+        is_erased = ops.producer(token) is None  # its write was overwritten
+        if token not in own and not is_erased:
             break
         tensor = after.operands[0]
     return tensor

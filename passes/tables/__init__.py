@@ -127,6 +127,7 @@ def _form_tables(function: ir.Operation) -> None:
     module = function.parent.operation
     settings = program.Settings.read(module)
     were_apart = assumptions.takes_inputs_apart(function)
+    cases = assumptions.read(function)
     found = _find(function, settings)
     if found:
         settings = _with_row_size(settings, found)
@@ -144,5 +145,7 @@ def _form_tables(function: ir.Operation) -> None:
     if made:
         settings.write(module)
         _replace(function, made)
-    if made or were_apart != assumptions.takes_inputs_apart(function):
         effects.update(function)
+    elif assumptions.takes_inputs_apart(function) and not were_apart:  # `decompose` will decide
+        del function.attributes[assumptions.INPUTS_ARE_APART]
+        assumptions.write(function, cases)

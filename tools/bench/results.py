@@ -199,6 +199,17 @@ class CompileTime:
 
 
 @dataclass(frozen=True)
+class OptimizerCompileTime:
+    tensors: int
+    foreach: bool
+    our_seconds: float  # without Dynamo's and AOTAutograd's tracing
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.our_seconds:.2f} s of {self.seconds:.2f} s are ours"
+
+
+@dataclass(frozen=True)
 class Comparison:
     what: str
     figures: dict[str, float]  # for each contender
@@ -331,6 +342,12 @@ def _counts(found: Sequence[Counts]) -> str:
     return "\n".join(rows and [head, "|---" + "|--:" * 8 + "|", *rows])
 
 
+def _optimizers(found: Sequence[OptimizerCompileTime]) -> str:
+    rows = [f"| {t.tensors} | {t.foreach} | {t.our_seconds:.2f} | {t.seconds:.2f} |" for t in found]
+    head = "| AdamW's tensors | foreach | our seconds | seconds with tracing |"
+    return "\n".join(rows and [head, "|--:|---|--:|--:|", *rows])
+
+
 def page(outcomes: Sequence[Outcome], title: str) -> str:
     """Markdown: the results so far, and why each other case has none."""
     rows = [
@@ -340,6 +357,7 @@ def page(outcomes: Sequence[Outcome], title: str) -> str:
     head = ["| compiler | layers | seconds | peak memory added, MiB |", "|---|--:|--:|--:|"]
     missing = [f"- {line(outcome)}" for outcome in outcomes if outcome.status != "ok"]
     parts = [title, table(_values(outcomes, Result)), "\n".join(rows and head + rows)]
+    parts.append(_optimizers(_values(outcomes, OptimizerCompileTime)))
     parts += [_comparisons(_values(outcomes, Comparison)), _cliffs(_values(outcomes, Cliff))]
     parts.append(_frozen([*_values(outcomes, Served), *_values(outcomes, Product)]))
     parts.append(_counts(_values(outcomes, Counts)))

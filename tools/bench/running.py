@@ -100,12 +100,21 @@ def _product_cases(args: argparse.Namespace) -> list[Step]:
 def _compile_cases(args: argparse.Namespace) -> list[Step]:
     from fxmlir.tools.bench import compile_time
 
-    return [
+    optimizers = [
+        Step(
+            f"AdamW, {n} tensors, foreach={foreach}",
+            functools.partial(compile_time.cold_optimizer, n, args.device, foreach=foreach),
+            _LIMIT,
+        )
+        for n, foreach in compile_time.OPTIMIZER_RUNS
+    ]
+    models = [
         Step(
             f"{who}, {n} layers", functools.partial(compile_time.cold, who, n, args.device), _LIMIT
         )
         for who, n in compile_time.RUNS
     ]
+    return models + optimizers
 
 
 def _serving_cases(args: argparse.Namespace) -> list[Step]:
