@@ -101,8 +101,7 @@ def _verify_rows(
     require(len(results) == len(rows.sizes) * len(own_results), "needs the results of each row")
     remaining = iter(results)
     for row, size in zip(rows.positions, rows.sizes, strict=True):
-        is_whole = len(set(row)) == len(row) == len(own_inputs)
-        require(is_whole, "needs a distinct operand for each argument in each row")
+        require(len(row) == len(own_inputs), "needs an operand for each argument in each row")
         for at, own in zip(row, own_inputs, strict=True):
             require(0 <= at < len(inputs), f"has no operand {at}")
             _require_fit(inputs[at], own, size)

@@ -73,8 +73,7 @@ def _as_given(own: Container[ir.Value], tensor: ir.Value) -> ir.Value:
         token = after.operands[1]
         while earlier := ops.producer(token, "fx.after"):
             token = earlier.operands[1]
-        is_erased = ops.producer(token) is None  # its write was overwritten
-        if token not in own and not is_erased:
+        if token not in own:
             break
         tensor = after.operands[0]
     return tensor

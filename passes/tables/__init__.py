@@ -54,7 +54,7 @@ def _find(function: ir.Operation, settings: program.Settings) -> list[list[Row]]
 
 
 def _with_row_size(settings: program.Settings, found: Sequence[list[Row]]) -> program.Settings:
-    sizes = [settings.typical(row.size) for rows in found for row in rows]
+    sizes = [settings.typical(row.size) for rows in found for row in rows if row.size != 1]
     facts = {"min": 0, "example": max(sum(sizes) // len(sizes), 2)}
     return dataclasses.replace(settings, symbols={**settings.symbols, tables.ROW_SIZE: facts})
 

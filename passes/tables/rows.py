@@ -7,7 +7,8 @@ line but the first is a row. `decay` serves both, so it stays in the graph and i
     n += 1;  p *= decay;  p -= g / n
     m += 1;  q *= decay;  q -= h / m
 
-Rows that are alike all run at once, where the last of their ops stands.
+Rows that are alike all run at once, where the last of their ops stands. A row may be of scalars
+alone, as a counter is that nothing else reads. Those get a table only beside one of large tensors.
 """
 
 from __future__ import annotations
@@ -126,18 +127,21 @@ class Finder:
                 if value not in self.large:
                     served[clusters.root(self._link(value))].add(core)
         for step in on_scalars:
-            if len(users := served[clusters.root(self._link(step.result))]) == 1:
-                rows[next(iter(users))].append(step)
+            cluster = clusters.root(self._link(step.result))
+            if len(users := served[cluster]) <= 1:
+                rows[next(iter(users), cluster)].append(step)
         return [sorted(steps, key=lambda step: step.position) for steps in rows.values()]
 
     def _size(self, values: Iterable[ir.Value]) -> Size | None:
         """None unless the large ones lie alike, so that each can be taken as flat."""
         found = {value.type: value for value in values}
         large = [value for value in found.values() if value in self.large]
-        tensor = types.tensor_of(large[0])
         devices = {types.tensor_of(value).device for value in found.values()}
         if len(devices) > 1 or len({_layout(value.type) for value in large}) > 1:
             return None
+        if not large:
+            return 1
+        tensor = types.tensor_of(large[0])
         # Eager treats one element as a scalar, and rounds it otherwise.
         return tensor.numel if tensor.is_dense and tensor.numel not in (0, 1) else None
 
@@ -193,7 +197,8 @@ class Finder:
         for rows in alike.values():
             place = last_step(rows).position
             found.append([row for row in rows if self._can_run_at(row, place)])
-        return [rows for rows in found if len(rows) >= FEWEST]
+        found = [rows for rows in found if len(rows) >= FEWEST]
+        return found if any(rows[0].size != 1 for rows in found) else []
 
 
 def last_step(rows: Sequence[Row]) -> Step:

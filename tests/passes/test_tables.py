@@ -141,6 +141,16 @@ def test_a_scalar_that_changes_between_the_rows():
     check(f, tensors(FEWEST + 2), torch.tensor(2.0), exact=True)
 
 
+@on_every_target
+def test_scalars_that_turn_out_to_be_one_in_some_rows(target):
+    def f(xs, s):
+        scales = [(s + 1) * 2, (s + 1) * 2, (s + 1) * 3]
+        for at, x in enumerate(xs):
+            x.mul_(scales[0]).add_(scales[1 + at % 2])
+
+    assert tables_in(check(f, tensors(8), torch.tensor(0.5), target=target, exact=True)) == 1
+
+
 def test_rows_that_read_an_element_of_another():
     def f(xs):
         firsts = [x[0] for x in xs]
@@ -241,6 +251,8 @@ def stepped(name, values, *, foreach, target="cpu"):
     ("name", "target"), [*((name, "cpu") for name in OPTIMIZERS), ("adamw", "simulate")]
 )
 def test_a_table_changes_no_bit_of_an_optimizer(name, target, foreach, monkeypatch):
+    if name == "tensor_lr" and foreach:
+        pytest.skip("torch refuses it on a CPU")
     values = [*tensors(8), *tensors(8, torch.bfloat16)]
     with reports() as found:
         tabled = stepped(name, values, foreach=foreach, target=target)
@@ -293,7 +305,7 @@ def random_program(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=() if n in (0, 13) else pytest.mark.sweep) for n in range(80)]
+    "seed", [pytest.param(n, marks=() if n < 2 else pytest.mark.sweep) for n in range(80)]
 )
 def test_random_programs(seed):
     source = random_program(seed)

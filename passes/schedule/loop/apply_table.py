@@ -4,7 +4,8 @@ Such a kernel is lowered for one row. Its function then takes the tensors of all
 each row gets scratch buffers of its own.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from fxmlir.dialects.core import expr, ops, types
@@ -49,13 +50,15 @@ def _arguments(
     return found, roles, positions
 
 
-def _alike_rows(nest: NestAnalysis, sizes: Sequence[Size]) -> list[list[int]]:
-    """Those that can share a nest."""
+def _alike_rows(
+    nest: NestAnalysis, buffers: Sequence[list[int]], sizes: Sequence[Size]
+) -> list[list[int]]:
+    """Those that can share a nest. A row may have one tensor for two of the nest's buffers."""
     is_sized = tables.ROW_SIZE in expr.symbols_of(nest.axis_extents)
-    groups: dict[bool, list[int]] = {}
-    for number, size in enumerate(sizes):
-        is_wide = is_sized and nest.function.processor == "gpu" and is_aligned(size)
-        groups.setdefault(is_wide, []).append(number)
+    minds_alignment = is_sized and nest.function.processor == "gpu"
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for number, (row, size) in enumerate(zip(buffers, sizes, strict=True)):
+        groups[minds_alignment and is_aligned(size), *map(row.index, row)].append(number)
     return list(groups.values())
 
 
@@ -67,13 +70,14 @@ def apply(function: FunctionOp, source: ir.Operation, rows: tables.Rows) -> None
     count = len(block.arguments)
     new = [block.add_argument(types.to_ir(type_), ir.Location.current) for type_ in found]
     for nest in nests:
-        columns = list(dict.fromkeys(op.operands[0].arg_number for op in nest.accesses))
-        for numbers in _alike_rows(nest, rows.sizes):
+        columns = dict.fromkeys(op.operands[0].arg_number for op in nest.accesses)
+        buffers = [[row[at] for at in columns] for row in positions]
+        for numbers in _alike_rows(nest, buffers, rows.sizes):
             copy = NestAnalysis(nest.op.clone(ip=ir.InsertionPoint(nest.op)).operation)
             for op in copy.accesses:
                 op.operands[0] = new[positions[numbers[0]][op.operands[0].arg_number]]
             copy.table = Table(
-                tuple(tuple(positions[number][at] for at in columns) for number in numbers),
+                tuple(tuple(dict.fromkeys(buffers[number])) for number in numbers),
                 tuple(rows.sizes[number] for number in numbers),
             )
         nest.op.erase()
