@@ -32,6 +32,12 @@ def _has_new_items(results: ir.Value) -> bool:
     )
 
 
+def _is_plain(op: ir.Operation) -> bool:
+    """Whether a native op only makes a new result, as most do."""
+    present = op.attributes
+    return not (native.ALIASES in present or native.WRITES in present or native.EFFECT in present)
+
+
 class Aliasing:
     def __init__(self, function: ir.Operation) -> None:
         self._parents: dict[ir.Value, ir.Value] = {}
@@ -46,6 +52,8 @@ class Aliasing:
         for op in ops.children(function):
             name = op.name
             if not (native.is_native(name) or name in _WITH_STORAGE):
+                continue
+            if name.startswith("aten.") and _is_plain(op):
                 continue
             sources = native.aliased(op)
             if name == native.GETITEM and sources and has_new_items(sources[0]):
@@ -74,6 +82,8 @@ class Aliasing:
 
     def root(self, value: ir.Value) -> ir.Value:
         """The same value for all that the graph itself makes share storage."""
+        if value not in self._parents:
+            return value
         path = []
         while value in self._parents:
             path.append(value)

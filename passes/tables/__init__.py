@@ -19,7 +19,7 @@ from fxmlir.dialects.fx import assumptions, native, program, tables
 from fxmlir.passes import decompose, effects
 from fxmlir.passes.aliasing import Aliasing
 from fxmlir.passes.tables import rows as row_analysis
-from fxmlir.passes.tables.regions import Regions, Step
+from fxmlir.passes.tables.regions import Regions, Step, count_ends
 from fxmlir.passes.tables.rows import Row
 
 
@@ -36,19 +36,22 @@ def _has_many_tensors(region: Sequence[Step]) -> bool:
 
 
 def _find(function: ir.Operation, settings: program.Settings) -> list[list[Row]]:
-    regions = Regions(function, settings)
+    body = ops.children(function)
+    if count_ends(body) < row_analysis.FEWEST:
+        return []
+    regions = Regions(body, settings)
     wide = list(filter(_has_many_tensors, regions))
     if not wide:
         return []
     effects.assume_inputs_apart(function, settings)
     uses: dict[ir.Value, list[int]] = defaultdict(list)
     known = {step.position: step.operands for region in wide for step in region}
-    for position, op in enumerate(regions.body):
+    for position, op in enumerate(body):
         if position in known or op.name != "fx.after":
             for value in known.get(position) or map(regions.tensor, op.operands):
                 uses[value].append(position)
     aliasing = Aliasing(function)
-    end = len(regions.body) - 1
+    end = len(body) - 1
     finders = (row_analysis.Finder(region, aliasing, uses, end) for region in wide)
     return [rows for finder in finders for rows in finder.tables()]
 

@@ -5,12 +5,12 @@ to a dense tensor as to its elements in the order of memory, and it may be moved
 """
 
 import functools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core import attributes, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import Category
 from fxmlir.dialects.core.errors import Unsupported
@@ -44,6 +44,7 @@ class Step(NamedTuple):
     writes: bool
 
 
+@functools.cache
 def _packet(name: str) -> str:
     return name.split(".")[1].removesuffix("_")
 
@@ -57,22 +58,37 @@ def _is_elementwise(name: str) -> bool:
     return torch.Tag.pointwise in tags or _packet(name) in _UNTAGGED
 
 
-def _minds_no_shape(op: ir.Operation, tensors: list[Any], settings: program.Settings) -> bool:
+def _minds_no_shape(
+    op: ir.Operation, name: str, tensors: list[Tensor], settings: program.Settings
+) -> bool:
     """`tensors` has the types of its operands, and then that of its result."""
-    name = op.name
     if tensors[-1].dtype.category is Category.INT and _packet(name) in _FAIL_ON_INTEGERS:
         return False
     if _is_elementwise(name) or not any(tensor.shape for tensor in tensors):
         return True
     if _packet(name) not in _REDUCTIONS or tensors[-1].shape or attributes.get(op, "dim"):
         return False
-    return settings.inputs_are_guarded or not tensors[0].symbols  # or it may have no element
+    guarded = settings.examples if settings.inputs_are_guarded else {}
+    return all(name in guarded for name in tensors[0].symbols)  # or it may have no element
+
+
+def count_ends(body: Sequence[ir.Operation]) -> int:
+    """At least as many as there are rows, since each writes, reduces or is returned."""
+    count = len(body[-1].operands)
+    for op in body:
+        if native.WRITES in op.attributes:
+            count += 1
+        elif _packet(op.name) in _REDUCTIONS:
+            results = types.tensors_in(tuple(map(types.type_of, op.results)))
+            count += not any(result.shape for result in results)
+    return count
 
 
 class Regions:
-    def __init__(self, function: ir.Operation, settings: program.Settings) -> None:
+    def __init__(self, body: Sequence[ir.Operation], settings: program.Settings) -> None:
+        self._body = body
         self._settings = settings
-        self.body = ops.children(function)
+        self._types = functools.cache(types.type_of)
         self._tensors: dict[ir.Value, ir.Value] = {}  # for the later versions of one
 
     def tensor(self, value: ir.Value) -> ir.Value:
@@ -84,24 +100,25 @@ class Regions:
             return None
         operands = list(op.operands)
         result = op.result
-        tensors = [types.type_of(value) for value in (*operands, result)]
-        if not all(isinstance(tensor, Tensor) for tensor in tensors):
+        tensors = [x for x in map(self._types, (*operands, result)) if isinstance(x, Tensor)]
+        if len(tensors) <= len(operands):
             return None
-        if not _minds_no_shape(op, tensors, self._settings):
+        if not _minds_no_shape(op, name, tensors, self._settings):
             return None
         attrs = {key: value for key, value in op.attributes.items() if key not in _IDENTIFYING}
         writes = native.WRITES in attrs or native.ALIASES in attrs
         if native.EFFECT in attrs or (writes and not policy.is_in_place(op)):
             return None
-        given = tuple(map(self.tensor, operands))
+        given = tuple(map(self._tensors.get, operands, operands))
         if writes:
             self._tensors[result] = given[0]
-        return Step(position, op, name, tuple(attrs.items()), given, self.tensor(result), writes)
+            result = given[0]
+        return Step(position, op, name, tuple(attrs.items()), given, result, writes)
 
     def __iter__(self) -> Iterator[list[Step]]:
         """Views and the like may stand in a region, and are not listed."""
         region: list[Step] = []
-        for position, op in enumerate(self.body):
+        for position, op in enumerate(self._body):
             name = op.name
             if name == "fx.after":
                 self._tensors[op.result] = self.tensor(op.operands[0])
