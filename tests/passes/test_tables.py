@@ -87,6 +87,7 @@ def normalise(xs):
 
 
 @on_every_target
+@pytest.mark.sweep
 def test_results_keep_their_shapes_and_strides(target):
     xs = tensors(9)
     xs[1] = xs[1].t()
@@ -98,6 +99,7 @@ def average(xs, ys):
     torch._foreach_lerp_(xs, ys, 0.25)
 
 
+@pytest.mark.sweep
 def test_each_dtype_has_a_table_and_odd_tensors_have_none():
     xs = [*tensors(8), *tensors(8, torch.bfloat16)]
     ys = [x.flip(0) for x in xs]
@@ -115,6 +117,7 @@ def test_each_dtype_has_a_table_and_odd_tensors_have_none():
     assert tables_in(check(average, xs, ys, exact=True)) == 2
 
 
+@pytest.mark.sweep
 def test_other_strides_and_overlaps_in_a_call():
     xs, ys = tensors(8), tensors(8)
     fast = build(average, (xs, ys), kernels=1)
@@ -125,6 +128,7 @@ def test_other_strides_and_overlaps_in_a_call():
     compare(fast, average, (xs, ys), exact=True)
 
 
+@pytest.mark.sweep
 def test_a_large_value_for_a_later_op_stays_free_to_fuse():
     def f(xs):
         return torch.cat([(x + 1).flatten() for x in xs])
@@ -142,6 +146,7 @@ def test_a_scalar_that_changes_between_the_rows():
 
 
 @on_every_target
+@pytest.mark.sweep
 def test_scalars_that_turn_out_to_be_one_in_some_rows(target):
     def f(xs, s):
         scales = [(s + 1) * 2, (s + 1) * 2, (s + 1) * 3]
@@ -151,6 +156,7 @@ def test_scalars_that_turn_out_to_be_one_in_some_rows(target):
     assert tables_in(check(f, tensors(8), torch.tensor(0.5), target=target, exact=True)) == 1
 
 
+@pytest.mark.sweep
 def test_rows_that_read_an_element_of_another():
     def f(xs):
         firsts = [x[0] for x in xs]
@@ -160,6 +166,7 @@ def test_rows_that_read_an_element_of_another():
     check(f, [torch.randn(3 + i) for i in range(FEWEST + 2)], exact=True)
 
 
+@pytest.mark.sweep
 def test_writes_are_done_before_a_later_error_and_none_after():
     def f(xs, ys, table, index):
         torch._foreach_add_(xs, 1)
@@ -176,12 +183,14 @@ def test_writes_are_done_before_a_later_error_and_none_after():
     assert_same((xs, ys), expected, exact=True)
 
 
+@pytest.mark.sweep
 def test_a_bypassed_op_is_in_no_table():
     options = {"bypass_ops": ["aten.sub_"], "native": None}
     assert tables_in(check(descend, *for_descent(8), exact=True, **options)) == 0
 
 
 @on_every_target
+@pytest.mark.sweep
 def test_dynamic_sizes(target):
     def f(*xs):
         torch._foreach_mul_(xs, 3.0)
@@ -197,6 +206,7 @@ def test_dynamic_sizes(target):
         compare(fast, f, make(n), target, exact=True)
 
 
+@pytest.mark.sweep
 def test_more_tensors_than_a_launch_takes(monkeypatch):
     monkeypatch.setattr(limits, "LAUNCH_TENSORS", 16)
     assert tables_in(check(normalise, tensors(9))) > 1
@@ -305,7 +315,7 @@ def random_program(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=() if n < 2 else pytest.mark.sweep) for n in range(80)]
+    "seed", [pytest.param(n, marks=() if n == 0 else pytest.mark.sweep) for n in range(80)]
 )
 def test_random_programs(seed):
     source = random_program(seed)
@@ -315,6 +325,7 @@ def test_random_programs(seed):
     check(scope["program"], *inputs, exact=True)
 
 
+@pytest.mark.sweep
 def test_each_dump_is_its_pass_run_on_the_one_before_and_runs(tmp_path, capsys):
     build(average, (tensors(8), tensors(8)), dump_dir=tmp_path)
     dumps = sorted(tmp_path.glob("graph-000/[0-9][0-9]-*.mlir"))

@@ -70,8 +70,9 @@ def _measure_optimizer(tensors: int, device: str, foreach: bool) -> dict[str, fl
     parameters = [_parameter(number, device) for number in range(tensors)]
     optimizer = torch.optim.AdamW(parameters, foreach=foreach)
     optimizer.step()
-    methods = {name: timed(getattr(TracedGraph, name)) for name in ("__init__", "__call__")}
-    with mock.patch.multiple(TracedGraph, **methods):
+    compiling = mock.patch.object(TracedGraph, "__init__", timed(TracedGraph.__init__))
+    calling = mock.patch.object(TracedGraph, "__call__", timed(TracedGraph.__call__))
+    with compiling, calling:
         start = time.perf_counter()
         torch.compile(optimizer.step, backend="fxmlir")()
         parameters[0].cpu()
