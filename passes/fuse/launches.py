@@ -59,6 +59,12 @@ class _Launch:
         count = len(group.inputs) + len(tensors) + len(group.outputs)
         return cls([group], tensors, set(map(storage, stored)), {(kind, turn)}, count, is_shared)
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has many groups, or gathers the scalars of many, as of a table's rows."""
+        read = (tensor for group in self.groups for tensor in group.tensors_read)
+        return len(self.groups) >= _MANY or sum(not types.tensor_of(x).shape for x in read) >= _MANY
+
     def can_take(self, later: _Launch) -> bool:
         """Parts see each other's stores only through the very same tensor."""
         shared = (key for key in later.tensors if key in self.tensors)
@@ -153,8 +159,7 @@ class _Region:
         joined: list[_Launch] = []
         for launch in self.launches:
             last = joined[-1] if joined and joined[-1].is_shared and launch.is_shared else None
-            is_wide = last is not None and max(len(last.groups), len(launch.groups)) >= _MANY
-            if last and is_wide and last.can_take(launch):
+            if last and (last.is_wide or launch.is_wide) and last.can_take(launch):
                 last.take(launch)
             else:
                 joined.append(launch)
@@ -173,7 +178,8 @@ def _shared(items: Sequence[ir.Operation | Chain]) -> Sequence[ir.Operation | Ch
             region.add(item.groups[0])
         else:
             region.add_free(item)
-    return list(region.items()) if len(region.launches) < len(groups) else items
+    joined = list(region.items())
+    return joined if sum(isinstance(item, Chain) for item in joined) < len(groups) else items
 
 
 def share_launches(order: Sequence[ir.Operation | Chain]) -> list[ir.Operation | Chain]:
