@@ -7,6 +7,7 @@ from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.dtypes import F64
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
+from fxmlir.dialects.core.types import Tensor
 from fxmlir.dialects.fx.values import Value, apply, full, where
 from fxmlir.passes.decompose.reductions import count, mean_of, moments
 from fxmlir.passes.decompose.rules import Site, rule
@@ -163,6 +164,32 @@ def batch_norm(
         return _affine(_affine(x - centre, weight, None), inverse, bias)
 
     return _with_statistics(site, site.per_device(folded, direct), centre, inverse)
+
+
+@rule("native_batch_norm_backward.default")
+def batch_norm_backward(site: Site, grad: Value, x: Value, weight: Maybe, *rest: Any) -> Any:
+    """PyTorch's decomposition divides sizes, which cannot be traced where they are dynamic."""
+    running_mean, running_variance, saved_mean, saved_inverse, training, eps, _ = rest
+    x = x.widen()
+    grad = grad.to(x.dtype)
+    dims = [0, *range(2, x.rank)]
+    if training:
+        deviation = x - _per_channel(x, saved_mean)
+        inverse = _per_channel(x, saved_inverse)
+    else:
+        deviation = x - _per_channel(x, running_mean)
+        inverse = apply("rsqrt", _per_channel(x, running_variance) + eps)
+    total = grad.reduce("sum", dims)
+    dot = (grad * deviation).reduce("sum", dims)
+    if training:
+        slope = dot / count(x, dims) * (inverse * inverse)
+        grad = grad - deviation * slope - total / count(x, dims)
+    of_input = grad * _affine(inverse, weight and _per_channel(x, weight), None)
+    assert isinstance(site.result, tuple)
+    return tuple(
+        value.round_to(type_.dtype).reshape(type_.shape) if isinstance(type_, Tensor) else None
+        for value, type_ in zip((of_input, dot * inverse, total), site.result, strict=True)
+    )
 
 
 @rule("instance_norm")
