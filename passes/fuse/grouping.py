@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from fxmlir.dialects.core import attributes
+from fxmlir.dialects.core import attributes, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import native, traits
 from fxmlir.passes.fuse import launches, limits
@@ -117,6 +117,10 @@ class _Grouper:
                 group = self.merge_siblings(other, group) or group  # they compute the same scores
         if tree.is_sink:
             self.stored_by[tree.op.result] = tree
+            if self.frees_memory(group):
+                for earlier in (group, *self.ancestors([group])):
+                    earlier.why_placed = "its producer runs earlier, so that memory is freed"
+                self.place(group)
         if len(self.open) > limits.OPEN_GROUPS:
             self.place_oldest()
 
@@ -139,6 +143,20 @@ class _Grouper:
         self.place_with_siblings([g for g in before if g in producers or is_due(g)])
         for group in {self.group_of[g.trees[0]] for g in before}.difference(self.open):
             group.why_placed = "a matrix product runs after its producer"
+
+    def frees_memory(self, group: Group) -> bool:
+        """Whether only the caller needs it, and it sums or copies what other kernels stored.
+
+        So does a weight's gradient. To wait for the graph's end would keep all that in memory.
+        """
+        if not self.forest.has_convolutions(group.device) or group.writes:
+            return False
+        folds = any(self.forest.definitions[value].traits.folds for value in group.inside)
+        copies = not group.inputs and any(x in self.stored_by for x in group.tensors_read)
+        if not (copies or (folds and group.inputs)) or not self.is_complete(group):
+            return False
+        users = (user for tree in group.outputs for user in ops.users(tree.op.result))
+        return all(user.name == "func.return" for user in users)
 
     def place_oldest(self) -> None:
         """Makes room. Its siblings, which may all wait for one late consumer, share its launch."""
