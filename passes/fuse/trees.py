@@ -242,6 +242,8 @@ class Forest:
                 tree = self.trees[op] = Tree(op, position, op.operands[-1], device, is_sink=True)
                 for value in tree.results:
                     ask(value, _Demand(position, path=position))
+                    if self._is_stored_image(tree):
+                        forced.add(value)  # so that it is read from there, and not stored twice
                     if tree.writes and self._reads_storage(value, op.operands[0]):
                         forced.add(value)  # so that it can be stored apart, if need be
             elif traits.is_primitive(name) and (demand := demands.pop(op.result, None)):
@@ -260,6 +262,19 @@ class Forest:
                     further = demand.through(definition, i)
                     is_table = i == 0 and self._looks_up_few_rows(definition)
                     ask(operand, replace(further, is_weight=True) if is_table else further)
+
+    def _is_stored_image(self, sink: Tree) -> bool:
+        """Whether it stores a view of a convolution's product just as other trees would."""
+        if sink.writes or not self.has_convolutions(sink.device):
+            return False
+        source = self.definitions[sink.value]
+        while source.name in ("fx.permute", "fx.reshape"):
+            source = self.definitions[source.operands[0]]
+        if source.name not in CONTRACTIONS or len(list(sink.value.uses)) == 1:
+            return False
+        memory = types.tensor_of(sink.op.result)
+        strides = self._layouts.channels_last(sink.value)
+        return strides is not None and replace(memory, layout=strides).runs == memory.runs
 
     def _looks_up_few_rows(self, definition: Definition) -> bool:
         """As an embedding does. That is no reason to store its table, which a head may unpack."""
