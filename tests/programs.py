@@ -48,8 +48,16 @@ def filters(y, *shape):
     return y.flatten()[torch.arange(count, device=y.device) % y.numel()].view(shape)
 
 
+def conv1d_gradients(x, weight, stride, groups):
+    """Of the input and the weight, for a gradient of signs."""
+    grad = F.conv1d(x, weight, None, stride, 1, 1, groups).sign()
+    options = None, [stride], [1], [1], False, [0], groups, [True, True, False]
+    of_x, of_weight, _ = torch.ops.aten.convolution_backward(grad, x, weight, *options)
+    return torch.cat([of_x.flatten(), of_weight.flatten()])
+
+
 NAMES = {"torch": torch, "F": F, "after_no_grad": after_no_grad, "places": places, "apart": apart}
-NAMES["filters"] = filters
+NAMES |= {"filters": filters, "conv1d_gradients": conv1d_gradients}
 
 
 @dataclass(frozen=True)
@@ -275,6 +283,8 @@ CONVOLUTIONS = steps(
     "F.conv2d(x, filters(y, x.shape[-3], 1, {k}, 3), None, {n}, 1, groups=x.shape[-3]) + 0",
     "F.conv2d(F.conv2d(x, filters(y, 9, x.shape[-3], 1, 1)).sign(), filters(y, 5, 9, {n}, 1)) + 0",
     "F.conv_transpose1d(x, filters(y, x.shape[-2], 5, {k}), None, {n}, 1) + 0",
+    "conv1d_gradients(x, filters(y, 9, x.shape[-2], {k}), {n}, 1) + 0",
+    "conv1d_gradients(x, filters(y, x.shape[-2], 1, {k}), {n}, x.shape[-2]) + 0",
     holds=convolves_exactly,
 )
 REDUCTIONS = [
@@ -361,7 +371,9 @@ class Program:
 
     @property
     def options(self):
-        return {"products": "fused"} if re.search(r" @ |F\.linear|F\.conv", self.source) else {}
+        return (
+            {"products": "fused"} if re.search(r" @ |F\.linear|conv\w*[12]d", self.source) else {}
+        )
 
     def arguments(self):
         return tuple(spec.make(self.seed + i) for i, spec in enumerate(self.inputs))

@@ -51,6 +51,8 @@ example's sizes unless it says otherwise.
 |---|---|
 | a convolution | by default only as a depthwise `conv1d`: not transposed, with one filter of up \
 to 8 taps for each channel. Under `products="fused"`, any of floats is fused on a CPU. |
+| `convolution_backward` | wherever the convolution is, unless it has several groups of up to 8 \
+channels in and out, and is not depthwise |
 | `topk` | for a k of up to 16, in rows of up to 4,096 elements of up to 32 bits |
 | `sort`, `argsort` | for up to 1,024 integers in all, in rows of up to 64 at any dynamic size. \
 Under `products="fused"`, also for a vector of any length whose integers are known to take at most \

@@ -28,6 +28,7 @@ from fxmlir.passes.decompose import (
     attention_gradients,  # noqa: F401
     bilinear,  # noqa: F401
     complex_numbers,
+    convolution_gradients,  # noqa: F401
     counting,  # noqa: F401
     draws,  # noqa: F401
     faults,

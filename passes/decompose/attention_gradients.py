@@ -22,7 +22,7 @@ from fxmlir.dialects.core.types import Shape
 from fxmlir.dialects.fx import values
 from fxmlir.dialects.fx.values import Value, apply, iota, position, where
 from fxmlir.passes.decompose import attention, routes
-from fxmlir.passes.decompose.convolutions import _stored as stored
+from fxmlir.passes.decompose.convolutions import stored
 from fxmlir.passes.decompose.products import rounds_shares, rule
 from fxmlir.passes.decompose.rules import Site
 

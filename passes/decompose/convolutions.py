@@ -38,8 +38,13 @@ from fxmlir.passes.layouts import Layouts
 from fxmlir.passes.space import Definitions
 
 Ints = Sequence[int] | int
+Window = tuple[int, int, int, int]  # along one dimension: length, stride, padding and dilation
 
-_WITH_SHORT_FILTERS = ("aten.conv1d.default", "aten.convolution.default")
+_WITH_SHORT_FILTERS = (
+    "aten.conv1d.default",
+    "aten.convolution.default",
+    "aten.convolution_backward.default",
+)
 _SHORT_FILTER = 8  # taps of a depthwise `conv1d` that is fused under any options
 _UNROLLED_TAPS = 9
 _FEW_FILTERS = 4  # for each channel of a depthwise convolution; more are a contraction's columns
@@ -61,15 +66,15 @@ def is_depthwise(weight: types.Shape, groups: int) -> bool:
 # Views
 
 
-def _with_channels_last(x: Value) -> Value:
+def with_channels_last(x: Value) -> Value:
     return x.permute((0, *range(2, x.rank), 1))
 
 
-def _with_channels_second(x: Value) -> Value:
+def with_channels_second(x: Value) -> Value:
     return x.permute((0, x.rank - 1, *range(1, x.rank - 1)))
 
 
-def _innermost(site: Site, x: Value) -> int | None:
+def innermost(site: Site, x: Value) -> int | None:
     return Layouts(Definitions(), site.settings).innermost(x.ir)
 
 
@@ -78,25 +83,25 @@ def _has_few_pixels(site: Site, x: Value, spans: Sequence[Span]) -> bool:
     return site.ranges.nonnegative(_FEW_PIXELS - pixels)
 
 
-def _padded(x: Value, spans: Sequence[Span]) -> Value:
+def with_padding(x: Value, spans: Sequence[Span]) -> Value:
     return Windows(x.shape[: -len(spans)], spans).padded(x, 0)
 
 
-def _tap(padded: Value, dim: int, span: Span, number: int) -> Value:
+def tap_of(padded: Value, dim: int, span: Span, number: int) -> Value:
     """One element of each window."""
     start = span.start(0) + span.overhang[0] + span.dilation * number
     return padded.slice(dim, start, span.result, span.start(1) - span.start(0))
 
 
-def _windows(padded: Value, dim: int, span: Span) -> Value:
+def windows_of(padded: Value, dim: int, span: Span) -> Value:
     """With two dimensions in place of one: the window, and the place in it."""
     if span.length == 1:
-        return _tap(padded, dim, span, 0).reshape(padded.resized(dim, span.result, 1))
+        return tap_of(padded, dim, span, 0).reshape(padded.resized(dim, span.result, 1))
     at = span.start(position(0)) + span.overhang[0] + span.dilation * position(1)
     return padded.gather(dim, iota((span.result, span.length), at))
 
 
-def _stored(x: Value) -> Value:
+def stored(x: Value) -> Value:
     """The same value, read from a contiguous copy of it."""
     memory = replace(x.type, device=values.current_device())
     with ir.Location.unknown():  # it is no node's result
@@ -104,8 +109,19 @@ def _stored(x: Value) -> Value:
     return values.emit("fx.read", x.type, Value(copy))
 
 
-def _stored_with_channels_last(x: Value) -> Value:
-    return _with_channels_second(_stored(_with_channels_last(x)))
+def stored_with_channels_last(x: Value) -> Value:
+    return with_channels_second(stored(with_channels_last(x)))
+
+
+def stored_with_filters_last(weight: Value) -> Value:
+    """The same weight, read from where neighbouring filters' taps are neighbours."""
+    last = weight.rank - 1
+    return stored(weight.permute((*range(1, weight.rank), 0))).permute((last, *range(last)))
+
+
+def _has_taps_innermost(site: Site, weight: Value) -> bool:
+    """Such a weight is copied once, or each block of pixels would gather it for itself."""
+    return innermost(site, weight) in range(2, weight.rank)
 
 
 # Sums over windows. Each takes `x` as [n, c, ...] and `weight` as [o, c / groups, ...], and gives
@@ -117,9 +133,9 @@ def _as_one_channel(
 ) -> tuple[Value, Value, list[Span]]:
     """For few channels: copies the input so that a whole row of a window is a contiguous run."""
     channels = x.shape[1]
-    image = _with_channels_last(_padded(x, spans))
-    image = _stored(image.reshape((x.shape[0], 1, *image.shape[1:-2], image.shape[-2] * channels)))
-    filters = _with_channels_last(weight)
+    image = with_channels_last(with_padding(x, spans))
+    image = stored(image.reshape((x.shape[0], 1, *image.shape[1:-2], image.shape[-2] * channels)))
+    filters = with_channels_last(weight)
     filters = filters.reshape(
         (weight.shape[0], 1, *weight.shape[2:-1], weight.shape[-1] * channels)
     )
@@ -135,42 +151,48 @@ def _as_one_channel(
 
 
 def _dense(site: Site, x: Value, weight: Value, spans: Sequence[Span], groups: int) -> Value:
+    is_copied = _has_taps_innermost(site, weight)
     has_rows = spans[-1].length != 1 and spans[-1].dilation == 1
     if groups == 1 and has_rows and site.ranges.nonnegative(_FEW_CHANNELS - x.shape[1]):
         x, weight, spans = _as_one_channel(x, weight, spans)
-    elif not (x.shape[1] == 1 or _has_few_pixels(site, x, spans) or _innermost(site, x) == 1):
-        x = _stored_with_channels_last(x)
+    elif not (x.shape[1] == 1 or _has_few_pixels(site, x, spans) or innermost(site, x) == 1):
+        x = stored_with_channels_last(x)
+    weight = stored_with_filters_last(weight) if is_copied else weight
     batch = x.shape[0]
     outputs, channels, *_ = weight.shape
     pixels = [span.result for span in spans]
     depth = expr.product(weight.shape[1:])
-    left = _padded(x, spans)
+    left = with_padding(x, spans)
     for dim, span in reversed(list(enumerate(spans, 2))):
-        left = _windows(left, dim, span)
+        left = windows_of(left, dim, span)
     left = left.reshape(left.resized(1, groups, channels))
     left = left.permute((1, 0, *range(3, left.rank, 2), *range(4, left.rank, 2), 2))
     left = left.reshape((groups, batch * expr.product(pixels), depth))
-    right = _with_channels_last(weight).reshape((groups, expr.floordiv(outputs, groups), depth))
+    right = with_channels_last(weight).reshape((groups, expr.floordiv(outputs, groups), depth))
     product = products.contract(site, left, right, x.dtype.widened)
-    return _with_channels_second(product.permute((1, 0, 2)).reshape((batch, *pixels, outputs)))
+    return with_channels_second(product.permute((1, 0, 2)).reshape((batch, *pixels, outputs)))
 
 
-def _filters_across_lanes(site: Site, weight: Value) -> Value:
-    """The weight, read from where neighbouring channels' taps are neighbours."""
-    if weight.shape[0] == 1 or _innermost(site, weight) == 0:
-        return weight
-    last = weight.rank - 1
-    return _stored(weight.permute((*range(1, weight.rank), 0))).permute((last, *range(last)))
+def has_few_taps(site: Site, spans: Sequence[Span]) -> bool:
+    return site.ranges.nonnegative(_UNROLLED_TAPS - expr.product(span.length for span in spans))
 
 
-def _padded_for_taps(site: Site, x: Value, spans: Sequence[Span]) -> Value:
+def for_each_filter(x: Value, outputs: Size) -> Value:
+    """With each channel repeated, for the depthwise filters that read it."""
+    channels = x.shape[1]
+    if outputs == channels:
+        return x
+    repeated = x.resized(1, channels, expr.floordiv(outputs, channels))
+    return x.reshape(x.resized(1, channels, 1)).expand(repeated).reshape(x.resized(1, outputs))
+
+
+def padded_for_taps(site: Site, x: Value, spans: Sequence[Span]) -> Value:
     """Each border gets loops of its own, if they are few and known. Otherwise it is a copy."""
-    padded = _padded(x, spans)
-    is_small = site.ranges.nonnegative(_UNROLLED_TAPS - expr.product(s.length for s in spans))
+    padded = with_padding(x, spans)
     is_static = all(isinstance(span.source, int) for span in spans)
-    if padded is x or not _is_ours(site) or (is_small and is_static):
+    if padded is x or not is_ours(site) or (has_few_taps(site, spans) and is_static):
         return padded
-    return _stored_with_channels_last(padded) if _innermost(site, x) == 1 else _stored(padded)
+    return stored_with_channels_last(padded) if innermost(site, x) == 1 else stored(padded)
 
 
 def _add_taps(padded: Value, filters: Value, spans: Sequence[Span], total: Value | None) -> Value:
@@ -180,7 +202,7 @@ def _add_taps(padded: Value, filters: Value, spans: Sequence[Span], total: Value
         term = padded
         factor = filters
         for dim, span, number in zip(dims, spans, numbers, strict=True):
-            term = _tap(term, dim, span, number)
+            term = tap_of(term, dim, span, number)
             factor = factor.slice(dim, number, 1)
         total = term * factor if total is None else apply("fma", term, factor, total)
     assert total is not None
@@ -189,27 +211,24 @@ def _add_taps(padded: Value, filters: Value, spans: Sequence[Span], total: Value
 
 def _depthwise(site: Site, x: Value, weight: Value, spans: Sequence[Span], start: Value) -> Value:
     """Adds to `start`. A 3 x 3 window is written out, and a 7 x 7 one is a loop over its rows."""
-    batch, channels, *_ = x.shape
+    batch = x.shape[0]
     outputs, _, *lengths = (expr.evaluate(size, {}) for size in weight.shape)
-    if _is_ours(site) and _innermost(site, x) == 1 and not _has_few_pixels(site, x, spans):
-        weight = _filters_across_lanes(site, weight)
-    x = _padded_for_taps(site, x, spans).widen()
-    if outputs != channels:
-        repeats = expr.floordiv(outputs, channels)
-        x = x.reshape(x.resized(1, channels, 1)).expand(x.resized(1, channels, repeats))
-        x = x.reshape((batch, outputs, *x.shape[3:]))
+    if is_ours(site) and innermost(site, x) == 1 and not _has_few_pixels(site, x, spans):
+        lies_so = outputs == 1 or innermost(site, weight) == 0
+        weight = weight if lies_so else stored_with_filters_last(weight)
+    x = for_each_filter(padded_for_taps(site, x, spans).widen(), outputs)
     looped = sum(math.prod(lengths[n:]) > _UNROLLED_TAPS for n in range(len(spans)))
     outer = [size for length in lengths[:looped] for size in (1, length)]
     filters = weight.widen().reshape((1, outputs, *outer, *lengths[looped:]))
     if not looped:
         return _add_taps(x, filters, spans, start)
     for number in reversed(range(looped)):
-        x = _windows(x, 2 + number, spans[number])
+        x = windows_of(x, 2 + number, spans[number])
     total = _add_taps(x, filters, spans[looped:], None).reduce("sum", range(3, 2 + 2 * looped, 2))
     return total.reshape((batch, outputs, *(span.result for span in spans))) + start
 
 
-def _correlate(
+def correlate(
     site: Site, x: Value, weight: Value, bias: Value | None, spans: Sequence[Span], groups: int
 ) -> Value:
     shifts = None if bias is None else bias.widen().reshape((*bias.shape, *[1] * len(spans)))
@@ -232,24 +251,27 @@ class _Phases:
     span: Span
 
 
-def _phases(
-    source: Size, steps: Size, length: int, stride: int, padding: int, dilation: int
-) -> list[_Phases]:
+def _phases(source: Size, size: Size, window: Window, skipped: int) -> list[_Phases]:
     """Input `i` and tap `k` go into result `stride*i + dilation*k - padding`.
 
-    Each phase has `steps` results, from the stride that holds the first one that is kept.
+    The first phase starts so many results, which are `skipped`, before the first that is kept.
     """
+    length, stride, padding, dilation = window
+    reaches = [dilation * k - padding + skipped for k in range(length)]
+    steps = expr.ceildiv(size + skipped, stride)
+    if not isinstance(steps - source, int):  # then as for the largest size with so many inputs
+        steps = source + expr.ceildiv(reaches[-1] - padding, stride)
 
     def taps_of(phase: int) -> list[int]:
-        return [k for k in range(length) if dilation * k % stride == phase]
+        return [k for k in range(length) if reaches[k] % stride == phase]
 
     def lags_of(phase: int) -> list[int]:
-        return [dilation * k // stride for k in taps_of(phase)]
+        return [reaches[k] // stride for k in taps_of(phase)]
 
     def span_of(lags: Sequence[int]) -> Span:
-        first = padding // stride - lags[0]
+        first = -lags[0]
         step = lags[1] - lags[0] if len(lags) > 1 else 0
-        before = max(lags[-1] - padding // stride, 0)
+        before = max(lags[-1], 0)
         after = max(expr.evaluate(first + steps - source, {}), 0)
         return Span(source, steps, len(lags), lambda q: q + first, -step, None, (before, after))
 
@@ -263,8 +285,14 @@ def _phases(
     return found
 
 
+def _results_to_skip(source: Size, size: Size, window: Window) -> int:
+    """Some are computed in vain only if more phases then read the same inputs."""
+    _, stride, padding, _ = window
+    return min(0, padding % stride, key=lambda skipped: len(_phases(source, size, window, skipped)))
+
+
 def _convolve_phases(
-    site: Site, x: Value, weight: Value, groups: int, chosen: Sequence[_Phases]
+    site: Site, x: Value, weight: Value, groups: int, chosen: Sequence[_Phases], *, is_stored: bool
 ) -> Value:
     """`weight` is [groups, o, c, ...]. It gives [n, groups * o, step, phase, step, phase, ...]."""
     rank = len(chosen)
@@ -281,70 +309,73 @@ def _convolve_phases(
     weight = weight.permute((0, *range(3, weight.rank, 2), 1, 2, *range(4, weight.rank, 2)))
     filters = groups * expr.product(counts) * outputs
     weight = weight.reshape((filters, channels, *(len(each.taps) for each in chosen)))
-    y = _correlate(site, x, weight, None, [each.span for each in chosen], groups)
+    spans = [each.span for each in chosen]
+    if outputs == channels == 1:  # however many phases there are
+        y = _depthwise(site, x, weight, spans, full((), 0, x.dtype.widened))
+    else:
+        y = correlate(site, x, weight, None, spans, groups)
+        # As an epilogue, the interleaving would compute this product for the other phases too.
+        y = stored_with_channels_last(y) if is_stored else y
     y = y.reshape((batch, groups, *counts, outputs, *steps))
     interleaved = (dim for n in range(rank) for dim in (3 + rank + n, 2 + n))
     return y.permute((0, 1, 2 + rank, *interleaved)).reshape(shape)
 
 
-def _transposed(
+def correlate_transposed(
     site: Site,
     x: Value,
     weight: Value,
-    bias: Value | None,
-    geometry: Sequence[tuple[int, int, int, int]],
+    sizes: Sequence[Size],
+    geometry: Sequence[Window],
     groups: int,
 ) -> Value:
-    sizes = site.shape[-len(geometry) :]
+    """`weight` is [c, o / groups, ...]. It gives [n, o, *sizes], not yet rounded."""
+    if weight.shape[1] != 1 and _has_taps_innermost(site, weight):
+        weight = stored_with_channels_last(weight)
     weight = weight.reshape(weight.resized(0, groups, expr.floordiv(weight.shape[0], groups)))
     weight = weight.permute((0, 2, 1, *range(3, weight.rank)))
-    phases = []
-    for source, size, (length, stride, padding, dilation) in zip(
-        x.shape[2:], sizes, geometry, strict=True
-    ):
-        steps = expr.floordiv(padding % stride + size - 1, stride) + 1
-        require(isinstance(steps - source, int), "convolution: its result's size is not known")
-        phases.append(_phases(source, steps, length, stride, padding, dilation))
+    skips = list(map(_results_to_skip, x.shape[2:], sizes, geometry))
+    phases = list(map(_phases, x.shape[2:], sizes, geometry, skips))
+    is_interleaved = any(len(each) > 1 for each in phases)
 
     def joined(*chosen: _Phases) -> Value:
         if len(chosen) == len(phases):
-            return _convolve_phases(site, x, weight, groups, chosen)
+            return _convolve_phases(site, x, weight, groups, chosen, is_stored=is_interleaved)
         return concat([joined(*chosen, each) for each in phases[len(chosen)]], 3 + 2 * len(chosen))
 
     y = joined()
     y = y.reshape((*y.shape[:2], *(y.shape[d] * y.shape[d + 1] for d in range(2, y.rank, 2))))
-    for dim, (size, (_, stride, padding, _)) in enumerate(zip(sizes, geometry, strict=True), 2):
-        y = y.slice(dim, padding % stride, size)
-    return y if bias is None else y + bias.widen().reshape((*bias.shape, *[1] * len(geometry)))
+    for dim, (skipped, size) in enumerate(zip(skips, sizes, strict=True), 2):
+        y = y.slice(dim, skipped, size)
+    return y
 
 
 # Rules
 
 
-def _is_ours(site: Site) -> bool:
+def is_ours(site: Site) -> bool:
     return site.settings.products == "fused" and site.device == "cpu"
 
 
-def _each(rank: int, given: Ints) -> tuple[int, ...]:
+def per_dimension(rank: int, given: Ints) -> tuple[int, ...]:
     numbers = (given,) if isinstance(given, int) else tuple(given)
     require(all(isinstance(n, int) for n in numbers), "convolution: its window has a dynamic size")
     return numbers * rank if len(numbers) == 1 else numbers
 
 
-def _admit(site: Site, x: Value, weight: Value, groups: int, *, is_transposed: bool) -> None:
+def admit(site: Site, x: Value, weight: Value, groups: int, *, is_transposed: bool) -> None:
     is_short = weight.rank == 3 and site.ranges.nonnegative(_SHORT_FILTER - weight.shape[2])
     is_cheap = is_short and weight.shape[:2] == (groups, 1) and not is_transposed
-    require(_is_ours(site) or is_cheap, "convolution: PyTorch has a better kernel")
+    require(is_ours(site) or is_cheap, "convolution: PyTorch has a better kernel")
     require(x.dtype.is_float and not x.dtype.is_quantised, f"convolution of {x.dtype}")
     require(x.dtype is weight.dtype, "convolution: its operands have different dtypes")
     is_static = all(isinstance(size, int) for size in (*weight.shape, groups))
     require(is_static, "convolution: its weight has a dynamic size")
-    require(0 not in (*x.shape, *weight.shape, *site.shape), "convolution: a tensor is empty")
+    shapes = (x.shape, weight.shape, *(result.shape for result in site.outputs))
+    require(all(0 not in shape for shape in shapes), "convolution: a tensor is empty")
 
 
-def _sliding(
-    site: Site, source: Size, result: Size, window: tuple[int, int, int, int], most_after: int
-) -> Span:
+def sliding(site: Site, source: Size, result: Size, window: Window, most_after: int) -> Span:
     span = Span.sliding(site.ranges, source, result, *window)
     before, after = span.overhang
     return replace(span, overhang=(before, expr.minimum(after, most_after)))
@@ -364,8 +395,8 @@ def convolution(
     groups: int,
     *cudnn_flags: Any,
 ) -> Value:
-    _admit(site, x, weight, groups, is_transposed=is_transposed)
-    each = functools.partial(_each, rank := weight.rank - 2)
+    admit(site, x, weight, groups, is_transposed=is_transposed)
+    each = functools.partial(per_dimension, rank := weight.rank - 2)
     x = x if x.rank == weight.rank else x.reshape((1, *x.shape))
     lengths = [expr.evaluate(length, {}) for length in weight.shape[2:]]
     if padding == "same":
@@ -378,11 +409,12 @@ def convolution(
         before = after = each(0 if isinstance(padding, str) else padding)
     geometry = list(zip(lengths, each(stride), before, each(dilation), strict=True))
     if is_transposed:
-        y = _transposed(site, x, weight, bias, geometry, groups)
+        y = correlate_transposed(site, x, weight, site.shape[-rank:], geometry, groups)
+        y = y if bias is None else y + bias.widen().reshape((*bias.shape, *[1] * rank))
     else:
-        sliding = functools.partial(_sliding, site)
-        spans = list(map(sliding, x.shape[2:], site.shape[-rank:], geometry, after))
-        y = _correlate(site, x, weight, bias, spans, groups)
+        span = functools.partial(sliding, site)
+        spans = list(map(span, x.shape[2:], site.shape[-rank:], geometry, after))
+        y = correlate(site, x, weight, bias, spans, groups)
     return y.reshape(site.shape).round_to(site.dtype)
 
 

@@ -16,6 +16,7 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.types import Shape
 from fxmlir.dialects.fx.values import Value, apply, full, iota, position, where
+from fxmlir.passes.decompose import convolutions
 from fxmlir.passes.decompose.rules import Site, rule, wrap_dim
 from fxmlir.passes.decompose.scatters import Scatter, Update
 from fxmlir.passes.decompose.windows import Span, Tap, Windows
@@ -139,7 +140,8 @@ def _to_maxima(site: Site, grad: Value, indices: Value, windows: Windows) -> Val
     """Where a CPU's lanes would run along the image, it is faster to scatter, as eager does."""
     outer, wide = windows.outer, grad.widen()
     sizes = [span.result for span in windows.spans]
-    if site.device == "cpu" and site.outputs[0].layout is None:
+    has_channels_last = convolutions.is_ours(site) and convolutions.innermost(site, indices) == 1
+    if site.device == "cpu" and site.outputs[0].layout is None and not has_channels_last:
         follows = (*range(len(outer)), *[None] * len(sizes))
         update = Update(indices, wide, follows, "sum")
         return Scatter(full(site.shape, 0, wide.dtype), (update,)).value(site).round_to(site.dtype)

@@ -241,6 +241,8 @@ def refusal(call: Call) -> str | None:
     """
     if torch.Tag.nondeterministic_seeded in call.op.tags:  # a real call would advance the generator
         return None
+    if call.op is torch.ops.aten.convolution_backward.default:
+        return None  # shrunk, its sizes would not agree; its rule checks them, and the dtypes
     small = _shrunk(call, 2)
     if (error := _error(small, 1, "cpu")) is None:
         return None
