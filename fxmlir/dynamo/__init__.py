@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxmlir import pipeline
-from fxmlir.dynamo import replays, saving, sharing
+from fxmlir.dynamo import replays, saved_layouts, saving, sharing
 from fxmlir.dynamo.caching import TracedGraph
 from fxmlir.dynamo.compiler import Compiler
 from fxmlir.dynamo.cross_entropy import matching
@@ -70,6 +70,7 @@ def backend(
         TracedGraph,
         statistics.DECOMPOSITIONS,
         before_partition=functools.partial(saving.choose, settings=compiler.options.settings),
+        after_partition=functools.partial(saved_layouts.choose, settings=compiler.options.settings),
     )
     if any(writes) and not compilers.is_ahead_of_time():
         return sharing.guarded(function, graph_module, example_inputs)

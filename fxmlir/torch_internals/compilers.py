@@ -33,6 +33,7 @@ def through_aot_autograd(
     decompositions: dict[OpOverload, Any],
     *,
     before_partition: Callable[[torch.fx.GraphModule], None],
+    after_partition: Callable[[torch.fx.GraphModule, torch.fx.GraphModule, int], None],
 ) -> Callable[..., Any]:
     """Makes a `compiled(graph, inputs, kind=...)` of each traced graph. `cls` is its class.
 
@@ -59,7 +60,9 @@ def through_aot_autograd(
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         before_partition(joint)
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        after_partition(forward, backward, kwargs["num_fwd_outputs"])
+        return forward, backward
 
     backend = aot_autograd(
         fw_compiler=compiler("forward"),
