@@ -20,7 +20,21 @@ def _in_float32(op: OpOverload, x: torch.Tensor, *rest: Any) -> Any:
     return result.to(x.dtype), *statistics
 
 
-DECOMPOSITIONS = {
-    op: functools.partial(_in_float32, op)
-    for op in (torch.ops.aten.native_layer_norm.default, torch.ops.aten.native_group_norm.default)
-}
+def _without_saved_statistics(grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> Any:
+    """Outside training they are empty and unused, but eager still looks at their dtype."""
+    weight, mean, variance, saved_mean, _, is_training, *options = rest
+    if is_training or saved_mean is None or mean is None or saved_mean.dtype is mean.dtype:
+        return NotImplemented
+    return _BATCH_NORM_BACKWARD(grad, x, weight, mean, variance, None, None, False, *options)
+
+
+_BATCH_NORM_BACKWARD = torch.ops.aten.native_batch_norm_backward.default
+_NORMS = (
+    ("native_layer_norm", "default"),
+    ("native_group_norm", "default"),
+    ("_native_batch_norm_legit_functional", "default"),
+    ("_native_batch_norm_legit", "no_stats"),
+)
+_OPS = [getattr(getattr(torch.ops.aten, packet), overload) for packet, overload in _NORMS]
+DECOMPOSITIONS: dict[OpOverload, Any] = {op: functools.partial(_in_float32, op) for op in _OPS}
+DECOMPOSITIONS[_BATCH_NORM_BACKWARD] = _without_saved_statistics

@@ -78,6 +78,14 @@ def test_batch_norm_and_its_statistics():
     assert [report.native for report in found] == [(), ()]
 
 
+@pytest.mark.parametrize("tracks", [True, False])
+@pytest.mark.parametrize("is_training", [True, False])
+def test_batch_norm_of_bfloat16_with_float32_weights(is_training, tracks):
+    layer = torch.nn.BatchNorm2d(5, track_running_stats=tracks).train(is_training)
+    scales = torch.randn(3, 5, 6, 4)
+    assert not left_native(lambda x: layer(x) * scales, torch.randn(3, 5, 6, 4).bfloat16())
+
+
 def test_cheap_values_are_computed_again_and_not_saved():
     torch.compiler.reset()
     x, w, saved = torch.randn(64, 32, requires_grad=True), torch.randn(32, requires_grad=True), []
