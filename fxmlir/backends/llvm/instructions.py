@@ -1,9 +1,9 @@
 """The CPU code for each scalar op of kernel form, on any number of lanes."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from fxmlir.backends.llvm import host, lanes, narrow, processor
+from fxmlir.backends.llvm import exponentials, host, lanes, narrow, processor
 from fxmlir.backends.llvm.control import Externals, unless
 from fxmlir.backends.llvm.lanes import Lanes, constant, elementwise, lanes_type
 from fxmlir.backends.llvm.transcendentals import (
@@ -12,14 +12,13 @@ from fxmlir.backends.llvm.transcendentals import (
     PERIODIC,
     is_plain_power,
     power,
-    share,
 )
 from fxmlir.dialects import fx
 from fxmlir.dialects.core import attributes, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BF16, F16, F32, F64, I16
 from fxmlir.dialects.fx import traits, values
-from fxmlir.dialects.kernel.views import ExpOp
+from fxmlir.dialects.kernel.views import ExpOp, FoldOp
 
 # Those that LLVM has no instruction for, by their names in C.
 _LIBRARY = {
@@ -29,6 +28,20 @@ _LIBRARY = {
 }
 # SLEEF's overflow before the result does. For a float32 operand, its float64 ones have room.
 _OVERFLOW_EARLY = ("math.sinh", "math.cosh", "math.asinh", "math.acosh")
+
+
+def _adds_one(op: ir.Operation) -> bool:
+    constants = (ops.producer(x, "arith.constant") for x in op.operands)
+    return op.name == "arith.addf" and any(c and attributes.get(c, "value") == 1 for c in constants)
+
+
+def _term_less_maximum(value: ir.Value) -> ir.Value | None:
+    """x, if the value is `x - max(x)`."""
+    difference = ops.producer(value, "arith.subf")
+    reduction = difference and ops.producer(difference.operands[1], "kernel.reduce")
+    if not (difference and reduction) or FoldOp(reduction).kind != "max":
+        return None
+    return difference.operands[0] if difference.operands[0] == reduction.operands[0] else None
 
 
 class Instructions:
@@ -72,6 +85,18 @@ class Instructions:
         inline = op.name in INLINE and attributes.dtype_of(op.result.type) is F32
         return op.name in _LIBRARY and not inline
 
+    def exponential(self, op: ir.Operation) -> Callable[[Lanes], Lanes]:
+        """The cheapest form that suits its operand and its users."""
+        if ExpOp(op).is_share:
+            return exponentials.share
+        if all(map(_adds_one, ops.users(op.result))):
+            return exponentials.beside_one
+        term = _term_less_maximum(op.operands[0])
+        # A product that contracts with the subtraction is not rounded, and may exceed the maximum.
+        if term is None or (self.contract and ops.producer(term, "arith.mulf")):
+            return exponentials.exp
+        return exponentials.of_nonpositive
+
     def emit(self, op: ir.Operation, operands: Sequence[Lanes]) -> Lanes:
         name, dtype = op.name, attributes.dtype_of(op.result.type)
         if name == "arith.constant":
@@ -101,8 +126,8 @@ class Instructions:
         if name in PERIODIC:
             large = lanes.apply("abs", *operands) > MAX_ANGLE
             return unless(large, INLINE[name](*operands), lambda: self.library(name, operands))
-        if name == "math.exp" and ExpOp(op).is_share:
-            return share(*operands)
+        if name == "math.exp":
+            return self.exponential(op)(*operands)
         if name in INLINE:
             return INLINE[name](*operands)
         attrs = {k: a for k, a in op.attributes.items() if not k.startswith("kernel.")}

@@ -32,6 +32,14 @@ def constant(value: float, dtype: DType, width: int = 0) -> Lanes:
     return make("arith.constant", dtype, width, value=attr)
 
 
+def constants(values: Sequence[float], dtype: DType) -> Lanes:
+    """A vector of floats."""
+    element = lanes_type(dtype, 0)
+    attrs = [ir.FloatAttr.get(element, value) for value in values]
+    dense = ir.DenseElementsAttr.get(attrs, lanes_type(dtype, len(values)))
+    return make("arith.constant", dtype, len(values), value=dense)
+
+
 def make(name: str, dtype: DType, width: int, *operands: ir.Value, **attrs: Any) -> Lanes:
     return Lanes(ops.create(name, [lanes_type(dtype, width)], operands, attrs).result, dtype, width)
 
@@ -66,6 +74,10 @@ def flags(name: str) -> dict[str, ir.Attribute]:
 
 def where(condition: Lanes, a: Operand, b: Operand) -> Lanes:
     return elementwise("arith.select", None, condition, a, b)
+
+
+def at_most(x: Lanes, limit: float) -> Lanes:
+    return where(x > limit, limit, x)  # one instruction, and a NaN passes
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Lanes:

@@ -28,7 +28,7 @@ def look_up(table: Lanes, index: Lanes) -> Lanes:
     """`table` has 16 lanes, of up to 32 bits."""
     dtype = table.dtype
     floats = table if dtype is F32 else _to_word(table).as_float()
-    index = index.convert("trunci", I32)
+    index = index if index.dtype is I32 else index.convert("trunci", I32)
     if processor.has_avx512():
         found = _look_up(floats, index)
     else:

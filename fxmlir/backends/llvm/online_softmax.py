@@ -5,8 +5,8 @@ import math
 
 from fxmlir.backends.llvm import control
 from fxmlir.backends.llvm.accumulators import Accumulator
+from fxmlir.backends.llvm.exponentials import exp
 from fxmlir.backends.llvm.lanes import Lanes, apply, constant, where
-from fxmlir.backends.llvm.transcendentals import exp
 from fxmlir.dialects.core.dtypes import F32
 from fxmlir.dialects.kernel import sum_exp
 

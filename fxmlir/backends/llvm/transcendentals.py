@@ -7,18 +7,14 @@ docs/numerics.md are measured, and tested.
 import math
 from collections.abc import Callable, Sequence
 
-from fxmlir.backends.llvm import control, processor
-from fxmlir.backends.llvm.lanes import Lanes, apply, by_register, constant, fma, where
-from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.dtypes import F32, F64, I16, I32, I64
+from fxmlir.backends.llvm import exponentials, processor
+from fxmlir.backends.llvm.exponentials import LN2_HIGH, LN2_LOW, exp
+from fxmlir.backends.llvm.lanes import Lanes, apply, at_most, constant, fma, where
+from fxmlir.backends.llvm.polynomials import ROUNDER, horner, piecewise
+from fxmlir.dialects.core.dtypes import F32, F64, I64
 
-_LN2_HIGH = 0.693359375  # few bits, so that its product with an exponent is exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
 _SQRT_HALF = 0x3F3504F3  # its bits
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
-# (e^r - 1 - r) / r^2 on |r| <= ln(2)/2
-_EXP = (0.49999997, 0.16666543, 0.0416672, 0.008366538, 0.0013882518)
 # (2*atanh(s) - 2*s) / s^3, in s^2, on |s| <= 0.1716
 _LOG = (0.66666776, 0.39977527, 0.29872152)
 # erf(x) / x, in x^2, on |x| <= 3.92. Past that, erf rounds to 1.
@@ -42,61 +38,11 @@ _PI = (3.1415927, -8.742278e-08, -3.430249e-15)  # the sum of three float32s
 PERIODIC, MAX_ANGLE = ("math.sin", "math.cos", "math.tan"), 2.0**17  # past it, they lose digits
 
 
-def _horner(x: Lanes, coefficients: Sequence[float]) -> Lanes:
-    *rest, second, top = coefficients
-    total = fma(x, top, second)
-    for coefficient in reversed(rest):
-        total = fma(total, x, coefficient)
-    return total
-
-
-def _at_most(x: Lanes, limit: float) -> Lanes:
-    return where(x > limit, limit, x)  # one instruction, and a NaN passes
-
-
-def _reduce_exp(x: Lanes, rounder: float = _ROUNDER) -> tuple[Lanes, Lanes]:
-    """`r` and `n + rounder`, where `x = n*ln(2) + r`."""
-    shifted = fma(x, 1 / math.log(2), rounder)
-    n = shifted - rounder
-    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return r, shifted
-
-
-def _power_of_two(n: Lanes) -> Lanes:
-    return ((n + 127) << 23).as_float()
-
-
-def _scale_with_avx512(x: ir.Value, n: ir.Value) -> ir.Value:
-    rest = constant(-1, I16).ir, constant(4, I32).ir  # every lane, in the current rounding mode
-    return control.intrinsic("llvm.x86.avx512.mask.scalef.ps.512", x.type, x, n, x, *rest)
-
-
-def exp(x: Lanes) -> Lanes:
-    # Where the result is 0, nothing is left to underflow: that costs a hundred cycles, and masked
-    # softmax rows are full of such places.
-    vanishes, rounder = x < -104.0, _ROUNDER + 2 * 127  # with the biases of two exponents
-    r, shifted = _reduce_exp(_at_most(x, 89.0), rounder)
-    fraction = where(vanishes, 0.0, _horner(r, (1.0, 1.0, *_EXP)))
-    if processor.has_avx512():
-        return by_register(16, _scale_with_avx512, fraction, shifted - rounder)
-    both = where(vanishes, 0, shifted.bits())
-    half = (both << 22) & 0x7F800000  # 2^n comes in two factors, since it may not fit in one
-    return fraction * half.as_float() * ((both << 23) - half).as_float()
-
-
-def share(x: Lanes) -> Lanes:
-    """`e^x` for x up to 0. What would be subnormal, and slow to multiply, is 0."""
-    vanishes = x < -87.0
-    r, shifted = _reduce_exp(where(vanishes, 0.0, x), _ROUNDER + 127)
-    scale = where(vanishes, 0.0, (shifted.bits() << 23).as_float())
-    return _horner(r, (1.0, 1.0, *_EXP)) * scale
-
-
 def _quarter_of_exp(x: Lanes, less: float) -> Lanes:
     """`(e^x - less) / 4`, which has room where `e^x` overflows, for x from -20."""
-    r, shifted = _reduce_exp(_at_most(x, 89.5))
-    scale = _power_of_two(shifted.bits() - 2)
-    return fma(fma(_horner(r, _EXP), r * r, r), scale, scale - less / 4)
+    r, shifted = exponentials.reduced(at_most(x, 89.5))
+    scale = ((shifted.bits() + (127 - 2)) << 23).as_float()
+    return fma(fma(horner(r, exponentials.SERIES), r * r, r), scale, scale - less / 4)
 
 
 def _unless_tiny(x: Lanes, result: Lanes) -> Lanes:
@@ -117,14 +63,14 @@ def sinh(x: Lanes) -> Lanes:
 
 def cosh(x: Lanes) -> Lanes:
     quarter = _quarter_of_exp(apply("abs", x), 0.0)
-    return fma(quarter, 2.0, apply("div", 0.125, _at_most(quarter, 2.0**60)))
+    return fma(quarter, 2.0, apply("div", 0.125, at_most(quarter, 2.0**60)))
 
 
 def erfc(x: Lanes) -> Lanes:
     """The roundings of `1 + 2x` and of `x^2` are each made good by a residual."""
-    size = _at_most(apply("abs", x), 10.06)
+    size = at_most(apply("abs", x), 10.06)
     excess, inverse = (
-        _horner((size - 2.0) / (size + 2.0), _ERFC),
+        horner((size - 2.0) / (size + 2.0), _ERFC),
         apply("div", 1.0, fma(size, 2.0, 1.0)),
     )
     guess = fma(excess, inverse, inverse)
@@ -136,18 +82,27 @@ def erfc(x: Lanes) -> Lanes:
 
 
 def tanh(x: Lanes) -> Lanes:
-    """`t / (t + 2)` with `t = e^(2|x|) - 1`, which keeps its digits near 0."""
-    r, shifted = _reduce_exp(_at_most(apply("abs", x), 10.0) * 2.0)
-    scale = _power_of_two(shifted.bits())
-    t = fma(fma(_horner(r, _EXP), r * r, r), scale, scale - 1.0)
-    return apply("copysign", t / (t + 2.0), x)
+    """`t / (t + 1)` with `t = (e^(2|x|) - 1) / 2`, which keeps its digits near 0.
+
+    Here `|x| = n*ln(2)/2 + r`. One float32 will do for ln(2): where n is large, t matters little.
+    """
+    size = at_most(apply("abs", x), 10.0)
+    rounder = ROUNDER + 127
+    shifted = fma(size, 2 / math.log(2), rounder)
+    r = fma(shifted - rounder, -math.log(2) / 2, size)
+    scale = (shifted.bits() << 23).as_float()
+    series = [coefficient * 2 ** (k + 1) for k, coefficient in enumerate(exponentials.SERIES)]
+    t = fma(fma(horner(r, series), r * r, r), scale, fma(scale, 0.5, -0.5))
+    return apply("copysign", t / (t + 1.0), x)
 
 
 def erf(x: Lanes) -> Lanes:
     size = apply("abs", x)
+    if processor.has_avx512():
+        return apply("copysign", piecewise(at_most(size, 4.0), math.erf, 17 / 64, degree=5), x)
     square = size * size
-    ratio = size * _horner(square, _ERF_ABOVE) / _horner(square, _ERF_BELOW)
-    return apply("copysign", where(size > 3.92, 1.0, _at_most(ratio, 1.0)), x)
+    ratio = size * horner(square, _ERF_ABOVE) / horner(square, _ERF_BELOW)
+    return apply("copysign", where(size > 3.92, 1.0, at_most(ratio, 1.0)), x)
 
 
 def _logarithm(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
@@ -157,14 +112,14 @@ def _logarithm(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
     n = apply("shr", bits - _SQRT_HALF, 23)
     f = (bits - (n << 23)).as_float() - 1.0
     s = f / (f + 2.0)
-    near_one = fma(s, fma(_horner(s * s, _LOG), s * s, apply("neg", f)), f)
+    near_one = fma(s, fma(horner(s * s, _LOG), s * s, apply("neg", f)), f)
     result = combine(where(tiny, n - 23, n).convert("sitofp", F32), near_one)
     edge = where(apply("eq", x, 0.0), -math.inf, where(x < 0.0, math.nan, x))
     return where((x > 0.0) & (x < math.inf), result, edge)
 
 
 def log(x: Lanes) -> Lanes:
-    return _logarithm(x, lambda n, rest: fma(n, _LN2_HIGH, fma(n, _LN2_LOW, rest)))
+    return _logarithm(x, lambda n, rest: fma(n, LN2_HIGH, fma(n, LN2_LOW, rest)))
 
 
 def log2(x: Lanes) -> Lanes:
@@ -172,7 +127,7 @@ def log2(x: Lanes) -> Lanes:
 
 
 def log10(x: Lanes) -> Lanes:
-    high = 1233 / 4096  # as with `_LN2_HIGH`
+    high = 1233 / 4096  # as with `LN2_HIGH`
     low = math.log10(2) - high
     return _logarithm(x, lambda n, rest: fma(n, high, fma(rest, 1 / math.log(10), n * low)))
 
@@ -182,7 +137,7 @@ def log1p(x: Lanes) -> Lanes:
     total = x + 1.0
     lost = where((total > 0.0) & (x < 2.0**30), (x - (total - 1.0)) / total, 0.0)
     return _unless_tiny(
-        x, _logarithm(total, lambda n, rest: fma(n, _LN2_HIGH, fma(n, _LN2_LOW, lost) + rest))
+        x, _logarithm(total, lambda n, rest: fma(n, LN2_HIGH, fma(n, LN2_LOW, lost) + rest))
     )
 
 
@@ -196,16 +151,16 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     m = (x.bits() - (n << 23)).as_float().convert("extf", F64)
     s = (m - 1.0) / (m + 1.0)
     series = [2 / math.log(2) / odd for odd in range(1, 13, 2)]
-    z = fma(s, _horner(s * s, series), n.convert("sitofp", F64)) * y.convert("extf", F64)
-    z = _at_most(where(z < -200.0, -200.0, z), 200.0)
+    z = fma(s, horner(s * s, series), n.convert("sitofp", F64)) * y.convert("extf", F64)
+    z = at_most(where(z < -200.0, -200.0, z), 200.0)
     shifted = z + 1.5 * 2**52
     series = [math.log(2) ** k / math.factorial(k) for k in range(9)]
     scale = ((shifted.convert("bitcast", I64) + 1023) << 52).convert("bitcast", F64)
-    return (_horner(z - (shifted - 1.5 * 2**52), series) * scale).convert("truncf", F32)
+    return (horner(z - (shifted - 1.5 * 2**52), series) * scale).convert("truncf", F32)
 
 
 def _odd(x: Lanes, square: Lanes, coefficients: Sequence[float]) -> Lanes:
-    return fma(_horner(square, coefficients) * square, x, x)
+    return fma(horner(square, coefficients) * square, x, x)
 
 
 def _less_half_turns(x: Lanes, n: Lanes) -> Lanes:
@@ -221,27 +176,27 @@ def _with_signs(x: Lanes, signs: Lanes) -> Lanes:
 
 
 def _sine(r: Lanes, signs: Lanes) -> Lanes:
-    size = _at_most(_odd(apply("abs", r), r * r, _SIN), 1.0)
+    size = at_most(_odd(apply("abs", r), r * r, _SIN), 1.0)
     return _with_signs(size, apply("xor", r.bits(), signs))
 
 
 def sin(x: Lanes) -> Lanes:
     size = apply("abs", x)
-    shifted = fma(size, 1 / math.pi, _ROUNDER)
-    r = _less_half_turns(size, shifted - _ROUNDER)
+    shifted = fma(size, 1 / math.pi, ROUNDER)
+    r = _less_half_turns(size, shifted - ROUNDER)
     return _sine(r, apply("xor", shifted.bits() << 31, x.bits()))
 
 
 def cos(x: Lanes) -> Lanes:
     size = apply("abs", x)
-    shifted = fma(size, 1 / math.pi, 0.5) + _ROUNDER
-    return _sine(_less_half_turns(size, shifted - _ROUNDER - 0.5), shifted.bits() << 31)
+    shifted = fma(size, 1 / math.pi, 0.5) + ROUNDER
+    return _sine(_less_half_turns(size, shifted - ROUNDER - 0.5), shifted.bits() << 31)
 
 
 def tan(x: Lanes) -> Lanes:
     size = apply("abs", x)
-    shifted = fma(size, 2 / math.pi, _ROUNDER)
-    r = _less_half_turns(size, (shifted - _ROUNDER) * 0.5)
+    shifted = fma(size, 2 / math.pi, ROUNDER)
+    r = _less_half_turns(size, (shifted - ROUNDER) * 0.5)
     near = _odd(r, r * r, _TAN)
     return _with_signs(where(shifted.bits() << 31 < 0, apply("div", -1.0, near), near), x.bits())
 
