@@ -123,13 +123,16 @@ def _round_bits(bits: Lanes, dropped: int) -> Lanes:
 
 
 def _round_high_half(bits: Lanes) -> Lanes:
-    """Without AVX-512's logic of three operands, it saves an instruction to round ties up first.
+    """Adding half a unit is right for all but a tie above an even number, which must stay down.
 
-    A tie then has a low half of 0. Comparing halves with 0 gives 0xFFFF there, and subtracting that
-    from the mask clears its bit 16. If it spoils the mask's high half, the result is 0 anyway.
+    With AVX-512, the addition is masked off there. Without, such a tie gets a low half of 0.
+    Comparing halves with 0 gives 0xFFFF there, and subtracting that from the mask clears its
+    bit 16. If it spoils the mask's high half, the result is 0 anyway.
     """
-    if not bits.width or processor.has_avx512():
+    if not bits.width:
         return _round_bits(bits, 16) & 0xFFFF0000
+    if processor.has_avx512():
+        return where(apply("ne", bits & 0x17FFF, 0), bits + 0x8000, bits) & 0xFFFF0000
     raised = bits + 0x8000
     halves = make("vector.bitcast", I16, 2 * bits.width, raised.ir)
     zeros = make("vector.bitcast", I32, bits.width, apply("eq", halves, 0).convert("extsi", I16).ir)
