@@ -12,11 +12,12 @@ expression that must be at least 0.
 `schedule` writes down how to run each nest, so that a back end has nothing to choose. For a CPU
 that is `vectors`: its strips, lanes, tails and pairing. For a GPU it is `tile`. A sum with
 `cascade_every` moves its total to a second accumulator after so many terms. A value with
-`kernel.cached_by` is stored by that outermost loop of its row and loaded by later ones. One that is
+`kernel.cached_by` is stored by that loop of its row and loaded by later ones. One that is
 `kernel.hoisted` is computed for a whole strip of lanes, ahead of the loops that it does not vary
-in. An access with `prefetch` asks for memory so many bytes ahead. A store with `traffic` goes past
-the caches if so many bytes would not fit in them. `dialects/kernel/views.py` declares every
-attribute, with its type.
+in. An access with `prefetch` asks for memory so many bytes ahead. For a load with `next_row`, the
+passes over a row share the work of asking for the one so many bytes further. A store with `traffic`
+goes past the caches if so many bytes would not fit in them. `dialects/kernel/views.py` declares
+every attribute, with its type.
 
 A nest with a `table` runs once for each of its rows, with that row's buffers and size. One that
 loads and stores a buffer at an index from data is *sequential*: it takes its inner axes in order.
@@ -135,7 +136,7 @@ def _verify_scope(op: ir.Operation) -> None:
     for name in operands:
         require(name not in axes and name not in symbols, f"has an operand that hides {name}")
     _require_in_scope([*expressions(op), AddressedOp(op).prefetch], axes, symbols, operands)
-    _require_in_scope([AddressedOp(op).traffic], symbols)
+    _require_in_scope([AddressedOp(op).traffic, AddressedOp(op).next_row], symbols)
 
 
 def _verify_nest(op: ir.Operation) -> None:

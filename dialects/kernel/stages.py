@@ -46,6 +46,17 @@ def loops_in(stages: Sequence[Stage]) -> list[Loop]:
     return [loop for stage in stages for loop in stage.loops]
 
 
+def levels(stages: Sequence[Stage]) -> list[list[Loop]]:
+    """The loops that follow each other, at any depth. Those of these stages come first."""
+    loops = loops_in(stages)
+    return [loops, *(level for loop in loops for level in levels(loop.stages))]
+
+
+def all_loops(stages: Sequence[Stage]) -> list[Loop]:
+    """In the order by which `kernel.cached_by` numbers them."""
+    return [loop for level in levels(stages) for loop in level]
+
+
 def vector_stages(nest: NestAnalysis, stages: Sequence[Stage]) -> dict[Stage, str]:
     """The stages whose tasks a CPU runs in a vector loop, in order, and the axis of each loop."""
     found: dict[Stage, str] = {}

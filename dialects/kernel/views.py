@@ -167,7 +167,7 @@ class NestOp(StepOp):
 class ScalarOp(OpView):
     """Any op in a nest's body."""
 
-    # The number of the outermost loop of its row that stores its value, for later ones to load.
+    # The number of the loop of its row that stores its value, for later ones to load.
     cached_by = Declared(optional(integer), name="kernel.cached_by", default=None)
     # Whether it is computed for a whole strip of lanes, ahead of the loops that it is invariant in.
     hoisted = Declared(flag, name="kernel.hoisted", default=False)
@@ -179,6 +179,7 @@ class AddressedOp(ScalarOp):
     at = Declared(size)
     when = Declared(list_of(size), default=())  # each must be at least 0
     prefetch = Declared(size, default=0)  # how many bytes ahead to ask for memory
+    next_row = Declared(size, default=0)  # how many bytes ahead the row lies that a load asks for
     traffic = Declared(size, default=0)  # a store is non-temporal if so many bytes exceed the cache
 
 

@@ -44,7 +44,7 @@ class NestEmitter:
         self.reductions = Reductions(nest, self.vectors, workspace)
         self.scans = Scans(self.reductions, instructions)
         self.finished: set[ir.Operation] = set()  # reductions whose results lie in a strip
-        row_loops = stages.loops_in(self.outermost)
+        row_loops = stages.all_loops(self.outermost)
         self.cached_by = {
             op: row_loops[number]
             for op in nest.body
@@ -53,7 +53,7 @@ class NestEmitter:
         self.cached_rows: dict[ir.Operation, CachedValue] = {}
         self.hoisted: dict[ir.Operation, CachedValue] = {}  # those that are computed by now
         self.hoisted_for = control.allocate(workspace.function, I64, 1)  # a position, or -1
-        self.row_loop: Loop | None = None  # the outermost loop that is being emitted
+        self.open_loops: list[Loop] = []  # those that are being emitted
 
     def emit(self, outside: Position, begin: Lanes, end: Lanes) -> None:
         """A range of the nest's items."""
@@ -71,8 +71,9 @@ class NestEmitter:
                 self.reductions.start(op, here, self.lanes_of(op))
                 self.finished.discard(op)
             for loop in stage.loops:
-                self.row_loop = loop if level is self.outermost else self.row_loop
+                self.open_loops.append(loop)
                 self.loop(loop, here)
+                self.open_loops.pop()
             for op in stage.reductions:
                 self.reductions.accumulators[op].finish()
                 if self.nest.across is None:
@@ -108,11 +109,18 @@ class NestEmitter:
             self.scans.start(op, here)
         if self.nest.style is Style.ROWS and loop.is_innermost:
             (stage,) = loop.stages
-            body = functools.partial(self.run, loop.stages)
+            body = functools.partial(self.pass_over_row, stage)
             loops.in_vectors(self.nest, self.vectors, self.vector_loops[stage], here, body)
         else:
             with loops.over_axis(self.nest, loop.axis, here) as inside:
                 self.run(loop.stages, inside)
+
+    def pass_over_row(self, stage: Stage, here: Position) -> None:
+        """One vector of it."""
+        domain = self.nest.domain(stage.tasks[0])
+        passes = [x for x in self.vector_loops if self.nest.domain(x.tasks[0]) == domain]
+        self.buffers.prefetch_next_row(here, domain, passes.index(stage), len(passes))
+        self.run([stage], here)
 
     # Tasks
 
@@ -120,11 +128,11 @@ class NestEmitter:
         nest, domain = self.nest, self.nest.domain(tasks[0])
         cached = [op for op in self.cached_by if nest.domain(op) == domain]
         for op in cached:
-            if op in self.cached_rows and self.cached_by[op] is not self.row_loop:
+            if op in self.cached_rows and self.cached_by[op] not in self.open_loops:
                 here.values[op] = self.cached_rows[op].load(here)
         needed = self.recall(tasks, here)
         here.values.update(self.buffers.load_transposed(here))
-        for op in (op for op in cached if op in needed and self.cached_by[op] is self.row_loop):
+        for op in (op for op in cached if op in needed and self.cached_by[op] in self.open_loops):
             self.cache(op, here)
         # Every load comes before a store that may overwrite it.
         operands = {task: [self.value(x, here) for x in nest.sources(task)] for task in tasks}

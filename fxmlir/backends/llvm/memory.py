@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -197,6 +198,23 @@ class Buffers:
                 usual.enter_context(control.otherwise(branch))
             _prefetch(op, here, access, bits.dtype, write=True)
             control.store(access.address, bits, access.mask)
+
+    def prefetch_next_row(
+        self, here: Position, axes: Sequence[str], number: int, passes: int
+    ) -> None:
+        """Each of the passes over a row along these axes asks for an equal part of the next."""
+        for op in self.nest.named("kernel.load"):
+            distance = AddressedOp(op).next_row
+            if distance == 0 or self.nest.domain(op) != axes:
+                continue
+            at, size = kernel.offset(op), kernel.dtype_moved(op).bytes
+            start = expr.substitute(at, dict.fromkeys(axes, 0))
+            done = (number * self.nest.volume(axes) + at - start) * size
+            ahead = start * size + distance + expr.floordiv(done, passes)
+            for line in range(0, math.ceil(here.width * size / passes), CACHE_LINE):
+                place = here.index(ahead + line, lane0=True)
+                address = control.element(self.addresses[op.operands[0]], I8, place)
+                control.prefetch(address, write=False, level=2)
 
     def _overflows(self, op: ir.Operation, here: Position) -> Lanes:
         cache = apply("max", self.threads * vectors.CACHE_PER_THREAD, vectors.CACHE)

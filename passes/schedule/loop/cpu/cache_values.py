@@ -58,27 +58,34 @@ def _is_worth_caching(nest: NestAnalysis, op: ir.Operation, first: Loop) -> bool
 
 
 def _cached_values(nest: NestAnalysis) -> dict[ir.Operation, int]:
-    """Each value to cache, and the number of the outermost loop that first computes it."""
+    """Each value to cache, and the number of the loop that first computes it."""
     if not nest.inner or (nest.scans and nest.style is not Style.ROWS):
         return {}
-    inner = frozenset(nest.inner)
-    loops = stages.loops_in(stages.of(nest))
-    cached: dict[ir.Operation, int] = {}
-    first: dict[ir.Operation, int] = {}
-    for number, loop in enumerate(loops):
+    outermost = stages.of(nest)
+    cached: dict[ir.Operation, Loop] = {}
+    for loops in stages.levels(outermost):
+        _cache_between(nest, loops, cached)
+    return {op: stages.all_loops(outermost).index(loop) for op, loop in cached.items()}
+
+
+def _cache_between(
+    nest: NestAnalysis, loops: Sequence[Loop], cached: dict[ir.Operation, Loop]
+) -> None:
+    """Adds the values that one of these loops computes, and a later one needs again."""
+    first: dict[ir.Operation, Loop] = {}
+    for loop in loops:
         pending = [s for task in stages.tasks_in(loop.stages) for s in nest.sources(task)]
         seen = set()
         while pending:
             op = pending.pop()
-            if op in seen or op in cached or nest.axes[op].isdisjoint(inner):
+            if op in seen or op in cached or nest.axes[op].isdisjoint(nest.inner):
                 continue
             seen.add(op)
-            is_repeated = first.setdefault(op, number) != number and len(cached) < _MAX_VALUES
-            if is_repeated and _is_worth_caching(nest, op, loops[first[op]]):
+            is_repeated = first.setdefault(op, loop) is not loop and len(cached) < _MAX_VALUES
+            if is_repeated and _is_worth_caching(nest, op, first[op]):
                 cached[op] = first[op]
             else:
                 pending += nest.sources(op)
-    return cached
 
 
 def strip_for(nest: NestAnalysis, cached: Iterable[ir.Operation]) -> int:

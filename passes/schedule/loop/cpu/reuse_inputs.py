@@ -7,9 +7,10 @@ takes to be invariant. It does if each element's loads all feed the store to tha
 from fxmlir.dialects import kernel
 from fxmlir.dialects.core import types
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.vectors import Tail
-from fxmlir.dialects.kernel.views import FunctionOp
+from fxmlir.dialects.kernel.views import FunctionOp, Style
 from fxmlir.passes.schedule import functions
 
 
@@ -30,7 +31,25 @@ def _only_feed(nest: NestAnalysis, loads: list[ir.Operation], store: ir.Operatio
         reads = not set(nest.cone([task], stop="kernel.reduce")).isdisjoint(loads)
         if reads and task != store and not is_of_row:
             return False
-    return all(kernel.offset(load) == kernel.offset(store) for load in loads)
+    return True
+
+
+def _can_overwrite(nest: NestAnalysis, buffer: ir.Value, stores: list[ir.Operation]) -> bool:
+    loads: dict[Size, list[ir.Operation]] = {kernel.offset(store): [] for store in stores}
+    for load in _accesses(nest, "kernel.load", buffer):
+        if kernel.offset(load) not in loads:
+            return False
+        loads[kernel.offset(load)].append(load)
+    return all(_only_feed(nest, loads[kernel.offset(store)], store) for store in stores)
+
+
+def _store_each_once(nest: NestAnalysis, result: ir.Value, stores: list[ir.Operation]) -> bool:
+    """Several are the copies of an unrolled body, whose last step may overlap the one before."""
+    if any(nest.axes[store] != set(nest.axis_names) for store in stores):
+        return False
+    count = len(stores) * nest.volume(nest.axis_names)
+    are_rows = nest.style is Style.ROWS and count == types.tensor_of(result).numel
+    return len(stores) == 1 or are_rows
 
 
 def _pairs(function: FunctionOp) -> list[tuple[int, int]]:
@@ -54,10 +73,10 @@ def _pairs(function: FunctionOp) -> list[tuple[int, int]]:
             for position, (buffer, role) in enumerate(zip(buffers, roles, strict=True))
             if role == "in" and _lie_alike(buffer, result)
         ]
-        if not alike or len(stores) != 1 or nest.axes[stores[0]] != set(nest.axis_names):
+        if not alike or not _store_each_once(nest, result, stores):
             continue
         for position, buffer in alike:
-            if _only_feed(nest, _accesses(nest, "kernel.load", buffer), stores[0]):
+            if _can_overwrite(nest, buffer, stores):
                 found.append((number, position))
     return found
 

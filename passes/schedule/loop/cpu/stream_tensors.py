@@ -2,18 +2,21 @@
 
 The hardware's prefetcher stops at the end of each page, and a stream does not. An ordinary store
 first reads its cache line, which is wasted if the line leaves the cache before its next use.
+
+A norm reads memory only in its first pass over a row. All its passes ask for the next row, so that
+memory is not idle during the others.
 """
 
 from collections.abc import Sequence
 
 from fxmlir.dialects import kernel
-from fxmlir.dialects.core import expr
+from fxmlir.dialects.core import expr, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import traits
-from fxmlir.dialects.kernel import vectors
+from fxmlir.dialects.kernel import stages, vectors
 from fxmlir.dialects.kernel.analysis import NestAnalysis
-from fxmlir.dialects.kernel.views import AddressedOp
+from fxmlir.dialects.kernel.views import AddressedOp, Style
 from fxmlir.passes.schedule import functions
 from fxmlir.passes.schedule.loop.cpu.unroll_and_jam import shares_loads
 
@@ -49,6 +52,24 @@ def _runs_ahead(nest: NestAnalysis) -> bool:
     return not nest.inner and sum(traits.of(op.name).cost for op in steps) <= _LITTLE_WORK
 
 
+def _next_row(nest: NestAnalysis, op: ir.Operation) -> Size:
+    """In bytes, for a load of long, contiguous rows that have several passes. Otherwise 0."""
+    if op.name != "kernel.load" or nest.style is not Style.ROWS or not nest.parallel:
+        return 0
+    at, axes = kernel.offset(op), nest.domain(op)
+    passes = stages.vector_stages(nest, stages.of(nest))
+    if kernel.index_operands(op) or sum(nest.domain(x.tasks[0]) == axes for x in passes) < 2:
+        return 0
+    strides = types.contiguous_strides([nest.extents[axis] for axis in axes])
+    step = expr.stride_of(at, nest.parallel[-1])
+    if step is None or [expr.stride_of(at, axis) for axis in axes] != list(strides):
+        return 0
+    size = kernel.dtype_moved(op).bytes
+    most = nest.sizes.upper(nest.volume(axes))
+    is_fit = most is not None and _AHEAD < most * size <= _NEAR_CACHE // 8
+    return step * size if is_fit and expr.symbols(step).isdisjoint(nest.extents) else 0
+
+
 def _streams(nest: NestAnalysis) -> list[ir.Operation]:
     return [op for op in nest.accesses if nest.axes[op].issuperset(nest.parallel)]
 
@@ -66,8 +87,10 @@ def _mark_phase(nests: Sequence[NestAnalysis]) -> None:
             continue
         prefetched = [] if _runs_ahead(nest) or shares_loads(nest) else _streams(nest)
         stores = [(op, _traffic_for(nest, op, traffic)) for op in nest.named("kernel.store")]
-        for op in prefetched:
+        distances = [(op, _next_row(nest, op)) for op in prefetched]
+        for op, distance in distances:
             AddressedOp(op).prefetch = _AHEAD
+            AddressedOp(op).next_row = distance
         for op, counted in stores:
             if not nest.sizes.nonnegative(vectors.CACHE - 1 - counted):
                 AddressedOp(op).traffic = counted

@@ -5,7 +5,8 @@
 
 In a tile, each lane's eight elements are then one load, and are transposed in registers. In a sum
 of a few columns, each addition no longer waits for the one before. Neighbouring windows of a
-depthwise convolution share their weights and most of their inputs. No bit of a result changes.
+depthwise convolution share their weights and most of their inputs. Of two short rows, one is
+computed while the other waits for its sum or its square root. No bit of a result changes.
 """
 
 from fxmlir.dialects import kernel
@@ -13,6 +14,8 @@ from fxmlir.dialects.core import expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import traits
+from fxmlir.dialects.fx.program import typical
+from fxmlir.dialects.kernel import stages
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.vectors import TRANSPOSED
 from fxmlir.dialects.kernel.views import NestOp, Style
@@ -22,8 +25,11 @@ from fxmlir.passes.schedule.loop import copy_nests
 _MOST_OPS = 24  # in a body; a longer one has work enough of its own
 _FEW_COLUMNS = 4
 _SUMS_AT_ONCE = 4
+_ROWS_AT_ONCE = 2
+_SHORT_ROW = 256  # elements
+_MANY_ROWS = 512  # fewer do not pay for compiling more code
 _WINDOWS_AT_ONCE = (4, 5, 3)  # the first that leaves the least to compute twice
-_MOST_OPS_OF_A_WINDOW = 128
+_MOST_OPS_OF_A_COPY = 128
 
 
 def _places(nest: NestAnalysis) -> list[tuple[ir.Value, Size]]:
@@ -39,7 +45,7 @@ def _windows_at_once(nest: NestAnalysis) -> int:
     places = set(_places(nest))
     steps = ((buffer, at, expr.stride_of(at, axis)) for buffer, at in places)
     slides = any(step and (buffer, at + step) in places for buffer, at, step in steps)
-    if not slides or len(nest.body) > _MOST_OPS_OF_A_WINDOW:
+    if not slides or len(nest.body) > _MOST_OPS_OF_A_COPY:
         return 1
     if not isinstance(extent, int):
         return 1 if axis in expr.symbols_of(nest.extents.values()) else _WINDOWS_AT_ONCE[0]
@@ -53,15 +59,34 @@ def shares_loads(nest: NestAnalysis) -> bool:
     return len(set(places)) < len(places)
 
 
+def _rows_at_once(nest: NestAnalysis) -> int:
+    """1 unless it has many short rows, whose later passes wait for a reduction."""
+    if not nest.parallel or not nest.sizes.nonnegative(_SHORT_ROW - nest.volume(nest.inner)):
+        return 1
+    axis = nest.parallel[-1]
+    extent = nest.extents[axis]
+    varying = [*nest.extents.values(), *(c for op in nest.body for c in kernel.conditions(op))]
+    if axis in expr.symbols_of(varying) or len(nest.body) > _MOST_OPS_OF_A_COPY:
+        return 1
+    if nest.function.has_fast_numerics:  # what contracts into an FMA could differ between copies
+        return 1
+    waits = len(stages.loops_in(stages.of(nest))) > 1
+    are_many = typical(nest.volume(nest.parallel), {}) >= _MANY_ROWS
+    is_even = expr.exact_quotient(extent, _ROWS_AT_ONCE) is not None
+    repeats_little = is_even or nest.sizes.nonnegative(extent - 8 * _ROWS_AT_ONCE)
+    return _ROWS_AT_ONCE if waits and are_many and repeats_little else 1
+
+
 def _unroll_factor(nest: NestAnalysis) -> int:
     """How many steps of its last outer axis to take at once."""
-    if nest.across is None or len(nest.parallel) < 2:
-        return 1
-    is_direct = not any(kernel.conditions(op) or kernel.index_operands(op) for op in nest.body)
     can_repeat = all(
         traits.of(task.name).safe_to_repeat and not nest.is_in_place(task) for task in nest.writes
     )
-    if not (is_direct and can_repeat) or nest.table or nest.scans:
+    if not can_repeat or nest.table or nest.scans or any(map(kernel.index_operands, nest.body)):
+        return 1
+    if nest.style is Style.ROWS:
+        return _rows_at_once(nest)
+    if nest.across is None or len(nest.parallel) < 2 or any(map(kernel.conditions, nest.body)):
         return 1
     if nest.style is not Style.TILED and (windows := _windows_at_once(nest)) > 1:
         return windows
@@ -80,7 +105,7 @@ def _unroll_factor(nest: NestAnalysis) -> int:
 
 def _unroll_and_jam(nest: NestAnalysis, factor: int) -> None:
     """The last step overlaps the one before it. If there might be none, the rest gets a nest."""
-    axis = nest.parallel[-2]
+    axis = nest.parallel[-1 if nest.across is None else -2]
     extent = nest.extents[axis]
     first = factor * expr.symbol(axis)
     steps = expr.floordiv(extent, factor)
