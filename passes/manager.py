@@ -48,7 +48,8 @@ _SCHEDULE = {
         "take a long softmax's maximum and sum in one loop", "schedule.loop.online_softmax"
     ),
     "unroll-and-jam": Pass(
-        "unroll a CPU's transposes, narrow sums, windows and short rows", "schedule.loop.cpu.unroll_and_jam"
+        "unroll a CPU's transposes, narrow sums, windows and short rows",
+        "schedule.loop.cpu.unroll_and_jam",
     ),
     "stream-tensors": Pass(
         "choose a CPU's prefetches and non-temporal stores", "schedule.loop.cpu.stream_tensors"

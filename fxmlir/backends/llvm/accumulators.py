@@ -25,9 +25,9 @@ class Accumulator:
             base = control.allocate(self.workspace.function, value.dtype, 1, self.width)
             control.store(base, value)
             return base
-        count = self.room + self.width  # a tail reads a whole vector
-        base = self.workspace.array(value.dtype, count + self.width)
-        with control.loop(constant(0, I64), constant(count, I64), self.width) as at:
+        base = self.workspace.array(value.dtype, self.room + 2 * self.width)
+        stop = self.used + self.width  # a tail reads a whole vector
+        with control.loop(constant(0, I64), stop, self.width) as at:
             control.store(control.element(base, value.dtype, at), value)
         return base
 

@@ -67,7 +67,9 @@ def lane_addresses(
 
 
 def load_lanes(addresses: Sequence[ir.Value], dtype: DType, width: int) -> Lanes:
-    found = [load(address, dtype).ir for address in addresses]
+    """Volatile, or LLVM would make gathers of them."""
+    attrs = {"alignment": dtype.bytes, "volatile_": ir.UnitAttr.get()}
+    found = [make("llvm.load", dtype, 0, address, **attrs).ir for address in addresses]
     padding = [constant(0, dtype).ir] * (width - len(found))
     return make("vector.from_elements", dtype, width, *found, *padding)
 

@@ -47,9 +47,12 @@ class Scans:
             return running
         count, pieces = access.width, []
         nothing = constant(identity, x.dtype, count)
+        used = here.mask.count if here.mask and isinstance(here.mask.count, int) else x.width
         for start in range(0, x.width, count):
             piece = shuffle(x, x, range(start, start + count))
-            for gap in (1 << level for level in range(count.bit_length() - 1)):
+            # Further steps would change only the lanes past a tail, after which the row ends.
+            reach = count if self.nest.named("kernel.when") else min(max(used - start, 1), count)
+            for gap in (1 << level for level in range((reach - 1).bit_length())):
                 earlier = shuffle(nothing, piece, range(count - gap, 2 * count - gap))
                 piece = self._combine(kind, earlier, piece)
             pieces.append(self._combine(kind, running, piece))

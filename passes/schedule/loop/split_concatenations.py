@@ -12,7 +12,7 @@ from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.views import Style
 from fxmlir.passes.schedule import functions
-from fxmlir.passes.schedule.loop import copy_nests
+from fxmlir.passes.schedule.loop import copy_nests, merge_axes
 
 _MAX_PIECES = 48
 
@@ -37,6 +37,7 @@ def _split(nest: NestAnalysis, most_pieces: int) -> None:
         for start, length in ((0, at), (at, nest.extents[axis] - at)):
             shifted = {axis: expr.symbol(axis) + start}
             piece = copy_nests.copy(nest, shifted, nest.extents | {axis: length})
+            piece = merge_axes.merge(NestAnalysis(piece.op))  # no condition parts its axes now
             _split(NestAnalysis(piece.op), most_pieces // 2)
 
 

@@ -31,7 +31,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fxmlir.dialects import fx
+from fxmlir.dialects import fx, kernel
 from fxmlir.dialects.core import expr, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, I64
@@ -143,6 +143,15 @@ class _Splitter:
             self.axes.channels or self.nest.scans
         )
 
+    @property
+    def rows_share_lines(self) -> bool:
+        """Whether they are transposed, so that a CPU had better take the same chunk of each."""
+        nest = self.nest
+        if nest.function.processor != "cpu" or not nest.parallel:
+            return False
+        loads = (op for op in nest.named("kernel.load") if nest.domain(op))
+        return any(expr.stride_of(kernel.offset(op), nest.parallel[-1]) == 1 for op in loads)
+
     def spaced(self, phase: int) -> int:
         return 2 * phase if self.combines_separately else phase
 
@@ -165,8 +174,9 @@ class _Splitter:
         totals: dict[ir.Operation, ir.Value] = {}
         if needed and self.combines_separately:
             totals = self.emit_totals(needed, self.spaced(phase) - 1)
-        is_columns = axes.style is Style.COLUMNS
-        parallel = axes.chunks | axes.columns if is_columns else axes.columns | axes.chunks
+        parallel = axes.columns | axes.chunks
+        if axes.style is Style.COLUMNS or self.rows_share_lines:
+            parallel = axes.chunks | axes.columns
         inner = axes.partials | axes.in_chunk if needed and not totals else axes.in_chunk
         body, copier = self.start_nest(parallel, inner, self.spaced(phase))
         of_chunk: dict[ir.Operation, ir.Value] = {}

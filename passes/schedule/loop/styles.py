@@ -2,7 +2,8 @@
 
 Example sizes may choose only where the choice cannot change a bit of the result: in a nest that
 does not reduce, under `numerics="eager"`. Elsewhere a symbol counts as `program.UNKNOWN_SIZE`, so
-that the order of additions, and what contracts into an FMA, follow from the kernel's text alone.
+that the order of additions, and what contracts into an FMA, follow from the kernel's text alone,
+or from each call's own strides.
 """
 
 import math
@@ -11,7 +12,7 @@ from collections.abc import Container, Sequence
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.fx.program import typical
-from fxmlir.dialects.kernel.vectors import MOST_INTERLEAVED
+from fxmlir.dialects.kernel.vectors import MOST_INTERLEAVED, TRANSPOSED
 from fxmlir.dialects.kernel.views import Style
 from fxmlir.passes.schedule.example_sizes import ExampleSizes
 from fxmlir.passes.schedule.loop import order_scatters
@@ -61,7 +62,19 @@ def _turns_columns_into_rows(space: Space) -> bool:
     return any(expr.stride_of(store.offset, space.inner[-1]) == 1 for store in rows)
 
 
-def _for_reductions(space: Space, target: Target, parallel: list[str], inner: list[str]) -> Style:
+def _is_transposed(space: Space, parallel: list[str], sizes: ExampleSizes) -> bool:
+    """Whether some access has room for a vector of rows side by side. Only strides decide."""
+    for at in (x.offset for x in space.accesses() if x.axes.issuperset(space.extents)):
+        step = expr.stride_of(at, space.inner[-1])
+        has_neighbours = any(expr.stride_of(at, axis) == 1 for axis in parallel)
+        if has_neighbours and step is not None:
+            return not sizes.is_at_most(step, _SHORT_FOR_VECTORS - 1)
+    return False
+
+
+def _for_reductions(
+    space: Space, target: Target, sizes: ExampleSizes, parallel: list[str], inner: list[str]
+) -> Style:
     length = space.volume(inner)
     if not parallel and not isinstance(length, int):
         return (
@@ -72,12 +85,13 @@ def _for_reductions(space: Space, target: Target, parallel: list[str], inner: li
         is_held = isinstance(length, int) and length in _HELD_AS_ROWS
         is_turned = is_held and _turns_columns_into_rows(space)
         return Style.COLUMNS if across and not is_turned else Style.ROWS
-    is_short = typical(length, {}) < _SHORT_FOR_VECTORS
-    return (
-        Style.COLUMNS
-        if is_short or (across and not _turns_columns_into_rows(space))
-        else Style.ROWS
-    )
+    if typical(length, {}) < _SHORT_FOR_VECTORS:
+        return Style.COLUMNS
+    if across and not _turns_columns_into_rows(space):
+        return Style.COLUMNS
+    # Where either style must gather or scatter, short rows would also leave lanes empty.
+    is_short = typical(length, {}) < _WORTH_TILING
+    return Style.COLUMNS if is_short and _is_transposed(space, parallel, sizes) else Style.ROWS
 
 
 def _with_long_axis_last(
@@ -127,7 +141,7 @@ def choose(
     if inner and space.accumulates:
         return order_scatters.style(space), parallel
     if inner:
-        style = _for_reductions(space, target, parallel, inner)
+        style = _for_reductions(space, target, sizes, parallel, inner)
         if not is_cpu and style is Style.ROWS:
             return style, _with_transposed_axis_last(space, parallel)
         has_choice = is_cpu and style is Style.COLUMNS
@@ -138,9 +152,11 @@ def choose(
         return Style.FLAT, order
     last = space.run_of(parallel)
     outer = parallel[: -len(last)]
+    # A CPU transposes 8 elements of each lane at once, which pays even if some lanes are empty.
+    rows, lanes = (TRANSPOSED, MOST_INTERLEAVED + 1) if is_cpu else (_WORTH_TILING,) * 2
     for access in (access for access in space.accesses() if parallel[-1] in access.axes):
         unit = (axis for axis in outer if expr.stride_of(access.offset, axis) == 1)
-        first = next((axis for axis in unit if long(axis, _WORTH_TILING)), None)
-        if first is not None and long(parallel[-1], _WORTH_TILING):
+        first = next((axis for axis in unit if long(axis, rows)), None)
+        if first is not None and long(parallel[-1], lanes):
             return Style.TILED, [*(a for a in outer if a != first), first, *last]
     return Style.FLAT, parallel

@@ -18,7 +18,14 @@ from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.fx import traits
 from fxmlir.dialects.kernel import stages
 from fxmlir.dialects.kernel.analysis import NestAnalysis
-from fxmlir.dialects.kernel.vectors import TRANSPOSED, Piece, Tail, VectorLoop, Vectors
+from fxmlir.dialects.kernel.vectors import (
+    MOST_INTERLEAVED,
+    TRANSPOSED,
+    Piece,
+    Tail,
+    VectorLoop,
+    Vectors,
+)
 from fxmlir.dialects.kernel.views import ScalarOp, Style
 from fxmlir.passes.schedule import functions
 from fxmlir.passes.schedule.loop.cpu import cache_values, unroll_and_jam
@@ -45,12 +52,17 @@ def _divides(lanes: int, lengths: Iterable[Size]) -> bool:
     return all(expr.exact_quotient(length, lanes) is not None for length in lengths)
 
 
+def _is_far_apart(nest: NestAnalysis, access: ir.Operation) -> bool:
+    step = nest.lane_stride(access)
+    return step is not None and not (isinstance(step, int) and abs(step) <= MOST_INTERLEAVED)
+
+
 def _lanes(nest: NestAnalysis, axis: str, target: Target) -> int:
     """Several registers, so that their chains of instructions hide each other's latency."""
     most = nest.sizes.upper(nest.extents[axis])
     register = target.vector_bits // F32.bits
     if nest.style is Style.TILED and len(nest.writes) >= TRANSPOSED:  # its rows are those chains
-        return max(register, TRANSPOSED)
+        return TRANSPOSED if most and most <= TRANSPOSED else max(register, TRANSPOSED)
     if unroll_and_jam.shares_loads(nest):  # so are its windows, whose loads need the registers
         is_paired = all(kernel.dtype_moved(op) is BF16 for op in nest.accesses)
         return 2 * register if is_paired and nest.style is Style.FLAT else register
@@ -60,6 +72,8 @@ def _lanes(nest: NestAnalysis, axis: str, target: Target) -> int:
     for lanes in (4 * register, 2 * register, register):
         if _divides(lanes, lengths):
             return lanes
+    if axis == nest.across and most is None and any(_is_far_apart(nest, x) for x in nest.accesses):
+        return TRANSPOSED  # a tail of unknown length moves every lane, one by one
     is_long = all(isinstance(length, int) and length >= 32 * register for length in lengths)
     lanes = 4 * register if is_long else 2 * register
     return lanes if most is None else min(lanes, 1 << max(most - 1, 1).bit_length())
