@@ -47,6 +47,9 @@ _SCHEDULE = {
     "online-softmax": Pass(
         "take a long softmax's maximum and sum in one loop", "schedule.loop.online_softmax"
     ),
+    "join-short-rows": Pass(
+        "join a CPU's rows that end within a vector", "schedule.loop.cpu.join_short_rows"
+    ),
     "unroll-and-jam": Pass(
         "unroll a CPU's transposes, narrow sums, windows and short rows",
         "schedule.loop.cpu.unroll_and_jam",

@@ -20,6 +20,7 @@ from fxmlir.dialects.core.ops import require
 
 MOST_INTERLEAVED = 4  # elements: up to this stride, a vector is moved whole and then shuffled
 TRANSPOSED = 8  # so many loads of neighbouring elements, with lanes far apart, are taken together
+LEAST_REPEATED = 16  # lanes: if so many in a row load each element, a register needs only two
 CACHE_LINE = 64  # bytes
 # The bytes of last-level cache that a kernel can count on: in all, or else for each of its threads.
 CACHE, CACHE_PER_THREAD = 32 << 20, 4 << 20

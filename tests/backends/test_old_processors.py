@@ -83,3 +83,48 @@ def test_the_code_follows_the_target_and_not_this_processor(bits, monkeypatch, t
     code = "".join(path.read_text() for path in tmp_path.rglob("*.ll"))
     assert "avx512" not in code
     assert set(re.findall(r"Sleef_sind(\d+)", code)) <= {str(bits // 64)}
+
+
+@pytest.fixture(params=[256, 512])
+def bits(request, monkeypatch):
+    if machine.vector_bits() < request.param:
+        pytest.skip("this processor cannot run it")
+    compile_for(monkeypatch, vector_bits=request.param)
+    return request.param
+
+
+def test_every_tie_rounds_to_bfloat16(bits):
+    steps = torch.arange(-(2**16), 2**16 + bits).int() << 15
+    x = torch.cat([steps, steps + 1, steps - 1]).view(torch.float32)
+    assert_same(build(lambda x: x.bfloat16(), (x,))(x), x.bfloat16(), exact=True)
+
+
+def test_cheaper_exponentials_have_the_same_bits(bits):
+    def general(x):
+        return x.exp(), (-x).exp()
+
+    def special(x, rows):
+        return 1 + (-x).exp(), (rows - rows.amax(1, keepdim=True)).exp()
+
+    edges = torch.tensor([float("inf"), float("-inf"), float("nan"), 3e38, -3e38, 1e-40])
+    x = torch.cat([torch.linspace(-110, 110, 1000 * bits), edges])
+    rows = -x[: -len(edges)].abs().view(-1, 1000)
+    rows[:, 0], rows[:, 1] = 0, float("-inf")
+    plain = build(general, (x,))
+    sums, shares = build(special, (x, rows))(x, rows)
+    assert_same(sums, 1 + plain(x)[1], exact=True)
+    padded = torch.cat([rows.flatten(), edges])
+    assert_same(shares.flatten(), plain(padded)[0][: rows.numel()], exact=True)
+
+
+def test_each_width_has_accurate_functions(bits):
+    def function(x):
+        return x.exp(), x.tanh(), x.erf()
+
+    tiny = torch.logspace(-30, 0, 50 * bits)
+    x = torch.cat([torch.linspace(-87, 88, 200 * bits), torch.linspace(-5, 5, 50_000), tiny])
+    results = build(function, (x,))(x)
+    for got, exact, bound in zip(results, function(x.double()), (2.5, 3, 6), strict=True):
+        unit = 2.0 ** (exact.abs().log2().floor() - 23)
+        assert ((got - exact).abs() <= bound * unit).all()
+    assert (results[2][x.abs() > 4].abs() == 1).all()

@@ -248,3 +248,54 @@ def test_narrow_sums_run_several_at_once_with_the_bits_of_one(dynamic, tmp_path)
     for count in (9, 2, 4) if dynamic else (9,):
         assert torch.equal(fast(x[:count]), torch.cat([alone(row[None]) for row in x[:count]]))
     compare(fast, f, (x,))
+
+
+@pytest.mark.parametrize("rows", [600, 601])
+def test_short_rows_in_pairs_have_the_bits_of_one(rows, tmp_path):
+    def f(x):
+        return x.softmax(-1)
+
+    x = torch.randn(rows, 64)
+    fast, few = build(f, (x,), dump_dir=tmp_path), build(f, (x[:3],))
+    assert nests_of(tmp_path)[0].count("kernel.store") == 2
+    for side in SIDES:
+        got = fast(fenced(x, side))
+        assert torch.equal(got[:3], few(x[:3])) and torch.equal(got[-3:], few(x[-3:]))
+    compare(fast, f, (x,))
+    # Where the last pair repeats a row, that row's input must still be there.
+    text = next(tmp_path.rglob("*-schedule.mlir")).read_text()
+    assert ("kernel.overwrites" in text) == (rows % 2 == 0)
+
+
+@pytest.mark.parametrize("shape", [(17, 128, 7, 7), (16, 48, 3, 6)], ids=str)
+def test_short_channels_are_joined_into_runs(shape, tmp_path):
+    def f(x, scale, shift):
+        return (x * scale.abs().sqrt()[:, None, None] + shift[:, None, None]).relu()
+
+    inputs = tuple(torch.randn(size).bfloat16() for size in (shape, shape[1], shape[1]))
+    fast = build(f, inputs, dump_dir=tmp_path, kernels=1)
+    assert f"// {shape[2] * shape[3]}" in nests_of(tmp_path)[0]
+    for side in SIDES:
+        assert_same(fast(*(fenced(x, side) for x in inputs)), f(*inputs), exact=True)
+
+
+@pytest.mark.parametrize("repeats", [16, 21])
+def test_repeated_elements_are_not_gathered(repeats, tmp_path):
+    def f(x, y):
+        return x[:, None].expand(-1, repeats).flatten() + y
+
+    inputs = torch.randn(37), torch.randn(37 * repeats)
+    fast = build(f, inputs, dump_dir=tmp_path, kernels=1)
+    assert "gather" not in next(tmp_path.rglob("*.ll")).read_text()
+    for side in SIDES:
+        assert torch.equal(fast(*(fenced(x, side) for x in inputs)), f(*inputs))
+
+
+@pytest.mark.parametrize(("rows", "style"), [(49, "columns"), (3, "rows")])
+def test_lanes_cross_short_transposed_rows(rows, style, tmp_path):
+    def f(x):
+        return x.cumsum(-1)
+
+    x = torch.randn(5, 10, rows).mT
+    compare(build(f, (x,), dump_dir=tmp_path), f, (x,))
+    assert f'style = "{style}"' in next(tmp_path.rglob("*-schedule.mlir")).read_text()

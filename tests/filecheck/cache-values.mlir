@@ -47,3 +47,18 @@ func.func @a_costly_value_of_a_channel_is_hoisted(%x: tensor<64xf32>, %w: tensor
   }) {axes = ["i0", "i1"], extents = [100, 64], parallel = 2, phase = 0, style = "flat"} : () -> ()
   return
 }
+
+// -----
+
+// CHECK-LABEL: @the_loops_of_a_group_share_a_value
+// CHECK: math.exp {{.*}} {kernel.cached_by = 1 : i64}
+func.func @the_loops_of_a_group_share_a_value(%x: tensor<16384xf32>, %y: tensor<16384xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
+  "kernel.nest"() ({
+    %a = "kernel.load"(%x) {at = "4096*i0 + 128*r0 + r1"} : (tensor<16384xf32>) -> f32
+    %e = math.exp %a : f32
+    %s = "kernel.reduce"(%e) {axes = ["r1"], kind = "sum", within = ["r0"]} : (f32) -> f32
+    %b = arith.divf %e, %s : f32
+    "kernel.store"(%y, %b) {at = "4096*i0 + 128*r0 + r1"} : (tensor<16384xf32>, f32) -> ()
+  }) {axes = ["i0", "r0", "r1"], extents = [4, 32, 128], parallel = 1, phase = 0, style = "rows"} : () -> ()
+  return
+}

@@ -38,7 +38,7 @@ module attributes {fx.symbols = {n = {min = 0, example = 100}}} {
 !transposed = tensor<?x64xf32, {sizes = ["n"], strides = [1, "n"]}>
 
 // CHECK-LABEL: @a_short_example_is_not
-// CHECK: kernel.tuned_for = ["-s0 + 15"]
+// CHECK: kernel.tuned_for = ["-s0 + 7"]
 // CHECK: style = "flat"
 module attributes {fx.symbols = {n = {min = 0, example = 5}}} {
   func.func @a_short_example_is_not(%x: !t, %y: !transposed) -> !t {

@@ -47,7 +47,7 @@ module attributes {fx.device = "cuda:0"} {
 
 // The loops take the maximum, sum and store. Only the last may take an element twice.
 // CHECK-LABEL: @a_softmax_keeps_its_exponentials
-// CHECK: "kernel.load"({{.*}}) {at = "4100*i0 + r0", prefetch = 1024 : i64}
+// CHECK: "kernel.load"({{.*}}) {at = "4100*i0 + r0", next_row = 16400 : i64, prefetch = 1024 : i64}
 // CHECK: math.exp %{{.*}} {kernel.cached_by = 1 : i64}
 // CHECK: "kernel.reduce"({{.*}}) {axes = ["r0"], cascade_every = 32 : i64, kind = "sum"}
 // CHECK: style = "rows", vectors = {lanes = {r0 = 64 : i64}

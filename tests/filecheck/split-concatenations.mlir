@@ -2,11 +2,11 @@
 
 // CHECK-LABEL: @each_arm_along_an_outer_axis_gets_a_nest
 // CHECK-NOT: arith
-// CHECK: extents = [2, 64]
+// CHECK: extents = [128]
 // CHECK-NOT: arith.select
 // CHECK: arith.negf
-// CHECK-NEXT: {at = "64*i0 + i1 + 128"}
-// CHECK-NEXT: extents = [3, 64]
+// CHECK-NEXT: {at = "i1 + 128"}
+// CHECK-NEXT: extents = [192]
 func.func @each_arm_along_an_outer_axis_gets_a_nest(%x: tensor<320xf32>, %y: tensor<320xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
   "kernel.nest"() ({
     %c = "kernel.when"() {when = ["1 - i0"]} : () -> i1

@@ -23,3 +23,33 @@ func.func @but_not_on_a_gpu(%x: tensor<4096xf32>, %y: tensor<4096xf32>) attribut
   }) {axes = ["i0", "i1"], extents = [64, 64], parallel = 2, phase = 0, style = "tiled"} : () -> ()
   return
 }
+
+// -----
+
+// CHECK-LABEL: @short_rows_go_in_pairs
+// CHECK: {at = "128*i0 + r0"}
+// CHECK: {at = "128*i0 + r0 + 64"}
+// CHECK: extents = [512, 64]
+func.func @short_rows_go_in_pairs(%x: tensor<65536xf32>, %y: tensor<65536xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
+  "kernel.nest"() ({
+    %a = "kernel.load"(%x) {at = "64*i0 + r0"} : (tensor<65536xf32>) -> f32
+    %s = "kernel.reduce"(%a) {axes = ["r0"], kind = "sum"} : (f32) -> f32
+    %b = arith.divf %a, %s : f32
+    "kernel.store"(%y, %b) {at = "64*i0 + r0"} : (tensor<65536xf32>, f32) -> ()
+  }) {axes = ["i0", "r0"], extents = [1024, 64], parallel = 1, phase = 0, style = "rows"} : () -> ()
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @long_ones_do_not
+// CHECK: extents = [1024, 4096]
+func.func @long_ones_do_not(%x: tensor<4194304xf32>, %y: tensor<4194304xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "out"], kernel.target = "cpu"} {
+  "kernel.nest"() ({
+    %a = "kernel.load"(%x) {at = "4096*i0 + r0"} : (tensor<4194304xf32>) -> f32
+    %s = "kernel.reduce"(%a) {axes = ["r0"], kind = "sum"} : (f32) -> f32
+    %b = arith.divf %a, %s : f32
+    "kernel.store"(%y, %b) {at = "4096*i0 + r0"} : (tensor<4194304xf32>, f32) -> ()
+  }) {axes = ["i0", "r0"], extents = [1024, 4096], parallel = 1, phase = 0, style = "rows"} : () -> ()
+  return
+}

@@ -22,9 +22,10 @@ from fxmlir.dialects import kernel
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, I8, I64, DType
+from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel import vectors
 from fxmlir.dialects.kernel.analysis import NestAnalysis
-from fxmlir.dialects.kernel.vectors import CACHE_LINE, MOST_INTERLEAVED, TRANSPOSED
+from fxmlir.dialects.kernel.vectors import CACHE_LINE, LEAST_REPEATED, MOST_INTERLEAVED, TRANSPOSED
 from fxmlir.dialects.kernel.views import AddressedOp, Style
 
 
@@ -52,11 +53,29 @@ class Buffers:
         stored, base = narrow.in_memory(kernel.dtype_moved(op)), self.addresses[op.operands[0]]
         if not indices and (step := _spacing(op, here)):
             return self._load_spaced(op, here, step, mask)
+        if not indices and mask is None and (repeats := _repeats(op, here)):
+            return self._load_repeated(op, here, repeats)
         if mask is None and (addresses := self._far_apart(op, here, indices)):
             return control.load_lanes(addresses, stored, here.width)
         access = here.locate(base, stored, kernel.offset(op), indices, mask)
         _prefetch(op, here, access, stored, write=False)
         return self._load(op, access)
+
+    def _load_repeated(self, op: ir.Operation, here: Position, repeats: int) -> Lanes:
+        """Each piece takes the element of its first lane, and from some lane on its last one's."""
+        stored, base = narrow.in_memory(kernel.dtype_moved(op)), self.addresses[op.operands[0]]
+        axis, count = str(here.axis), min(here.width, LEAST_REPEATED)
+
+        def at_lane(e: Size, lane: int) -> Lanes:
+            return here.inside({axis: here.names[axis] + lane}).index(e, lane0=True)
+
+        pieces = []
+        for start in range(0, here.width, count):
+            offsets = (at_lane(kernel.offset(op), lane) for lane in (start, start + count - 1))
+            first, last = (control.load(control.element(base, stored, x), stored) for x in offsets)
+            left = at_lane(repeats - expr.mod(expr.symbol(axis), repeats), start)
+            pieces.append(where(control.FirstLanes(left, count), first, last))
+        return joined(pieces)
 
     def _far_apart(self, op: ir.Operation, here: Position, indices: Indices) -> list[ir.Value]:
         """The address of each lane, if they are evenly spaced. Those are best moved one by one.
@@ -240,6 +259,19 @@ def _spacing(op: ir.Operation, here: Position) -> int:
     """The stride of an access along the lanes, if it is a small one other than 1. Otherwise 0."""
     step = expr.stride_of(kernel.offset(op), here.axis) if here.axis else None
     return step if isinstance(step, int) and step != 1 and abs(step) <= MOST_INTERLEAVED else 0
+
+
+def _repeats(op: ir.Operation, here: Position) -> int:
+    """n, if a whole vector's offset follows the lanes only by `axis // n` for a large n. Or 0."""
+    if not here.width or here.mask is not None:
+        return 0
+    atoms = {atom for monomial, _ in expr.terms(kernel.offset(op)) for atom in monomial}
+    varying = [atom for atom in atoms if here.axis in expr.symbols(expr.of(atom))]
+    if len(varying) != 1 or varying[0].kind != "//":
+        return 0
+    index, n = varying[0].args
+    is_of_axis = index == expr.symbol(str(here.axis))
+    return n if is_of_axis and isinstance(n, int) and LEAST_REPEATED <= n < 1 << 31 else 0
 
 
 def _prefetch(

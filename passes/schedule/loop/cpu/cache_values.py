@@ -24,7 +24,7 @@ _MAX_VALUES = 4
 _MAX_HOISTED = 8
 _LONGEST_COLUMN = 1024
 _NARROWEST_STRIP = 64
-_WIDEST_STRIP = {Style.FLAT: 4096, Style.TILED: 64, Style.COLUMNS: 1024}  # elements
+WIDEST_STRIP = {Style.FLAT: 4096, Style.TILED: 64, Style.COLUMNS: 1024}  # elements
 _WORTH_CACHING = 3  # instructions, against a store and a load
 # A CPU holds a narrow float widened, and rounds one with integer arithmetic.
 _CONVERSION_COSTS = {"arith.extf": 0, "arith.truncf": 5}
@@ -40,11 +40,15 @@ def _can_be_cached(nest: NestAnalysis, op: ir.Operation) -> bool:
     return has_lanes and not is_bool and not traits.of(op.name).reduces
 
 
+def cost_of(steps: Iterable[ir.Operation]) -> int:
+    """In instructions."""
+    return sum(_CONVERSION_COSTS.get(op.name, traits.of(op.name).cost) for op in steps)
+
+
 def _is_costly(steps: Sequence[ir.Operation], along: str) -> bool:
-    cost = sum(_CONVERSION_COSTS.get(o.name, traits.of(o.name).cost) for o in steps)
     loads = (o for o in steps if o.name == "kernel.load")
     is_gathered = any(expr.stride_of(kernel.offset(o), along) not in (0, 1) for o in loads)
-    return cost >= _WORTH_CACHING or is_gathered
+    return cost_of(steps) >= _WORTH_CACHING or is_gathered
 
 
 def _is_worth_caching(nest: NestAnalysis, op: ir.Operation, first: Loop) -> bool:
@@ -90,7 +94,7 @@ def _cache_between(
 
 def strip_for(nest: NestAnalysis, cached: Iterable[ir.Operation]) -> int:
     """A strip of columns that is narrow enough for these values to stay in cache."""
-    widest = _WIDEST_STRIP[nest.style] if nest.across else 0
+    widest = WIDEST_STRIP[nest.style] if nest.across else 0
     size = max((nest.sizes.upper(nest.volume(_varying(nest, op))) or 1 for op in cached), default=1)
     return min(max(1 << (_MAX_ELEMENTS // size).bit_length() - 1, _NARROWEST_STRIP), widest)
 

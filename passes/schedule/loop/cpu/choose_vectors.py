@@ -16,6 +16,7 @@ from fxmlir.dialects.core.dtypes import BF16, F32
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.target import Target
 from fxmlir.dialects.fx import traits
+from fxmlir.dialects.fx.program import typical
 from fxmlir.dialects.kernel import stages
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.vectors import (
@@ -75,6 +76,10 @@ def _lanes(nest: NestAnalysis, axis: str, target: Target) -> int:
     if axis == nest.across and most is None and any(_is_far_apart(nest, x) for x in nest.accesses):
         return TRANSPOSED  # a tail of unknown length moves every lane, one by one
     is_long = all(isinstance(length, int) and length >= 32 * register for length in lengths)
+    if nest.style is Style.FLAT and most is None:  # long, unless a size is 0
+        is_long = all(
+            typical(x, dict.fromkeys(expr.symbols(x), 1)) >= 4 * register for x in lengths
+        )
     lanes = 4 * register if is_long else 2 * register
     return lanes if most is None else min(lanes, 1 << max(most - 1, 1).bit_length())
 
