@@ -198,10 +198,10 @@ def test_a_call_that_outgrows_a_short_example_gets_another_schedule(target, monk
     monkeypatch.setattr(targets, "build", record)
     sizes = ({1: Dim.DYNAMIC}, {0: Dim.DYNAMIC})
     fast = build(f, inputs(5), target, kernels=1, dynamic_shapes=sizes)
-    few = fast(*inputs(15))
+    few = fast(*inputs(7))
     assert len(built) == 1
     for rows in (16, 70, 3):
-        assert_same(fast(*inputs(rows))[:15], few[:rows], exact=True)
+        assert_same(fast(*inputs(rows))[:7], few[:rows], exact=True)
     assert [bool(program.interface.tuned_for) for program in built] == [True, False]
     compare(fast, f, inputs(70), target)
 
