@@ -21,6 +21,7 @@ expression that must be at least 0.
 - `kernel.cached_by = n`, on a value: loop `n` over its row stores it, and later loops load it.
 - `kernel.hoisted`, on a value: it is computed once for a strip, before loops that it is fixed in.
 - `prefetch = n`, on an access: it prefetches `n` bytes ahead.
+- `next_row = n`, on a load: the passes over a row share the prefetching of the one `n` bytes on.
 - `traffic = n`, on a store: it is non-temporal if `n` bytes would not fit in the caches.
 
 A nest with a `table` runs once for each of its rows, with that row's buffers and size. One that
@@ -140,7 +141,7 @@ def _verify_scope(op: ir.Operation) -> None:
     for name in operands:
         require(name not in axes and name not in symbols, f"has an operand that hides {name}")
     _require_in_scope([*expressions(op), AddressedOp(op).prefetch], axes, symbols, operands)
-    _require_in_scope([AddressedOp(op).traffic], symbols)
+    _require_in_scope([AddressedOp(op).traffic, AddressedOp(op).next_row], symbols)
 
 
 def _verify_nest(op: ir.Operation) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from fxmlir.dialects.core import types
+from fxmlir.dialects.core import ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.passes import space
@@ -86,12 +86,14 @@ class Group:
 
     @cached_property
     def frees_memory(self) -> bool:
-        """Whether it makes little of much, as a weight's gradient does, and so should not wait."""
+        """Whether it should not wait: it makes little of much, or a result of no less."""
         forest = self.forest
         read = sum(forest.bytes_of(types.tensor_of(x)) for x in (*self.inputs, *self.tensors_read))
         made = sum(forest.bytes_of(output.type) for output in self.outputs.values())
         is_worth_a_launch = _SHRINKS * read >= self.subgraph.target.launch_cost
-        return is_worth_a_launch and _SHRINKS * made <= read
+        users = (user for tree in self.outputs for user in ops.users(tree.op.result))
+        is_returned = all(user.name == "func.return" for user in users)
+        return is_worth_a_launch and made * (1 if is_returned else _SHRINKS) <= read
 
     def is_wanted_elsewhere(self, tree: Tree) -> bool:
         return not tree.is_sink and any(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,9 +22,10 @@ from fxmlir.dialects import kernel
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import BOOL, I8, I64, DType
+from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.kernel import vectors
 from fxmlir.dialects.kernel.analysis import NestAnalysis
-from fxmlir.dialects.kernel.vectors import CACHE_LINE, MOST_INTERLEAVED, TRANSPOSED
+from fxmlir.dialects.kernel.vectors import CACHE_LINE, LEAST_REPEATED, MOST_INTERLEAVED, TRANSPOSED
 from fxmlir.dialects.kernel.views import AddressedOp, Style
 
 
@@ -51,11 +53,29 @@ class Buffers:
         stored, base = narrow.in_memory(kernel.dtype_moved(op)), self.addresses[op.operands[0]]
         if not indices and (step := _spacing(op, here)):
             return self._load_spaced(op, here, step, mask)
+        if not indices and mask is None and (repeats := _repeats(op, here)):
+            return self._load_repeated(op, here, repeats)
         if mask is None and (addresses := self._far_apart(op, here, indices)):
             return control.load_lanes(addresses, stored, here.width)
         access = here.locate(base, stored, kernel.offset(op), indices, mask)
         _prefetch(op, here, access, stored, write=False)
         return self._load(op, access)
+
+    def _load_repeated(self, op: ir.Operation, here: Position, repeats: int) -> Lanes:
+        """Each piece takes the element of its first lane, and from some lane on its last one's."""
+        stored, base = narrow.in_memory(kernel.dtype_moved(op)), self.addresses[op.operands[0]]
+        axis, count = str(here.axis), min(here.width, LEAST_REPEATED)
+
+        def at_lane(e: Size, lane: int) -> Lanes:
+            return here.inside({axis: here.names[axis] + lane}).index(e, lane0=True)
+
+        pieces = []
+        for start in range(0, here.width, count):
+            offsets = (at_lane(kernel.offset(op), lane) for lane in (start, start + count - 1))
+            first, last = (control.load(control.element(base, stored, x), stored) for x in offsets)
+            left = at_lane(repeats - expr.mod(expr.symbol(axis), repeats), start)
+            pieces.append(where(control.FirstLanes(left, count), first, last))
+        return joined(pieces)
 
     def _far_apart(self, op: ir.Operation, here: Position, indices: Indices) -> list[ir.Value]:
         """The address of each lane, if they are evenly spaced. Those are best moved one by one.
@@ -198,6 +218,23 @@ class Buffers:
             _prefetch(op, here, access, bits.dtype, write=True)
             control.store(access.address, bits, access.mask)
 
+    def prefetch_next_row(
+        self, here: Position, axes: Sequence[str], number: int, passes: int
+    ) -> None:
+        """Each of the passes over a row along these axes asks for an equal part of the next."""
+        for op in self.nest.named("kernel.load"):
+            distance = AddressedOp(op).next_row
+            if distance == 0 or self.nest.domain(op) != axes:
+                continue
+            at, size = kernel.offset(op), kernel.dtype_moved(op).bytes
+            start = expr.substitute(at, dict.fromkeys(axes, 0))
+            done = (number * self.nest.volume(axes) + at - start) * size
+            ahead = start * size + distance + expr.floordiv(done, passes)
+            for line in range(0, math.ceil(here.width * size / passes), CACHE_LINE):
+                place = here.index(ahead + line, lane0=True)
+                address = control.element(self.addresses[op.operands[0]], I8, place)
+                control.prefetch(address, write=False, level=2)
+
     def _overflows(self, op: ir.Operation, here: Position) -> Lanes:
         cache = apply("max", self.threads * vectors.CACHE_PER_THREAD, vectors.CACHE)
         return here.index(AddressedOp(op).traffic) >= cache
@@ -222,6 +259,19 @@ def _spacing(op: ir.Operation, here: Position) -> int:
     """The stride of an access along the lanes, if it is a small one other than 1. Otherwise 0."""
     step = expr.stride_of(kernel.offset(op), here.axis) if here.axis else None
     return step if isinstance(step, int) and step != 1 and abs(step) <= MOST_INTERLEAVED else 0
+
+
+def _repeats(op: ir.Operation, here: Position) -> int:
+    """n, if a whole vector's offset follows the lanes only by `axis // n` for a large n. Or 0."""
+    if not here.width or here.mask is not None:
+        return 0
+    atoms = {atom for monomial, _ in expr.terms(kernel.offset(op)) for atom in monomial}
+    varying = [atom for atom in atoms if here.axis in expr.symbols(expr.of(atom))]
+    if len(varying) != 1 or varying[0].kind != "//":
+        return 0
+    index, n = varying[0].args
+    is_of_axis = index == expr.symbol(str(here.axis))
+    return n if is_of_axis and isinstance(n, int) and LEAST_REPEATED <= n < 1 << 31 else 0
 
 
 def _prefetch(

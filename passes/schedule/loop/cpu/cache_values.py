@@ -24,7 +24,7 @@ _MAX_VALUES = 4
 _MAX_HOISTED = 8
 _LONGEST_COLUMN = 1024
 _NARROWEST_STRIP = 64
-_WIDEST_STRIP = {Style.FLAT: 4096, Style.TILED: 64, Style.COLUMNS: 1024}  # elements
+WIDEST_STRIP = {Style.FLAT: 4096, Style.TILED: 64, Style.COLUMNS: 1024}  # elements
 _WORTH_CACHING = 3  # instructions, against a store and a load
 # A CPU holds a narrow float widened, and rounds one with integer arithmetic.
 _CONVERSION_COSTS = {"arith.extf": 0, "arith.truncf": 5}
@@ -40,11 +40,15 @@ def _can_be_cached(nest: NestAnalysis, op: ir.Operation) -> bool:
     return has_lanes and not is_bool and not traits.of(op.name).reduces
 
 
+def cost_of(steps: Iterable[ir.Operation]) -> int:
+    """In instructions."""
+    return sum(_CONVERSION_COSTS.get(op.name, traits.of(op.name).cost) for op in steps)
+
+
 def _is_costly(steps: Sequence[ir.Operation], along: str) -> bool:
-    cost = sum(_CONVERSION_COSTS.get(o.name, traits.of(o.name).cost) for o in steps)
     loads = (o for o in steps if o.name == "kernel.load")
     is_gathered = any(expr.stride_of(kernel.offset(o), along) not in (0, 1) for o in loads)
-    return cost >= _WORTH_CACHING or is_gathered
+    return cost_of(steps) >= _WORTH_CACHING or is_gathered
 
 
 def _is_worth_caching(nest: NestAnalysis, op: ir.Operation, first: Loop) -> bool:
@@ -58,32 +62,39 @@ def _is_worth_caching(nest: NestAnalysis, op: ir.Operation, first: Loop) -> bool
 
 
 def _cached_values(nest: NestAnalysis) -> dict[ir.Operation, int]:
-    """Each value to cache, and the number of the outermost loop that first computes it."""
+    """Each value to cache, and the number of the loop that first computes it."""
     if not nest.inner or (nest.scans and nest.style is not Style.ROWS):
         return {}
-    inner = frozenset(nest.inner)
-    loops = stages.loops_in(stages.of(nest))
-    cached: dict[ir.Operation, int] = {}
-    first: dict[ir.Operation, int] = {}
-    for number, loop in enumerate(loops):
+    outermost = stages.of(nest)
+    cached: dict[ir.Operation, Loop] = {}
+    for loops in stages.levels(outermost):
+        _cache_between(nest, loops, cached)
+    return {op: stages.all_loops(outermost).index(loop) for op, loop in cached.items()}
+
+
+def _cache_between(
+    nest: NestAnalysis, loops: Sequence[Loop], cached: dict[ir.Operation, Loop]
+) -> None:
+    """Adds the values that one of these loops computes, and a later one needs again."""
+    first: dict[ir.Operation, Loop] = {}
+    for loop in loops:
         pending = [s for task in stages.tasks_in(loop.stages) for s in nest.sources(task)]
         seen = set()
         while pending:
             op = pending.pop()
-            if op in seen or op in cached or nest.axes[op].isdisjoint(inner):
+            if op in seen or op in cached or nest.axes[op].isdisjoint(nest.inner):
                 continue
             seen.add(op)
-            is_repeated = first.setdefault(op, number) != number and len(cached) < _MAX_VALUES
-            if is_repeated and _is_worth_caching(nest, op, loops[first[op]]):
+            is_repeated = first.setdefault(op, loop) is not loop and len(cached) < _MAX_VALUES
+            if is_repeated and _is_worth_caching(nest, op, first[op]):
                 cached[op] = first[op]
             else:
                 pending += nest.sources(op)
-    return cached
 
 
 def strip_for(nest: NestAnalysis, cached: Iterable[ir.Operation]) -> int:
     """A strip of columns that is narrow enough for these values to stay in cache."""
-    widest = _WIDEST_STRIP[nest.style] if nest.across else 0
+    widest = WIDEST_STRIP[nest.style] if nest.across else 0
     size = max((nest.sizes.upper(nest.volume(_varying(nest, op))) or 1 for op in cached), default=1)
     return min(max(1 << (_MAX_ELEMENTS // size).bit_length() - 1, _NARROWEST_STRIP), widest)
 
