@@ -65,13 +65,21 @@ class Costs:
         `symbols` has the graph's name for each of the kernel's.
         """
         if (rows := tables.of_kernel(kernel)) is None:
-            return self._traffic(kernel, symbols)
-        total = sum(program.typical(expr.rename(n, symbols), self._symbols) for n in rows.sizes)
-        of_scalars = Costs({tables.ROW_SIZE: 0})._traffic(kernel, {})
-        as_one_row = Costs({tables.ROW_SIZE: total})._traffic(kernel, {})
-        return as_one_row + (len(rows.sizes) - 1) * of_scalars
+            return self._of_one_row(kernel, symbols)
+        fixed, fixed_reads = Costs({tables.ROW_SIZE: 0})._of_one_row(kernel, {})
+        unit, unit_reads = Costs({tables.ROW_SIZE: 1})._of_one_row(kernel, {})
+        stored = 0
+        reads = [0.0] * len(tables.call_type(kernel).inputs)
+        for positions, size in zip(rows.positions, rows.sizes, strict=True):
+            count = program.typical(expr.rename(size, symbols), self._symbols)
+            stored += fixed + count * (unit - fixed)
+            for at, least, of_one in zip(positions, fixed_reads, unit_reads, strict=True):
+                reads[at] += least + count * (of_one - least)
+        return stored, reads
 
-    def _traffic(self, kernel: ir.Operation, symbols: Mapping[str, str]) -> int:
+    def _of_one_row(
+        self, kernel: ir.Operation, symbols: Mapping[str, str]
+    ) -> tuple[int, list[float]]:
         def size(value: ir.Value) -> int:
             return self._type_bytes(types.rename_symbols(value.type, symbols))
 

@@ -108,7 +108,7 @@ def linear_cross_entropy(
     """Takes the place of both ops. Its operands have the dtype of the product."""
     rows = x.reshape(-1, x.shape[-1])
     with torch.autocast(x.device.type, enabled=False):
-        found: Tensor = _InBlocks.apply(  # type: ignore[no-untyped-call]
+        found: Tensor = _InBlocks.apply(
             rows, weight, bias, target.reshape(-1), _Loss(*loss), reduction != "none"
         )
     if reduction == "none":

@@ -21,6 +21,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from fxmlir.dialects.core import expr
+from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.fx import program
 from fxmlir.passes.schedule import partials, scalars
@@ -172,7 +173,7 @@ def build(builder: GridBuilder, sizes: ExampleSizes) -> None:
         with point.definition.op.location:
             splits = _gains_by_splitting(attention, batch, sizes)
             states[point] = _split_keys(attention, block) if splits else attention.over_all_chunks()
-    results = {}
+    results: dict[Point, ir.Value] = {}
     for alike in sums.values():
         with alike[0].point.definition.op.location:
             results.update(zip((x.point for x in alike), mix_given_shares(alike), strict=True))
