@@ -15,7 +15,7 @@ from torch.fx import Node
 from fxmlir.diagnosis import reproducers
 from fxmlir.diagnosis.excerpts import Excerpt, Original, Read
 from fxmlir.diagnosis.verify import Check, Claim, KernelCheck, Replay, Result, RewriteCheck
-from fxmlir.dialects.core import attributes, ops, types
+from fxmlir.dialects.core import attributes, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import native, program, sources
 from fxmlir.frontend.exporter import Exported
@@ -35,7 +35,7 @@ def _notes(original: Original, excerpt: Excerpt) -> list[str]:
     lines: dict[str, list[str]] = {}
     for op in (original.values[name].owner.operation for name in excerpt.nodes if name):
         if op.name != native.GETITEM:
-            place = sources.quote(ops.source_line(op.location) or "")
+            place = sources.quote(sources.model_line(op.location) or "")
             lines.setdefault(place, []).append(short_op(native.torch_name(op.name)))
     found = (f"it computes {' '.join(names)}{at and f' at {at}'}" for at, names in lines.items())
     return list(map(sources.printable, found))
@@ -86,7 +86,7 @@ class _Instrumenter:
         """About nodes, each with its position among the results. `node` gets the inputs for it."""
         excerpt = original.excerpt(list(dict(wanted)), self.available)
         results = [
-            Result(name, ops.source_line(original.values[name].location), position)
+            Result(name, sources.model_line(original.values[name].location), position)
             for name, position in wanted
         ]
         feeding = sorted({self.partial[n] for n in node.all_input_nodes if n in self.partial})

@@ -4,7 +4,7 @@ import dataclasses
 
 from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.errors import CompileError
-from fxmlir.dialects.fx import native
+from fxmlir.dialects.fx import native, sources
 from fxmlir.driver.fusion import Fusion
 from fxmlir.frontend import inference
 from fxmlir.passes.decompose import policy
@@ -23,7 +23,7 @@ def with_untyped_nodes(report: Report, fusion: Fusion) -> Report:
         if not is_untyped or op.name == native.GETITEM:
             continue
         name = native.torch_name(op.name)
-        source = ops.source_line(op.location)
+        source = sources.model_line(op.location)
         if not (fusion.settings.implicit_fallbacks or policy.is_bypassed(name, fusion.settings)):
             problem = f"{name} (node {node}) would run unfused: it {_REASON}"
             raise CompileError(problem, where=source, note="implicit_fallbacks=False forbids that")

@@ -22,7 +22,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import CompileError, Unsupported
 from fxmlir.dialects.core.locks import cached_property
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx import calls, native, program
+from fxmlir.dialects.fx import calls, native, program, sources
 from fxmlir.frontend import callables
 from fxmlir.frontend.sizes import SizeNodes
 
@@ -238,7 +238,7 @@ class _Exporter:
                 self.visit(op)
             except Unsupported as reason:
                 problem = f"'{op.name}' op {reason}, so it has no FX form"
-                raise CompileError(problem, where=ops.source_line(op.location)) from None
+                raise CompileError(problem, where=sources.model_line(op.location)) from None
         self.sizes.erase_unused()
         return Exported(self.graph, self.values, inputs, self.steps)
 

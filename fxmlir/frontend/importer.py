@@ -13,7 +13,7 @@ from fxmlir import torch_internals, torch_types
 from fxmlir.dialects.core import context, ops, types
 from fxmlir.dialects.core.attributes import OperandRef
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.fx import native, program
+from fxmlir.dialects.fx import native, program, sources
 from fxmlir.dialects.fx.solving import Bindings
 from fxmlir.frontend import effects, squeezes
 from fxmlir.torch_internals import OpOverload
@@ -38,7 +38,7 @@ def _location(node: Node) -> ir.Location:
 
 
 def source_line(node: Node) -> str | None:
-    return ops.source_line(_location(node))
+    return sources.model_line(_location(node))
 
 
 def _value(node: Node, root: GraphModule) -> Any:

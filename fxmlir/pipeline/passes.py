@@ -20,7 +20,7 @@ from fxmlir.dialects.core.attributes import OperandRef
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import PassError, Unsupported
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx import native, program
+from fxmlir.dialects.fx import native, program, sources
 from fxmlir.driver import Compilation
 from fxmlir.frontend import callables, effects
 from fxmlir.passes import effects as effects_pass
@@ -143,7 +143,7 @@ class _Adopter:
                 self.visit(op, seen)
             except Unsupported as reason:
                 problem = f"after the pass '{self.name}', '{op.name}' op {reason}"
-                raise PassError(problem, where=ops.source_line(op.location)) from None
+                raise PassError(problem, where=sources.model_line(op.location)) from None
         erase_dead(self.function)
         body = ops.children(self.function)
         taken = {native.node_of(op) for op in body if _BEFORE in op.attributes}

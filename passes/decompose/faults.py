@@ -6,10 +6,10 @@ Rules emit only ops without effects, so what one has left half done is dead code
 import contextlib
 from collections.abc import Iterator
 
-from fxmlir.dialects.core import errors, ops
+from fxmlir.dialects.core import errors
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import PassError, Unsupported
-from fxmlir.dialects.fx import native, program
+from fxmlir.dialects.fx import native, program, sources
 from fxmlir.passes.decompose import probes
 
 
@@ -39,7 +39,7 @@ def contained(op: ir.Operation, settings: program.Settings) -> Iterator[None]:
         if settings.strict and not _is_malformed(op, settings):
             raise PassError(
                 f"{native.torch_name(op.name)} (node {native.node_of(op)}) {problem}",
-                where=ops.source_line(op.location),
+                where=sources.model_line(op.location),
                 note="without strict=True, this op runs unfused",
             ) from error
         raise Fault(problem) from error

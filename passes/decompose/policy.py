@@ -8,7 +8,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import CompileError, Unsupported
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.core.target import TARGETS
-from fxmlir.dialects.fx import native, program
+from fxmlir.dialects.fx import native, program, sources
 from fxmlir.passes.decompose import convolutions, products
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 from fxmlir.passes.decompose.rules import RULES
@@ -147,7 +147,7 @@ def refuse_fallback(op: ir.Operation, settings: program.Settings) -> None:
     if not (_family_of(op) or is_bypassed(name, settings) or is_ours):
         raise CompileError(
             f"{name} (node {native.node_of(op)}) would run unfused: {reason}",
-            where=ops.source_line(op.location),
+            where=sources.model_line(op.location),
             note="implicit_fallbacks=False forbids that; list the op in bypass_ops to allow it",
         )
 

@@ -79,7 +79,7 @@ class NestWriter:
         return self.variables[text]
 
     def annotate(self, op: ir.Operation) -> None:
-        source = ops.source_line(op.location)
+        source = sources.model_line(op.location)
         if source and source != self.last_source and op.name != "arith.constant":
             self.last_source = source
             self.line(f"# {sources.printable(sources.quote(source))}")

@@ -20,7 +20,7 @@ from fxmlir.dialects.core import attributes, errors, expr, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.core.target import CPU
-from fxmlir.dialects.fx import native, program
+from fxmlir.dialects.fx import native, program, sources
 from fxmlir.dialects.fx.solving import Binding, Bindings
 from fxmlir.report import NativeOp
 from fxmlir.runtime.kernel import kernels
@@ -127,7 +127,7 @@ def _host_steps(
             origins[op].node.name,
             native.torch_name(plan.callee(op)),
             attributes.get(op, plan.REASON),
-            ops.source_line(op.location),
+            sources.model_line(op.location),
         )
         for op in itertools.dropwhile(only_checks, work)
         if op.name != "plan.run"
