@@ -25,6 +25,11 @@ from fxmlir.passes.fuse.trees import Forest, Tree
 from fxmlir.passes.space import Illegal
 
 _GROWING = 4  # the newest open groups, whose consumers may be just about to come
+# Why a group was placed, as a consumer that comes too late tells it.
+_FOR_NATIVE_OP = "a native op runs after its producer"
+_FOR_MEMORY = "its producer had to finish before a kernel used a stored tensor"
+_FOR_WRITE = "its producer had to finish before a write"
+_FOR_ROOM = "too many other kernels come between it and its producer"
 
 
 class _Grouper:
@@ -85,14 +90,15 @@ class _Grouper:
         group = Group(self.forest, [tree])
         writes = self.forest.aliasing.writes(tree.op)
         self.place_with_siblings(
-            self.groups_storing([*tree.tensors_read, *native.written(tree.op)])
+            self.groups_storing([*tree.tensors_read, *native.written(tree.op)]), _FOR_MEMORY
         )
         feeding = self.producers(group)
         self.place_with_siblings(
-            [g for g in self.open if g.storages_read & writes and g not in feeding]
+            [g for g in self.open if g.storages_read & writes and g not in feeding], _FOR_WRITE
         )
         if group.writes_visibly:  # a check that feeds it runs first, even if the two are merged
-            self.place_with_siblings([g for g in self.open if g.checks and g not in feeding])
+            checking = [g for g in self.open if g.checks and g not in feeding]
+            self.place_with_siblings(checking, _FOR_WRITE)
         if group.checks:
             self.writes_before[tree] = [g.trees[0] for g in self.open if g.writes_visibly]
         self.open.append(group)
@@ -121,9 +127,7 @@ class _Grouper:
         siblings = [g for g in before[1:-_GROWING] if self.are_siblings(oldest, g)]
         for group in self.merge_neighbours([oldest, *siblings]):
             if group is oldest or group not in before:
-                self.place(group)
-        for group in {self.group_of[g.trees[0]] for g in before}.difference(self.open):
-            group.why_placed = "too many other kernels come between it and its producer"
+                self.place(group, _FOR_ROOM)
 
     def merge_neighbours(self, groups: list[Group]) -> list[Group]:
         """Merges neighbours by halves, so that few of the groups that it plans are large."""
@@ -161,7 +165,7 @@ class _Grouper:
         shared = {*a.tensors_read, *a.inputs} & {*b.tensors_read, *b.inputs}
         return bool(shared or shapes[0] & shapes[1] - {(0, ())})
 
-    def place_with_siblings(self, groups: list[Group]) -> None:
+    def place_with_siblings(self, groups: list[Group], why: str) -> None:
         """Places groups, each in one launch with whatever siblings are ready."""
         for first in (group.trees[0] for group in groups):
             group = self.group_of[first]
@@ -169,12 +173,13 @@ class _Grouper:
                 wanted = other in groups or self.is_complete(other)
                 if other is not group and other in self.open and wanted:
                     group = self.merge_siblings(group, other) or group
-            self.place(group)
+            self.place(group, why)
 
-    def place(self, group: Group) -> None:
+    def place(self, group: Group, why: str) -> None:
         if group in self.open:
             for producer in self.producers(group):
-                self.place(producer)
+                self.place(producer, why)
+            group.why_placed = why
             self.open.remove(group)
             self.order.append(group)
 
@@ -192,7 +197,7 @@ class _Grouper:
             due += [group for group in self.open if group.writes and group not in due]
         if not self.forest.failures.writes.isdisjoint(op.results):
             due += [group for group in self.open if group.checks and group not in due]
-        self.place_with_siblings(due)
+        self.place_with_siblings(due, _FOR_NATIVE_OP)
         self.order.append(op)
 
 

@@ -27,7 +27,7 @@ class Group:
     trees: list[Tree]
     views: list[ir.Operation] = field(default_factory=list)  # of its results; they run after it
     boundaries: list[Boundary] = field(default_factory=list)
-    why_placed: str = "a native op runs after its producer"  # for a consumer that comes too late
+    why_placed: str = ""  # for a consumer that comes too late
 
     @property
     def device(self) -> str | None:
