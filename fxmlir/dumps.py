@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import itertools
+import shlex
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,12 +14,12 @@ from pathlib import Path
 import torch
 from torch.fx import GraphModule
 
-from fxmlir import files, viewer
+from fxmlir import files, replay, viewer
 from fxmlir.backends import disassembly
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import sources
 from fxmlir.report import Report
-from fxmlir.viewer import picture
+from fxmlir.viewer import snapshots
 
 _folders: contextvars.ContextVar[list[Path]] = contextvars.ContextVar("folders")
 
@@ -69,7 +71,6 @@ class Dumps:
         self.folder: Path | None = None
         self.report: Report | None = None
         self.failure: BaseException | None = None
-        self._imported: dict[str, picture.Origin] = {}
         self._stages: list[viewer.Stage] = []
         self._listings: dict[str, dict[str, str]] = {}
 
@@ -88,23 +89,22 @@ class Dumps:
         name = str(getattr(cls, "__name__", cls)).rpartition(".")[2]
         self._model = None if name == "Module" else name
 
-    def _open(self, module: ir.Module | None, imported: Mapping[str, picture.Origin]) -> None:
+    def _open(self, module: ir.Module | None) -> None:
         """A graph that is imported a second time goes on in the same folder."""
         if self.parent is not None and self.folder is None:
             self.folder = new_folder(self.parent)
         self._module = self._drawn = module
-        self._imported |= imported
 
     def start(self, module: ir.Module) -> None:
         if self.is_wanted:
-            self._open(module, picture.origins(module.operation))
+            self._open(module)
             self._record("import", None)
 
     def take_over(self, other: Dumps) -> None:
         """Writes what another has kept in memory, and goes on with its module."""
-        self._open(other._module, other._imported)
+        self._open(other._module)
         for stage in other._stages:
-            self._add(stage.name, stage.seconds, stage.text)
+            self._add(stage)
 
     def start_again(self, module: ir.Module) -> None:
         """For a graph that was edited after fusion. The page still draws what fusion made."""
@@ -120,16 +120,36 @@ class Dumps:
         if self._module is not None:
             self._record(name, time.perf_counter() - self._started)
 
+    def after_edit(self, name: str) -> None:
+        """A step for what was changed between two passes, so that each dump is a pass's input."""
+        if self._module is not None:
+            if sources.listing(self._module.operation) != self._stages[-1].text:
+                self._record(name, None)
+            self.start_clock()
+
     def _record(self, name: str, seconds: float | None) -> None:
         assert self._module is not None
-        self._add(name, seconds, sources.listing(self._module.operation))
+        module = self._module.operation
+        is_fused = name == "fuse" or any(stage.name == "fuse" for stage in self._stages)
+        nodes = {} if is_fused else snapshots.take(module)
+        self._add(viewer.Stage(name, seconds, sources.listing(module), nodes))
 
-    def _add(self, name: str, seconds: float | None, text: str) -> None:
-        file = f"{len(self._stages):02}-{name}.mlir"
+    def _add(self, stage: viewer.Stage) -> None:
+        stage = dataclasses.replace(stage, file=f"{len(self._stages):02}-{stage.name}.mlir")
         if self.folder is not None:
-            self._write(file, text)
-        self._stages.append(viewer.Stage(name, file, seconds, text))
+            self._write(stage.file, stage.text)
+        self._stages.append(stage)
         self.start_clock()
+
+    def _with_command(self, position: int) -> viewer.Stage:
+        """A pass gets the command that makes its file from the one before."""
+        stage = self._stages[position]
+        if stage.name in viewer.EDITS:
+            return stage
+        before = self._stages[position - 1]
+        flags = [f"--{stage.name}", "--mlir-print-debuginfo"]
+        words = ["fxmlir-opt", before.file, *replay.import_flags(before.text, flags), *flags]
+        return dataclasses.replace(stage, command=shlex.join(words))
 
     def kernel(self, label: str, listings: Mapping[str, str | bytes]) -> None:
         code = listings.get("o")
@@ -152,9 +172,8 @@ class Dumps:
         module = held.operation if self.failure is None else None
         problem = None if self.failure is None else str(self.failure) or repr(self.failure)
         title = _title(self.folder, self._model)
-        page = viewer.page(
-            title, self._stages, self._imported, module, self.report, self._listings, problem
-        )
+        stages = list(map(self._with_command, range(len(self._stages))))
+        page = viewer.page(title, stages, module, self.report, self._listings, problem)
         self._write("index.html", page)
 
     def _write(self, name: str, content: str | bytes) -> None:

@@ -53,15 +53,7 @@ def _simplify(op: ir.Operation) -> None:
 
 
 def erase_dead(function: ir.Operation) -> None:
-    ops.erase_unused(ops.children(function), _is_pure)
-
-
-def _is_pure(op: ir.Operation) -> bool:
-    name = op.name
-    if native.is_native(name):
-        return native.is_pure(op)
-    is_private = name in fx.WRITES and native.PRIVATE in op.attributes  # only its token shows it
-    return name.startswith("fx.") and (is_private or not traits.of(name).has_effects)
+    ops.erase_unused(ops.children(function), traits.is_removable)
 
 
 def _constant(value: ir.Value) -> float | None:

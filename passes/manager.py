@@ -24,6 +24,7 @@ class Pass:
     module: str | None = None  # holds `run(module)`; None for an upstream pass
     options: tuple[str, ...] = ()
     function: Callable[[ir.Operation], None] | None = None  # a user's, in place of `module`
+    file: str | None = None  # that defines a user's
     steps: tuple[str, ...] = ()  # a pipeline's passes. The first of them takes its options.
 
 

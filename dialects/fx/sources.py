@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.fx import program, traits
+from fxmlir.dialects.fx import program, traits, value_names
 
 _PLACE = re.compile(r"(.*?):(\d+)(?::(\d+))?", re.DOTALL)
 _ALIAS = re.compile(r"^(#loc\d*) = loc\((.*)\)$", re.MULTILINE)
@@ -113,7 +113,7 @@ def listing(op: ir.Operation) -> str:
 
     Where a line names a kernel, the comment starts with that kernel's label.
     """
-    text = ops.to_text(op, locations=True).rstrip() + "\n"
+    text = value_names.by_node(ops.to_text(op, locations=True)).rstrip() + "\n"
     aliases = dict(_ALIAS.findall(text))
     labels = kernel_labels(program.kernels(op)) if op.name == "builtin.module" else {}
 

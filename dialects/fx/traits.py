@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fxmlir.dialects import fx
+from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.errors import Unsupported
 from fxmlir.dialects.core.locks import cached_property
+from fxmlir.dialects.fx import native
 
 
 class Kind(enum.Enum):
@@ -178,3 +180,12 @@ def is_store(name: str) -> bool:
 def names(kind: Kind, dialect: str) -> tuple[str, ...]:
     """The ops of one kind in one dialect."""
     return tuple(n for n, row in TABLE.items() if row.kind is kind and n.startswith(f"{dialect}."))
+
+
+def is_removable(op: ir.Operation) -> bool:
+    """Whether an op of a graph can be erased once its results are unused."""
+    name = op.name
+    if native.is_native(name):
+        return native.is_pure(op)
+    is_private = name in fx.WRITES and native.PRIVATE in op.attributes  # only its token shows it
+    return name.startswith("fx.") and (is_private or not of(name).has_effects)

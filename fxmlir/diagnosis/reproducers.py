@@ -57,6 +57,8 @@ def write(
     inputs: Mapping[str, Any] | None = None,
 ) -> str:
     """Writes one, with no folder to a temporary one. Returns a note that says how to use it."""
+    from fxmlir import replay  # which imports torch
+
     try:
         folder = folder or Path(tempfile.mkdtemp(prefix="fxmlir-"))
         paths = (folder / f"reproducer{f'-{n}' if n else ''}.mlir" for n in itertools.count())
@@ -65,9 +67,7 @@ def write(
         path.write_bytes(with_header(text, flags, problem).encode())
     except (OSError, RuntimeError) as error:  # which must not hide the failure itself
         return f"no reproducer could be written: {error}"
-    command = f"fxmlir-opt {shlex.quote(str(path))}"
-    if '"custom.' in text:
-        command += " --import FILE_WITH_YOUR_OPS.py"
+    command = shlex.join(["fxmlir-opt", str(path), *replay.import_flags(text, flags)])
     return f"`{command} --run-reproducer` replays it, and `--reduce` instead shrinks it"
 
 

@@ -68,7 +68,7 @@ class Fusion:
         dumps = self.dumps
         if cases:
             assumptions.write(self.function, list(cases))
-            dumps.start_clock()
+            dumps.after_edit("assumptions")
             self.graph.run(["insert-checks"], self.step, dumps)
         exported = exporter.export_graph(self.function, source.graph, resolve=self.resolve)
         replay = verify.Replay(self.replay_flags(), dumps.folder)
@@ -76,7 +76,7 @@ class Fusion:
         if dumps.folder is not None:
             if (target := self.target_for(self.settings.device)) and target.arch:
                 attributes.put(self.module, "fx.arch", target.arch)
-            dumps.start_clock()
+            dumps.after_edit("options")
             manager.run(self.module, ["schedule"], after=dumps.after)
         reads_a_device = exported.graph.find_nodes(op="call_function", target=_DEVICE_OF)
         self._exported = None if checks or reads_a_device else exported
@@ -123,6 +123,7 @@ class Fusion:
         known = {program.name_of(f): kernels.register(f) for f in program.kernels(self.module)}
         for name, label in sources.kernel_labels(program.kernels(self.module)).items():
             known[name].label = label
+        functions = {program.name_of(f): f for f in program.kernels(self.module)}
         self.code = {name: kernel.code() for name, kernel in known.items()}
         examples = program.kernel_examples(self.module)
         calls: dict[str, list[ir.Operation]] = {}
@@ -140,7 +141,8 @@ class Fusion:
             with self.noting_failure(known[name], target, calls[name]):
                 compiled.wait()
                 if self.dumps.folder is not None:
-                    self.dumps.kernel(known[name].label, compiled.listings())
+                    cited = self.code[name].citing(functions[name], target, examples[name])
+                    self.dumps.kernel(known[name].label, (cited or compiled).listings())
                 self.launches[name] = compiled.interface.launches
 
     @contextlib.contextmanager

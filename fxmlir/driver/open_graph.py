@@ -84,7 +84,7 @@ class OpenGraph:
         new = dataclasses.replace(step.settings, device=old.device, symbols=old.symbols)
         if new != old:
             new.write(module)
-            dumps.after("options")
+            dumps.after_edit("options")
         return module
 
     def _run(self, names: Sequence[str], step: Step, dumps: Dumps, after: Sequence[str]) -> None:

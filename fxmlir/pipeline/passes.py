@@ -194,7 +194,8 @@ def register_pass(name: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         summary = (inspect.getdoc(function) or "a user's pass").partition("\n")[0]
         run = functools.partial(_run, name, function)
-        manager.PASSES[name] = manager.Pass(summary, function=run)
+        file = function.__code__.co_filename if inspect.isfunction(function) else None
+        manager.PASSES[name] = manager.Pass(summary, function=run, file=file)
         registry.TRANSFORMS[name] = registry.Transform(
             functools.partial(_transform, name), UsersConfig, works_on_ir=True, takes_options=True
         )

@@ -1,6 +1,7 @@
 """Ops, their kernels, and the modes and autocast state under which they run."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -127,6 +128,20 @@ def register_fake(library: torch.library.Library, name: str, fake: Callable[...,
     """`torch.library.register_fake`, less its search of every module's file for the caller's."""
     entry = torch._library.simple_registry.singleton.find(f"{library.ns}::{name}")
     entry.fake_impl.register(fake, "fxmlir", lib=library, allow_override=True)
+
+
+def defining_file(name: str) -> str | None:
+    """The Python file that makes an op such as `mylib.norm.default` known, if one does."""
+    namespace, op, overload = [*name.split("."), "", ""][:3]
+    qualified = f"{namespace}::{op}" + ("" if overload == "default" else f".{overload}")
+    custom = torch._library.custom_ops.OPDEFS.get(qualified)
+    if code := custom and getattr(inspect.unwrap(custom._init_fn), "__code__", None):
+        return str(code.co_filename)
+    # An op from C++ is loaded by the package that registers its fake kernel.
+    fake = torch._library.simple_registry.singleton.find(qualified).fake_impl.kernel
+    places = re.findall(r"debug: registered at (.*)", torch._C._dispatch_dump(qualified))
+    files = (place.rpartition(":")[0] for place in [*places, fake.source if fake else ""])
+    return next((file for file in files if file.endswith((".py", ">"))), None)
 
 
 def has_autocast_rule(op: OpOverload, device: str) -> bool:

@@ -18,12 +18,13 @@ from fxmlir.dialects import kernel
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import program, sources
 from fxmlir.report import KernelCall, Report, short_op, totals
-from fxmlir.viewer import picture
+from fxmlir.viewer import fates, picture
+from fxmlir.viewer.snapshots import Snapshot
 
 # They become one module, in which each may use the names of those before it.
 _SCRIPTS = (
-    *("elements", "data", "address", "rows", "diff", "code", "facts", "layout"),
-    *("pass_view", "kernel_view", "graph_view", "costs_view", "main"),
+    *("elements", "data", "address", "query", "rows", "diff", "code", "facts", "layout"),
+    *("pass_view", "call_lines", "kernel_view", "graph_view", "costs_view", "places", "main"),
 )
 _PROFILE = re.compile(r'(?<=<script id="profile" type="application/json">)[^<]*')
 # Each listing's title and language, by its extension, the most readable first.
@@ -40,12 +41,24 @@ _LISTINGS = {
 }
 
 
+# The steps that are no pass, each with what happened in it.
+EDITS = {
+    "import": "imported from the FX graph",
+    "import-fused": "imported again, since the FX graph was changed after fusion",
+    "options": "the options of the next passes, set as the module's attributes",
+    "assumptions": "what the next pass is to check, with what nested graphs assume",
+    "overwrites": "which inputs each call's compiled kernel may overwrite",
+}
+
+
 @dataclass(frozen=True)
 class Stage:
     name: str
-    file: str
     seconds: float | None
     text: str
+    nodes: Snapshot  # empty from `fuse` on
+    file: str = ""
+    command: str | None = None
 
 
 def _pack(text: str) -> str:
@@ -54,7 +67,17 @@ def _pack(text: str) -> str:
 
 def _stage(stage: Stage) -> dict[str, Any]:
     count = len(re.findall(r"^ {4,}(?:%|\"|call )", stage.text, re.MULTILINE))
-    return dataclasses.asdict(stage) | {"text": _pack(stage.text), "ops": count}
+    shown = {key: getattr(stage, key) for key in ("name", "file", "seconds", "command")}
+    return shown | {"note": EDITS.get(stage.name), "text": _pack(stage.text), "ops": count}
+
+
+def _last_values(stages: Sequence[Stage]) -> dict[str, int]:
+    """For each node with several values, the highest n of a `%node.n` in any dump."""
+    found: dict[str, int] = {}
+    for stage in stages:
+        for node, number in re.findall(r"%(\w+)\.(\d+)(?::\d+)? = ", stage.text):
+            found[node] = max(found.get(node, 0), int(number))
+    return found
 
 
 def _code(function: ir.Operation | None, listings: Mapping[str, str]) -> list[dict[str, str]]:
@@ -99,7 +122,6 @@ def _as_text(json_text: str) -> str:
 def page(
     title: str,
     stages: Sequence[Stage] = (),
-    imported: Mapping[str, picture.Origin] | None = None,
     module: ir.Operation | None = None,
     report: Report | None = None,
     listings: Mapping[str, Mapping[str, str]] | None = None,
@@ -112,10 +134,10 @@ def page(
     data: dict[str, Any] = {"title": title, "failure": failure, "passes": list(map(_stage, stages))}
     data |= {key: [] for key in ("graph", "undrawn", "lines", "kernels")}
     if module is not None:
-        calls = report.calls if report else ()
-        drawn = picture.Picture(program.graphs(module)[0], calls, imported or {})
-        data["undrawn"] = drawn.undrawn([(stage.name, stage.text) for stage in stages])
-        data |= {"graph": drawn.boxes, "lines": drawn.lines}
+        history = fates.History([fates.Step(stage.name, stage.nodes) for stage in stages])
+        drawn = picture.Picture(program.graphs(module)[0], report or Report(), history)
+        data["undrawn"] = drawn.undrawn()
+        data |= {"graph": drawn.boxes, "lines": drawn.lines, "lastValues": _last_values(stages)}
     if module is not None and report is not None:
         functions = {program.name_of(function): function for function in program.kernels(module)}
         data["kernels"] = [

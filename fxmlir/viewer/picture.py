@@ -4,7 +4,6 @@ A view becomes part of the edge that runs through it, and a weight part of the b
 Each node that has no box gets a sentence that says why.
 """
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,36 +11,9 @@ from typing import Any
 from fxmlir.dialects.core import attributes, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import native, program, sources
-from fxmlir.report import KernelCall, short_op
-
-_WHY_REMOVED = {
-    "effects": "the types answer it",
-    "decompose": "it changes nothing, or nothing uses it",
-    "canonicalize": "it was folded into its neighbours, or nothing uses it",
-    "cse": "an earlier node computes the same",
-    "fuse": "it is a constant of the kernels that use it",
-}
-
-
-@dataclass(frozen=True)
-class Origin:
-    """A node as it was imported."""
-
-    op: str
-    line: str | None  # the model's
-    stack: tuple[str, ...]  # the innermost frame first
-
-
-def origins(module: ir.Operation) -> dict[str, Origin]:
-    return {
-        node: Origin(
-            native.torch_name(op.name),
-            sources.model_line(op.location),
-            tuple(sources.stack(op.location)),
-        )
-        for op in ops.children(program.graphs(module)[0])
-        if (node := native.node_of(op))
-    }
+from fxmlir.report import KernelCall, Report
+from fxmlir.viewer.fates import Fate, History
+from fxmlir.viewer.snapshots import OUTPUT
 
 
 def type_text(value: ir.Value) -> str:
@@ -65,14 +37,16 @@ class Picture:
     A place is a list of positions in `lines`: the model's line, and then its whole stack.
     """
 
-    def __init__(
-        self, function: ir.Operation, calls: Sequence[KernelCall], imported: Mapping[str, Origin]
-    ) -> None:
+    def __init__(self, function: ir.Operation, report: Report, history: History) -> None:
         self.boxes: list[dict[str, Any]] = []
-        self._imported, self._calls = imported, iter(calls)
+        self._history = history
+        self._calls = iter(report.calls)
+        self._reasons = {entry.node: entry.reason for entry in report.native}
+        self._first_calls: dict[str, Sequence[str]] = {}  # the nodes of each kernel's
         self._lines: dict[str, int] = {}
         self._values: dict[ir.Value, _Value] = {}
-        self._undrawn: dict[str, dict[str, Any]] = {}
+        self._kept: dict[str, Fate] = {}  # the nodes that have an op, and no box
+        self._box_near: dict[str, int] = {}  # of those, and of the nodes in a box
         for argument in ops.body(function).arguments:
             if types.tensors_in(types.type_of(argument)):
                 name = ops.node_name(argument.location) or "input"
@@ -86,13 +60,28 @@ class Picture:
 
     def _places(self, nodes: Iterable[str]) -> list[list[int]]:
         found: dict[str, tuple[str, ...]] = {}
-        for origin in filter(None, map(self._imported.get, nodes)):
+        for origin in filter(None, map(self._history.origins.get, nodes)):
             if origin.line:
                 found.setdefault(origin.line, origin.stack)
-        return [
-            [self._lines.setdefault(frame, len(self._lines)) for frame in (line, *stack)]
-            for line, stack in found.items()
-        ]
+        return [list(map(self._position, (line, *stack))) for line, stack in found.items()]
+
+    def _position(self, line: str) -> int:
+        return self._lines.setdefault(line, len(self._lines))
+
+    def _counterparts(self, kernel: str, nodes: Sequence[str]) -> dict[str, Any] | None:
+        """This call's node and line for each node of the first call, which the listings cite.
+
+        None if the two calls came to the same kernel from different ops.
+        """
+        first = self._first_calls.setdefault(kernel, nodes)
+        origins = self._history.origins
+        if [origins[node].op for node in first] != [origins[node].op for node in nodes]:
+            return None
+        lines = (origins[node].line for node in nodes)
+        return {
+            cited: {"node": node, "line": self._position(line) if line else None}
+            for cited, node, line in zip(first, nodes, lines, strict=True)
+        }
 
     def _joined(self, name: str, operands: Iterable[ir.Value]) -> _Value:
         known = list(filter(None, map(self._values.get, operands)))
@@ -121,6 +110,8 @@ class Picture:
         **more: Any,
     ) -> None:
         read = self._joined(name, operands)
+        for near in (*nodes, *read.weights):
+            self._box_near.setdefault(near, len(self.boxes))
         self.boxes.append(
             {
                 "kind": kind,
@@ -161,53 +152,66 @@ class Picture:
             results,
             call.nodes,
             kernel=call.kernel,
-            ops=list(map(short_op, call.ops)),
+            ops=list(call.ops),
+            counterparts=self._counterparts(call.kernel, attributes.get(op, program.REPLACES, ())),
             reasons=[f"{split.node}: {split.reason}" for split in call.splits],
         )
 
     def _visit(self, op: ir.Operation) -> None:
         node, operands = native.node_of(op), list(op.operands)
         if op.name == "func.return":
+            self._box_near[OUTPUT] = len(self.boxes)
             self._add("output", "output", operands, {})
         elif program.is_call(op):
             self._call(op)
         elif op.name in (native.PARAMETER, native.ATTRIBUTE):
             target = attributes.get(op, "py.target", node)
             self._values[op.result] = _Value(target, weights=(target,))
-            why = "is an attribute of the module, which is listed with the boxes that read it"
-            self._undrawn[node] = {"why": why, "weight": target}
+            why = f"is {target} of the module, which is listed with the boxes that read it"
+            self._kept[node] = Fate(why, target)
         elif op.name == "fx.after":
             old, write = self._joined("", operands[:1]), self._joined("", operands[1:])
             name = self._values.get(operands[0], old).name
             self._values[op.result] = _Value(name, old.boxes, old.weights, old.after + write.boxes)
         elif native.is_view(op):
-            self._values[op.result] = view = self._joined(node, operands)
-            why = f"is a view of {self._input(operands[0])['name']}, so it moves no data"
-            self._undrawn[node] = {"why": why, "box": next(iter(view.boxes), None)}
-        elif native.makes_tensors(op):
-            name, reason = native.torch_name(op.name), attributes.get(op, native.REASON)
-            results, reasons = dict.fromkeys(op.results, node), [reason] if reason else []
-            self._add(
-                "native", name, operands, results, [node], ops=[short_op(name)], reasons=reasons
+            self._values[op.result] = self._joined(node, operands)
+            source = self._input(operands[0])
+            self._kept[node] = Fate(
+                f"is a view of {source['name']}, so it moves no data", source["name"]
             )
+            if source["box"] is not None:
+                self._box_near.setdefault(node, source["box"])
+        elif native.makes_tensors(op) or node in self._reasons:
+            name = native.torch_name(op.name)
+            reason = self._reasons.get(node) or attributes.get(op, native.REASON)
+            results = dict.fromkeys(op.results, node)
+            reasons = [reason] if reason else []
+            self._add("native", name, operands, results, [node], ops=[name], reasons=reasons)
         elif node:
-            self._undrawn[node] = {"why": "makes no tensor: it is a size or a check"}
+            self._kept[node] = Fate("neither returns nor writes a tensor")
 
-    def undrawn(self, passes: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
-        """The imported nodes that are in no box. `passes` has each one's name and its IR."""
+    def _nearest_box(self, node: str | None, fates: Mapping[str, Fate]) -> int | None:
+        """Where one sentence after another leads."""
+        seen = set()
+        while node in fates and node not in self._box_near and node not in seen:
+            seen.add(node)
+            node = fates[node].near
+        return self._box_near.get(node or "")
+
+    def undrawn(self) -> list[dict[str, Any]]:
+        """The nodes that are in no box."""
+        history = self._history
         drawn = {node for box in self.boxes for node in box["nodes"]}
-        missing = [node for node in self._imported if node not in drawn]
-        gone, found = set(missing) - self._undrawn.keys(), dict(self._undrawn)
-        for position, (name, text) in enumerate(passes):
-            if not gone:
-                break
-            left = gone & set(re.findall(r'loc\("([^"]*)"', text)) if name != "fuse" else set()
-            why = f"was removed by the pass {name}: {_WHY_REMOVED.get(name, 'it was rewritten')}"
-            found |= {node: {"why": why, "pass": position} for node in gone - left}
-            gone = left
+        missing = (node for node in history.origins if node not in drawn)
+        fates = {node: history.fate(node, self._kept.get(node)) for node in missing}
         return [
-            {"node": node, "op": self._imported[node].op, "places": self._places([node])}
-            | found[node]
-            for node in missing
-            if node in found
+            {
+                "node": node,
+                "op": history.first_ops[node],
+                "places": self._places([node]),
+                "why": fate.why,
+                "box": self._nearest_box(node, fates),
+                "pass": None if node in self._kept else history.removed_at(node),
+            }
+            for node, fate in fates.items()
         ]

@@ -10,6 +10,7 @@ LAYERS = [
     {"cache", "torch_types", "machine", "library_ops", "weights"},
     {"frontend", "backends", "options", "report"},
     {"passes", "viewer", "freezing"},
+    {"replay"},
     {"targets", "dumps"},
     {"runtime"},
     {"diagnosis"},

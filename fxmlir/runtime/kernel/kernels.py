@@ -67,7 +67,9 @@ class Code:
         if (found := self._variants.get((target, contiguous))) is None:
             name = self.kernel.signature.name
             expected = () if contiguous else self.expected
-            found = Variants(name, self._text(target), target, contiguous, expected)
+            found = Variants(
+                name, self._named(self.kernel.text, target), target, contiguous, expected
+            )
         return self._variants.setdefault((target, contiguous), found)
 
     def program(
@@ -79,14 +81,27 @@ class Code:
     ) -> Program:
         return self.variants(target, contiguous).program(examples, overwrites)
 
-    def _text(self, target: Target) -> str:
+    def citing(
+        self, function: ir.Operation, target: Target, examples: Mapping[str, int]
+    ) -> Program | None:
+        """A GPU's program whose comments have this function's source lines, if the kernel's do not.
+
+        A kernel keeps the lines of the first graph in the process that had it.
+        """
+        text = ops.to_text(function, locations=True)
+        if target.processor != "gpu" or text == self.kernel.text:
+            return None
+        name = self.kernel.signature.name
+        return Variants(name, self._named(text, target), target, frozenset(), ()).program(examples)
+
+    def _named(self, text: str, target: Target) -> str:
         """A GPU's profilers show the function's name, so there it starts with its main ops."""
         kernel = self.kernel
         name = kernel.signature.name
         main_ops = kernel.label.rpartition("_")[0]
         if target.processor == "gpu":
-            return kernel.text.replace(f"@{name}(", f"@{main_ops}_{name}(")
-        return kernel.text
+            return text.replace(f"@{name}(", f"@{main_ops}_{name}(")
+        return text
 
     def site(self, detour: Callable[..., Any] | None, **options: Any) -> CallSite:
         bound = detour and functools.partial(detour, **options)

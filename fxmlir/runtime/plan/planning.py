@@ -79,7 +79,7 @@ def _plan(graph: GraphIR, dumps: Dumps, *, verify: bool, owns_inputs: bool) -> P
 
     module = graph.module.operation
     code = _note_overwrites(graph)
-    dumps.start_clock()
+    dumps.after_edit("overwrites")
     manager.run(module, manager.PLAN_PIPELINE, verify=verify, after=dumps.after)
     (function,) = program.plans(module)
     origins = graph.origins(ops.walk(function))
