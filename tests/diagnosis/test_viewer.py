@@ -280,7 +280,7 @@ def test_the_source_is_the_models_line_with_the_stack_behind_it(page, net):
 
 def test_search_takes_the_exact_name_first(page, net):
     page.show(net)
-    for text, node in (("add_1", "add_1"), ("%silu_17", "silu_17"), ("%erf_17", "erf")):
+    for text, node in (("add_1", "add_1"), ("%silu_17", "silu_17"), ("%silu_3.1", "silu_3")):
         page.search(text)
         assert node in chosen_nodes(page), text
     page.search("uniform_")
@@ -303,14 +303,176 @@ def test_search_takes_the_exact_name_first(page, net):
 
 def test_search_explains_a_node_that_has_no_box(page, net):
     page.show(net, "#graph?q=getitem")
-    assert page.texts(".why") == ["This py.getitem is a view of sort, so it moves no data."]
+    assert page.texts(".why") == ["This getitem is result 0 of sort."]
     assert page.of(".chosen", ".ariaLabel") == "native aten.sort.default"
     page.search("cos_1")
     assert page.texts(".why") == [
-        "This cos was removed by the pass cse: an earlier node computes the same."
+        "This cos was removed by the pass cse: cos computes the same."
     ]
     page.click("aside a[href^='#pass']")
     assert "fx.cos" in page.texts(".current.removed")[0]
+
+
+def test_a_value_is_found_by_its_whole_name_only(page, net):
+    page.show(net)
+    for absent in ("%silu_30", "%silu.99", "%sil"):
+        page.search(absent)
+        assert (page.texts("#found"), page.texts(".match")) == (["no match"], []), absent
+    page.search("%add_8")
+    assert (chosen_nodes(page)[-1], page.texts("#found")) == ("add_8", ["1 of 1"])
+
+    # Here each node has several values, which the printer would call %add_8 and so on.
+    page.show(net, pass_named(net, "decompose") + "?tab=Whole+IR")
+    text = next(net.glob("*-decompose.mlir")).read_text()
+    for node in ("add_1", "add_8", "silu_10"):
+        page.search(f"%{node}")
+        (row,) = page.texts(".current")
+        assert row.strip().startswith(f"%{node} = ")
+        (location,) = re.findall(rf"%{node} = .* loc\((#loc\d+)\)", text)
+        assert f'{location} = loc("{node}"' in text
+    page.search("%silu_30")
+    assert page.texts("#found") == ["no match"]
+
+
+def test_search_takes_spaces_and_an_ops_full_name(page, net):
+    page.show(net)
+    for text in ("silu ", " aten.silu", "torch.ops.aten.silu.default"):
+        page.search(text)
+        assert (len(page.texts(".kernel.match")), chosen_nodes(page)[0]) == (20, "silu"), text
+        assert page.of("#search", ".value") == text
+    page.go("#costs")
+    page.search("aten.silu ")
+    assert page.texts(".lit th") == [label_of(net, "silu")]
+
+
+@pytest.mark.parametrize(
+    ("view", "scroller", "match"),
+    [("#graph", ".canvas", ".chosen"), ("#pass/0", ".code", ".current")],
+)
+def test_enter_returns_to_the_match(page, net, view, scroller, match):
+    page.show(net, view)
+    page.search("%msort")
+    found = page.texts("#found")
+    assert page.of(scroller, ".scrollTop") > 1000
+    page.of(scroller, ".scrollTo(0, 0)")
+    page.press("Enter")
+    assert 80 < page.of(match, ".getBoundingClientRect().top") < browser.HEIGHT
+    assert page.texts("#found") == found
+
+
+def test_enter_returns_from_another_box(page, net):
+    page.show(net, "#graph?q=sinh")
+    page.click(".box.output")
+    page.of("#search", ".focus()")
+    page.press("Enter")
+    assert chosen_nodes(page) == ["sinh"]
+
+
+def test_back_restores_folds_and_scrolling(page, net):
+    page.show(net, pass_named(net, "fuse"))
+    page.go(pass_named(net, "canonicalize"))
+    closed = page.of(".sheet", ".offsetHeight")
+    page.click(".fold")
+    page.of(".code", ".scrollTo(40, 700)")
+
+    def state():
+        scroll = page.of(".code", ".scrollLeft"), page.of(".code", ".scrollTop")
+        return page.of(".sheet", ".offsetHeight"), scroll
+
+    before = state()
+    assert before[0] > closed and before[1] == (40, 700)
+    page.go("#costs")
+    page.back()
+    assert state() == before
+
+
+def test_back_restores_focus_stacks_and_panes(page, net):
+    page.show(net, "#graph?q=tanh")
+    page.click("summary")
+    page.of(".splitter", ".focus()")
+    page.press("ArrowLeft")
+    width = page.of("aside", ".offsetWidth")
+    page.of(".chosen", ".focus()")
+    page.press("Enter")
+    assert page.run("document.activeElement.matches('.ir .code')")
+    page.back()
+    assert page.run("document.activeElement.matches('.box.chosen')")
+    assert (page.of("details", ".open"), page.of("aside", ".offsetWidth")) == (True, width)
+    page.press("ArrowUp")
+    assert chosen_nodes(page) == ["msort"]
+
+
+def test_a_diff_is_copied_with_its_signs(page, net):
+    page.show(net, pass_named(net, "decompose"))
+    added, removed = (int(page.texts(f".{name}")[0][1:]) for name in ("plus", "minus"))
+    page.click(".copy")
+    old, new, *lines = page.clipboard().splitlines()
+    assert (old, new) == ("--- 01-effects.mlir", "+++ 02-decompose.mlir")
+    signs = [line[0] for line in lines]
+    assert (signs.count("+"), signs.count("-")) == (added, removed)
+    page.click(".row.added")
+    page.press("a", "c", control=True)
+    assert page.clipboard().strip() == "\n".join(x for x in lines if x[0] != "@").strip()
+
+
+def test_names_and_sources_sort_both_ways(page, net):
+    page.show(net, "#costs")
+    names = page.texts("tbody th")
+    page.press_button("Kernel")
+    assert page.texts("tbody th") == sorted(names) != names
+    page.press_button("Kernel")
+    assert page.texts("tbody th") == sorted(names, reverse=True)
+    assert page.of("th[aria-sort]", ".ariaSort") == "descending"
+    page.press_button("Source")
+    numbers = [int(place.rpartition(":")[2]) for place in page.texts("td.place")]
+    assert numbers == sorted(numbers) and len(set(numbers)) > 2
+
+
+def test_the_rows_total_is_set_against_the_headers_time(page, profiled):
+    found = json.loads((profiled / "profile.json").read_text())
+    page.show(profiled, "#costs")
+    (note,) = page.texts(".notes")
+    rows, whole = re.findall(r"([\d.]+) ([µm]?)s\b", note)[:2]
+    shown = [float(n) * {"µ": 1e-6, "m": 1e-3, "": 1}[unit] for n, unit in (rows, whole)]
+    measured = [sum(row["seconds"] for row in found["rows"]), found["seconds"]]
+    assert shown == pytest.approx(measured, rel=0.01)
+    assert page.texts("#totals b")[-1] == "{} {}s".format(*whole)
+    assert "different calls" in note
+
+
+def test_each_call_of_a_kernel_shows_its_own_lines(page, tmp_path):
+    def model(x):
+        once = (x.atan() * 3).msort()
+        again = once.atan()
+        return (again * 3).msort()
+
+    fxmlir.compile(model, (torch.ones(9),), target="cuda", arch="sm_90", dump_dir=tmp_path)
+    folder = tmp_path / "graph-000"
+    page.show(folder, f"#kernel/{label_of(folder, 'atan')}")
+
+    def cited(pane):
+        comments = " ".join(page.texts(f"{pane} .comment"))
+        return set(map(int, re.findall(r"test_viewer\.py:(\d+)", comments)))
+
+    first = line_of("once = (x.atan()")
+    assert cited(".ir") == cited(".listing") == {first}
+    page.click("[aria-label='Next call']")
+    assert cited(".ir") == cited(".listing") == {first + 1, first + 2}
+    assert "%atan_1" in page.texts(".ir .value")
+    page.press_button("Kernel form")
+    assert cited(".listing") == {first + 1, first + 2}
+
+
+def test_only_a_pass_shows_a_command(page, tmp_path):
+    model = torch.nn.Linear(16, 16)
+    fxmlir.compile(model, (torch.ones(4, 16),), freeze=True, strict=True, dump_dir=tmp_path)
+    folder = tmp_path / "graph-000"
+    second = max(folder.glob("*-import.mlir")).name
+    page.show(folder, f"#pass/{int(second[:2])}")
+    assert second[:2] != "00"
+    assert page.texts(".origin") == ["Not a pass: imported from the FX graph."]
+    page.go(f"#pass/{int(second[:2]) + 1}")
+    assert page.texts(".command") == [f"fxmlir-opt {second} --effects --mlir-print-debuginfo"]
 
 
 def test_each_link_to_a_native_op_opens_one_with_its_reason(page, net):

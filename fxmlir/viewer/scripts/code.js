@@ -6,7 +6,7 @@ class Code {
   static CHUNK = 100;
 
   constructor({ onhover, onunfold } = {}) {
-    Object.assign(this, { onhover, onunfold, rows: [], chunks: [], query: "" });
+    Object.assign(this, { onhover, onunfold, rows: [], chunks: [], query: new Query() });
     this.sheet = h("div", { class: "sheet" });
     this.element = h("div", { class: "code scrolls", tabindex: 0, onscroll: () => this.paint() }, this.sheet);
     this.element.onkeydown = (event) => {
@@ -18,12 +18,12 @@ class Code {
     new ResizeObserver(() => this.paint()).observe(this.element);
   }
 
-  /** `text` is what the button copies: the listing as it is in its file. */
+  /** `text` is what the button copies. */
   show(rows, language, text) {
     Object.assign(this, { rows, language, text, current: undefined });
     const digits = String(rows.findLast((row) => row.number)?.number ?? 0).length;
     const widest = rows.reduce((most, row) => Math.max(most, row.text.length), 0);
-    this.sheet.style.cssText = `--gutter: ${digits + 4}ch; min-width: ${widest + digits + 20}ch`;
+    this.sheet.style.cssText = `--gutter: ${digits + 3}ch; min-width: ${widest + digits + 20}ch`;
     this.chunks = [];
     for (let at = 0; at < rows.length; at += Code.CHUNK) {
       const part = rows.slice(at, at + Code.CHUNK);
@@ -45,20 +45,20 @@ class Code {
     const { isCollapsed, anchorNode, focusNode } = getSelection();
     for (const chunk of this.chunks.slice(chunkAt(scrollTop - 200), chunkAt(scrollTop + clientHeight + 200) + 1)) {
       const holdsSelection = !isCollapsed && [anchorNode, focusNode].some((node) => chunk.element.contains(node));
-      if (chunk.query === this.query || holdsSelection) continue;
+      if (chunk.query === this.query.text || holdsSelection) continue;
       chunk.element.replaceChildren(...chunk.rows.map((row) => this.drawRow(row)));
-      chunk.query = this.query;
+      chunk.query = this.query.text;
     }
   }
 
   drawRow(row) {
     if (row.hidden) {
-      const attributes = { class: "row fold", onclick: () => this.onunfold(row.hidden[0]) };
+      const attributes = { class: "row fold", onclick: () => (this.element.focus(), this.onunfold(row.start)) };
       return h("button", { ...attributes, "data-gutter": "" }, `${count(row.hidden.length)} unchanged lines`);
     }
     const attributes = {
       class: ["row", row.change, row === this.current && "current"].filter(Boolean).join(" "),
-      "data-gutter": `${row.number} ${{ added: "+", removed: "−" }[row.change] ?? " "}`,
+      "data-gutter": row.number,
       "data-source": row.source,
       onmouseenter: () => this.onhover?.(row.source),
     };
@@ -77,21 +77,25 @@ class Code {
     setTimeout(() => (this.copyButton.textContent = "Copy"), 1500);
   }
 
-  /** Marks a text. For each row that has it, gives its rank and a way to go there. */
+  /** Marks what is searched for, and gives a match for each row that has it. */
   matches(query) {
-    this.query = query = spelledFor(this.rows, query);
+    this.query = query;
     this.choose(undefined);
     return this.rows.flatMap((row, at) => {
-      const lower = row.text.toLowerCase();
-      const rank = query ? rankIn(lower, query) : -1;
+      const rank = query.rankIn(row.text);
       if (rank < 0) return [];
-      const defines = rank === 0 && lower.match(/^\s*%?([\w.$-]+)(:\d+)? =/)?.[1] === query.replace(/^%/, "");
+      const defined = row.text.toLowerCase().match(/^[+-]?\s*%?([\w.$-]+)(:\d+)? =/)?.[1];
+      const top = at * Code.HEIGHT;
       const visit = () => {
         const { clientHeight, clientWidth } = this.element;
-        this.element.scrollTo((lower.indexOf(query) + query.length + 14) * 7.3 - clientWidth, at * Code.HEIGHT - clientHeight / 3);
+        this.element.scrollTo((query.spans(row.text)[0].end + 14) * 7.3 - clientWidth, top - clientHeight / 3);
         this.choose(at);
       };
-      return { rank: defines ? -1 : rank, visit };
+      const isShown = () => {
+        const { scrollTop, clientHeight } = this.element;
+        return top >= scrollTop && top + Code.HEIGHT <= scrollTop + clientHeight;
+      };
+      return { rank: defined === (query.value ?? query.text) ? -1 : rank, visit, isShown };
     });
   }
 

@@ -22,6 +22,8 @@ const HUES = [218, 145, 275, 38, 186, 318, 85, 245, 22, 165]; // no red, which w
 const hue = (name) => `--hue: ${HUES.at(data.kernels.findIndex((k) => k.name === name) % HUES.length)}`;
 const lineOf = (place) => place.match(/([^/\s]+:\d+)(:\d+)?$/)?.[1];
 const shortOp = (name) => name.replace(/^aten\.|\.default$/g, "");
+/** `silu`, of `aten.silu.default`. */
+const bareOp = (name) => name.split(".")[1] ?? name;
 
 /** A box and a step of the profile are the same if they agree in this. */
 const stepKey = ({ kernel, name, nodes }) => JSON.stringify([kernel ?? name, nodes]);

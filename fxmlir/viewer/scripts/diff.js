@@ -60,6 +60,7 @@ function besideReplacements(rows) {
   return rows.flatMap((row) => (heirOf(row) ? [] : [...(replaced.get(row) ?? []), row]));
 }
 
+/** Each row starts with its sign, so that a selection of them is a diff too. */
 function diff(before, after) {
   const [old, now] = [keysOf(before), keysOf(after)];
   const rows = [];
@@ -69,21 +70,28 @@ function diff(before, after) {
     for (; j < to; j++) rows.push({ ...after[j], key: now[j], change: "added" });
     if (i++ < before.length) rows.push(after[j++]);
   }
-  return besideReplacements(withoutMoves(rows));
+  const signed = (row) => ({ ...row, text: ({ added: "+", removed: "-" }[row.change] ?? " ") + row.text });
+  return besideReplacements(withoutMoves(rows)).map(signed);
 }
 
-/** Folds each long run of rows that are far from a change and from what is searched for, unless it was `opened`. */
+/** Folds each long run of rows that are far from a change and from what is searched for, unless its start is `opened`. */
 function folded(rows, query, opened, context = 3) {
   const near = new Uint8Array(rows.length);
   rows.forEach((row, at) => {
-    if (row.change || (query && row.text.toLowerCase().includes(query)))
+    if (row.change || query.rankIn(row.text) >= 0)
       near.fill(1, Math.max(at - context, 0), at + context + 1);
   });
   const shown = [];
   for (let at = 0, end; at < rows.length; at = end) {
     for (end = at + 1; !near[at] && end < rows.length && !near[end]; ) end++;
     const run = rows.slice(at, end);
-    shown.push(...(run.length > context && !opened.has(run[0]) ? [{ text: "", hidden: run }] : run));
+    shown.push(...(run.length > context && !opened.has(at) ? [{ text: "", hidden: run, start: at }] : run));
   }
   return shown;
+}
+
+/** Rows from `folded`, as the text that they show. */
+function diffText(rows, from, to) {
+  const lines = rows.map((row) => (row.hidden ? `@@ ${count(row.hidden.length)} unchanged lines @@` : row.text));
+  return [`--- ${from}`, `+++ ${to}`, ...lines, ""].join("\n");
 }

@@ -15,6 +15,12 @@ const h = (tag, attributes = {}, ...children) =>
 const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+/** Whether some of an element can be seen in the one that scrolls it. */
+function isInSight(element, scroller) {
+  const [inner, outer] = [element, scroller].map((own) => own.getBoundingClientRect());
+  return inner.bottom > outer.top && inner.top < outer.bottom && inner.right > outer.left && inner.left < outer.right;
+}
+
 /** Buttons of which one is pressed. */
 function tabs(titles, onchoose) {
   const buttons = titles.map((title) => h("button", { onclick: () => onchoose(title) }, title));

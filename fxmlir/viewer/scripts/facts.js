@@ -27,10 +27,10 @@ const resultEntry = ({ name, type }) => h("div", { class: "entry" }, h("code", {
 /** Why a kernel does not include what feeds it, be that a kernel or a native op. */
 function apartFromProducers(box) {
   const natives = box.from.map((at) => data.graph[at]).filter((producer) => producer.kind === "native");
-  const byReason = Map.groupBy(natives, (producer) => producer.reasons[0] ?? "no kernel can compute it");
+  const byReason = Map.groupBy(natives, (producer) => producer.reasons[0]);
   return section("Apart from its producers", [
     ...Array.from(byReason, ([reason, producers]) =>
-      h("p", {}, producers.map((p, at) => [at > 0 && ", ", boxLink(p, p.nodes[0])]), `: left to PyTorch (${reason})`)),
+      h("p", {}, producers.map((p, at) => [at > 0 && ", ", boxLink(p, p.nodes[0])]), ": left to PyTorch", reason && ` (${reason})`)),
     ...box.reasons.map((reason) => h("p", {}, reason)),
   ]);
 }

@@ -47,16 +47,14 @@ function boxFacts(box) {
   ];
 }
 
-/** The box that is nearest to a node which has none. */
-const boxNear = (node) => data.graph[node.box] ?? data.graph.find((box) => box.weights.includes(node.weight));
-
 function undrawnFacts(node) {
-  const near = boxNear(node);
+  const near = data.graph[node.box];
   return [
     h("h2", {}, node.node),
-    h("p", { class: "why" }, `This ${shortOp(node.op)} ${node.why}.`),
+    h("p", { class: "why" }, `This ${bareOp(node.op)} ${node.why}.`),
     near && h("p", {}, boxLink(near, `Go to ${shortOp(near.name)}`)),
-    "pass" in node && h("p", {}, h("a", { href: href(`pass/${node.pass}`, { q: node.node }) }, "Show that pass")),
+    node.pass !== null &&
+      h("p", {}, h("a", { href: href(`pass/${node.pass}`, { q: `%${node.node}` }) }, `See it go in ${data.passes[node.pass].name}`)),
     section("Source", node.places.map((place) => placeEntry(place))),
   ];
 }
@@ -74,28 +72,23 @@ function nativeFacts() {
 function textOf(box) {
   const lines = box.places.flatMap(([own]) => Object.values(data.lines[own]));
   const types = box.results.map((value) => value.type);
-  return [box.name, box.kernel, box.ops, box.nodes, box.weights, box.reasons, types, lines].join(" ").toLowerCase();
+  return [box.name, box.kernel, box.ops, box.nodes, box.weights, box.reasons, types, lines].join(" ");
 }
 
 /** Nodes of exactly that name come first, then ops of that name, then whole words, then the rest. */
 function graphMatches(query) {
-  const name = query.replace(/^%/, "").replace(/#\d+$/, "");
-  const has = (names, wanted) => names.some((own) => own.toLowerCase() === wanted);
-  const all = [
-    ...data.graph.map((box) => ({ to: { box: box.at }, names: [box.name, ...box.nodes], ops: box.ops, text: (box.text ??= textOf(box)) })),
-    ...data.undrawn.map(({ node }) => ({ to: { node }, names: [node], ops: [], text: node.toLowerCase(), isLast: true })),
+  const candidates = [
+    ...data.graph.map((box) => ({ to: { box: box.at }, nodes: box.nodes, ops: [box.name, ...box.ops], text: (box.text ??= textOf(box)) })),
+    ...data.undrawn.map(({ node, op }) => ({ to: { node }, nodes: [node], ops: [], text: `${node} ${op}`, isLast: true })),
   ];
-  const ranked = (wanted) =>
-    all.flatMap(({ to, names, ops, text, isLast = false }) => {
-      const inText = rankIn(text, wanted);
-      if (inText < 0) return [];
-      return { to, rank: has(names, wanted) ? 0 : has(ops, wanted) ? 1 : 2 + inText + 2 * isLast };
-    });
-  const found = name ? ranked(name) : [];
-  if (!query.startsWith("%") || found.some((match) => match.rank === 0)) return found;
-  // The IR calls the values of one node %silu, %silu_0, %silu_1 and so on.
-  const own = ranked(name.replace(/(?<=.)_\d+$/, "") || "%").filter((match) => match.rank === 0);
-  return own.length ? own : found;
+  const has = (names, wanted) => names.some((own) => own.toLowerCase() === wanted);
+  return candidates.flatMap(({ to, nodes, ops, text, isLast = false }) => {
+    if (has(nodes, query.value ? query.node : query.text)) return { to, rank: 0 };
+    const inText = query.value ? -1 : query.rankIn(text);
+    if (inText < 0) return [];
+    const spellings = ops.flatMap((op) => [op, bareOp(op), op.replace(/\.\w+$/, "")]);
+    return { to, rank: has(spellings, query.text) ? 1 : 2 + inText + 2 * isLast };
+  });
 }
 
 function graphView() {
@@ -140,8 +133,9 @@ function graphView() {
     canvas.scrollBy(toCentre("left", "right"), toCentre("top", "bottom"));
   }
 
+  let chosen;
   function choose(box, node) {
-    const chosen = node ? boxNear(node) : box;
+    chosen = node ? data.graph[node.box] : box;
     for (const other of boxes) {
       other.element.classList.toggle("chosen", other === chosen);
       other.element.tabIndex = other === (chosen ?? boxes[0]) ? 0 : -1;
@@ -173,7 +167,12 @@ function graphView() {
       const found = graphMatches(query);
       const matching = new Set(found.map(({ to }) => to.box));
       for (const box of boxes) box.element.classList.toggle("match", matching.has(box.at));
-      return found.map(({ rank, to }) => ({ rank, params: { box: null, node: null, ...to } }));
+      return found.map(({ rank, to }) => ({
+        rank,
+        params: { box: null, node: null, ...to },
+        visit: () => chosen && reveal(chosen),
+        isShown: () => shown.choice === `${to.box} ${to.node}` && (!chosen || isInSight(chosen.element, canvas)),
+      }));
     },
   };
 }

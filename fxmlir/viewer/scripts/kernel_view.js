@@ -14,6 +14,7 @@ function kernelFacts(kernel, call, onhover) {
       h("span", {}, `Call ${call + 1} of ${count(calls.length)}`),
       boxLink(box, "in the graph")),
     section("Source", box.places.map((place) => placeEntry(place, onhover))),
+    !box.counterparts && h("p", {}, h("small", {}, "The listings cite no lines for this call, and have the names of call 1, which came to the same kernel from other ops.")),
     section("Reads", box.inputs.map((input, at) => inputEntry({ ...input, name: `in${at} = ${input.name}` }))),
     section("Returns", box.results.map(resultEntry)),
     apartFromProducers(box));
@@ -28,7 +29,7 @@ async function kernelView(kernel) {
   // The operands' types would push the result's out of sight.
   const brief = (row, at) => ({ ...row, number: at + 1, text: row.text.replace(/ : \(.*\) -> /, " : ") });
   const text = await unpack(kernel.ir);
-  ir.show(rowsOf(text, "mlir").map(brief), "mlir", text);
+  const irRows = rowsOf(text, "mlir").map(brief);
   const listings = tabs(kernel.code.map((listing) => listing.title), (tab) => change({ tab, hit: null }));
   const pane = (name, title, own, ...more) =>
     h("div", { class: `column pane ${name}` },
@@ -40,16 +41,18 @@ async function kernelView(kernel) {
   const facts = h("aside", { class: "scrolls" });
   const columns = h("div", { class: "columns" }, facts, splitter(facts),
     h("div", { class: "panes" }, panes.ir, splitter(panes.ir), panes.listing));
+  const ops = h("small");
   const bar = h("div", { class: "bar" },
     h("h2", {}, h("span", { class: "dot", style: hue(kernel.name) }), kernel.label),
-    h("small", {}, kernel.ops.join(" ")),
+    ops,
     h("small", { class: "end" }, `torch.ops.fxmlir.${kernel.name}`));
   let shown = {};
   return {
     title: kernel.label,
     elements: [bar, columns],
     async apply({ tab = kernel.code[0]?.title, call = "0", wide }) {
-      must(item(kernel.calls, call), `call ${call} of this kernel`);
+      const box = must(item(kernel.calls, call), `call ${call} of this kernel`);
+      const ofCall = (rows, language) => rowsOfCall(rows, language, box, kernel.calls[0]);
       if (wide) must(Object.keys(panes).find((name) => name === wide), `pane "${wide}"`);
       columns.classList.toggle("wide", Boolean(wide));
       for (const [name, element] of Object.entries(panes)) {
@@ -60,13 +63,15 @@ async function kernelView(kernel) {
         const focused = facts.contains(document.activeElement) && document.activeElement.ariaLabel;
         facts.replaceChildren(kernelFacts(kernel, Number(call), onhover));
         if (focused) facts.querySelector(`[aria-label="${focused}"]`).focus();
+        ops.textContent = [...new Set(box.ops.map(bareOp))].join(" ");
+        ir.show(ofCall(irRows, "mlir"), "mlir", text);
       }
-      if (tab !== shown.tab) {
+      if (tab !== shown.tab || call !== shown.call) {
         const listing = must(kernel.code.find((l) => l.title === tab), `tab "${tab}" for this kernel`);
         const text = await unpack(listing.text);
         listings.press(tab);
-        code.element.scrollTo(0, 0);
-        code.show(rowsOf(text, listing.language), listing.language, text);
+        if (tab !== shown.tab) code.element.scrollTo(0, 0);
+        code.show(ofCall(rowsOf(text, listing.language), listing.language), listing.language, text);
       }
       shown = { tab, call };
     },

@@ -6,11 +6,11 @@ function measure(box) {
   const types = (box.kind === "output" ? box.inputs : box.results).map((value) => value.type);
   box.note = types.length > 1 ? `${types[0]} +${types.length - 1}` : (types[0] ?? "");
   if (box.timing) box.note += ` · ${duration(box.timing.seconds)}`;
-  box.label = box.kind === "native" ? box.ops[0] : box.name;
+  box.label = box.kind === "native" ? bareOp(box.name) : box.name;
   box.width = Math.max(box.label.length * CHARACTER, box.note.length * 6.1) + 20;
   box.height = 38;
   if (box.kind !== "kernel") return;
-  const labels = box.ops.slice(0, MOST_CHIPS);
+  const labels = box.ops.slice(0, MOST_CHIPS).map(bareOp);
   if (box.ops.length > MOST_CHIPS) labels.push(`+${box.ops.length - MOST_CHIPS}`);
   let [x, y] = [8, 22];
   box.chips = labels.map((label) => {

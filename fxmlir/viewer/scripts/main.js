@@ -1,12 +1,13 @@
 // Shows what the address names, and searches it.
 //
 // A view has a `title` and its `elements`. `apply(params)` brings it in line with the address, and
-// `matches(query)` marks what it finds. Each match has a `rank`, the lowest being the best, and
-// either `visit`, which goes there, or the `params` that do.
+// `matches(query)` marks what it finds. Each match has a `rank`, the lowest being the best, `visit`,
+// which scrolls to it, `isShown`, and in the graph the `params` that choose it. A view with folds
+// gives those that are open as `folds()`, and `unfold` opens them again.
 
 const hasCosts = Boolean(profile) || data.kernels.length > 0;
 const HOME = data.graph.length ? "graph" : data.passes.length ? `pass/${data.passes.length - 1}` : "costs";
-const scrolls = new Map(); // of each entry of the history that has been left
+const places = new Map(); // of each entry of the history that has been left
 let shown = {}; // its view, path, entry, and what it was last searched for
 let found = [];
 
@@ -23,17 +24,25 @@ function showElements(elements) {
   $("main").replaceChildren(...(data.failure ? [h("pre", { class: "failure" }, data.failure)] : []), ...elements);
 }
 
+function search(query) {
+  found = shown.view.matches(query).sort((a, b) => a.rank - b.rank);
+}
+
+/** For a view whose rows have moved. It stays where it is. */
+const searchAgain = () => search(new Query(address().params.q));
+
 /** Searches again if the text or what is shown has changed, and gives the match that is asked for. */
 function showMatch(params) {
-  const { q = "", hit = "0", tab, sort, wide } = params;
-  const [query, searched] = [q.toLowerCase(), JSON.stringify([q, tab, sort, wide])];
-  if (searched !== shown.searched) found = shown.view.matches(query).sort((a, b) => a.rank - b.rank);
+  const { q, hit = "0", tab, call, sort, reverse, wide } = params;
+  const query = new Query(q);
+  const searched = JSON.stringify([query.text, tab, call, sort, reverse, wide]);
+  if (searched !== shown.searched) search(query);
   const match = item(found, hit);
-  if (searched !== shown.searched || hit !== shown.hit) match?.visit?.();
+  if (searched !== shown.searched || hit !== shown.hit) match?.visit();
   Object.assign(shown, { searched, hit });
-  const elsewhere = query && !match && shown.path !== "graph" && graphMatches(query).length > 0;
+  const elsewhere = query.text && !match && shown.path !== "graph" && graphMatches(query).length > 0;
   $("#found").replaceChildren(
-    !query ? "" : match ? `${Number(hit) + 1} of ${count(found.length)}` : "no match",
+    !query.text ? "" : match ? `${Number(hit) + 1} of ${count(found.length)}` : "no match",
     ...(elsewhere ? [" here; ", h("a", { href: href("graph", { q }) }, "see the graph")] : []));
   return match;
 }
@@ -42,16 +51,21 @@ async function showAddress() {
   const { path: given, params } = address();
   const [path, hash] = [given || HOME, location.hash];
   if (!history.state) history.replaceState({ id: Math.random() }, "");
-  const scrollers = () => [...document.querySelectorAll("main .scrolls")];
   const entry = history.state.id;
   const isOtherEntry = entry !== shown.entry;
-  if (isOtherEntry) scrolls.set(shown.entry, scrollers().map((own) => [own.scrollLeft, own.scrollTop]));
+  const isFirst = shown.entry === undefined;
+  const place = isOtherEntry ? places.get(entry) : undefined;
+  if (isOtherEntry) places.set(shown.entry, placeIn(shown.view));
   try {
     if (path !== shown.path) {
       shown = { view: await viewAt(path), path };
       showElements(shown.view.elements);
     }
     await shown.view.apply(params);
+    if (place?.folds) {
+      shown.view.unfold?.(place.folds);
+      shown.searched = undefined;
+    }
     const match = showMatch(params);
     // A search that has chosen nothing yet chooses its match.
     if (match?.params && !params.box && !params.node && location.hash === hash) change(match.params);
@@ -62,7 +76,8 @@ async function showAddress() {
     showElements([h("p", { class: "missing", role: "alert" }, error.message, " ", h("a", { href: href(HOME) }, "Go to the start."))]);
     document.title = `Not found · ${data.title}`;
   }
-  if (isOtherEntry) scrolls.get(entry)?.forEach((place, at) => scrollers()[at]?.scrollTo(...place));
+  if (place) returnTo(place);
+  else if (isOtherEntry && !isFirst) keepFocus();
   shown.entry = entry;
   const here = path.replace(/(?<=^kernel\/).*/, (name) => kernelNamed(name)?.label);
   for (const link of document.querySelectorAll("nav a")) link.setAttribute("aria-current", link.hash === `#${here}`);
@@ -79,9 +94,13 @@ function update() {
   }));
 }
 
+/** Goes to another match, or back to this one if it has been left. */
 function step(by) {
-  const hit = (Number(address().params.hit ?? 0) + by + found.length) % found.length;
-  if (found.length) change({ hit: hit || null, ...found[hit].params });
+  if (!found.length) return;
+  const now = Number(address().params.hit ?? 0);
+  const hit = !found[now] ? 0 : found[now].isShown() ? (now + by + found.length) % found.length : now;
+  shown.hit = undefined;
+  change({ hit: hit || null, ...found[hit].params });
 }
 
 function drawHeader() {
@@ -91,7 +110,7 @@ function drawHeader() {
   fill($("#totals"), {}, [
     data.before && figure("Launches", data.before.launches, data.after.launches, count),
     data.before && figure("Bytes moved", data.before.bytes, data.after.bytes, size),
-    profile && figure("Time", profile.eager_seconds, profile.seconds, duration),
+    profile && figure("Time of a whole call", profile.eager_seconds, profile.seconds, duration),
   ]);
 }
 

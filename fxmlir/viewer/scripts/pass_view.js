@@ -6,28 +6,44 @@ async function passView(index) {
   const rows = rowsOf(text, "mlir");
   const changes = previous && diff(rowsOf(await unpack(previous.text), "mlir"), rows);
   const total = (change) => count(changes.filter((row) => row.change === change).length);
-  const opened = new Set();
-  const code = new Code({ onunfold: (first) => (opened.add(first), refresh()) });
+  const code = new Code({ onunfold: (start) => (opened.add(start), refresh(), searchAgain()) });
   const titles = changes ? ["Changes", "Whole IR"] : ["Whole IR"];
   const modes = tabs(titles, (tab) => change({ tab, hit: null }));
-  let mode, query = "";
-  const refresh = () =>
-    code.show(mode === "Changes" ? folded(changes, spelledFor(changes, query), opened) : rows, "mlir", text);
+  let mode;
+  let query = new Query();
+  let opened = new Set();
+
+  function refresh() {
+    if (mode !== "Changes") return code.show(rows, "mlir", text);
+    const shown = folded(changes, query, opened);
+    code.show(shown, "mlir", diffText(shown, previous.file, stage.file));
+  }
+
   const bar = h("div", { class: "bar" },
     h("h2", {}, stage.name),
-    h("small", {}, changes ? `fxmlir-opt ${previous.file} --${stage.name}  →  ${stage.file}` : stage.file),
+    h("small", {}, stage.file),
     changes && [h("span", { class: "plus" }, `+${total("added")}`), h("span", { class: "minus" }, `−${total("removed")}`)],
     h("div", { class: "end" }, changes && modes.element, code.copyButton));
+  const origin = h("div", { class: "bar origin" },
+    stage.command
+      ? [h("small", {}, "In the dump folder, this prints it:"), h("code", { class: "command" }, stage.command)]
+      : h("small", {}, `Not a pass: ${stage.note}.`));
   return {
     title: stage.name,
-    elements: [bar, code.element],
-    apply({ tab = titles[0], q = "" }) {
+    elements: [bar, origin, code.element],
+    apply({ tab = titles[0], q }) {
       must(titles.find((title) => title === tab), `tab "${tab}" for this pass`);
-      const isStale = tab !== mode || (tab === "Changes" && q.toLowerCase() !== query);
-      [mode, query] = [tab, q.toLowerCase()];
+      const wanted = new Query(q);
+      const isStale = tab !== mode || (tab === "Changes" && wanted.text !== query.text);
+      [mode, query] = [tab, wanted];
       modes.press(tab);
       if (isStale) refresh();
     },
     matches: (query) => code.matches(query),
+    folds: () => [...opened],
+    unfold(starts) {
+      opened = new Set(starts);
+      refresh();
+    },
   };
 }

@@ -46,9 +46,7 @@ function highlight(text, language, query) {
     kinds.fill(kind, token.index, token.index + token[0].length);
   }
   const marked = new Array(text.length).fill(false);
-  const lower = text.toLowerCase();
-  for (let at = query ? lower.indexOf(query) : -1; at >= 0; at = lower.indexOf(query, at + 1))
-    marked.fill(true, at, at + query.length);
+  for (const { start, end } of query.spans(text)) marked.fill(true, start, end);
   const parts = [];
   for (let start = 0, end = 1; start < text.length; end++) {
     if (kinds[end] === kinds[start] && marked[end] === marked[start]) continue;
@@ -82,18 +80,3 @@ function rowsOf(text, language) {
   });
   return rows;
 }
-
-/** 0 where `query` is a whole name in `text`, 1 where it is part of one, and otherwise -1. */
-function rankIn(text, query) {
-  let rank = -1;
-  for (let at = text.indexOf(query); at >= 0; at = text.indexOf(query, at + 1)) {
-    const joins = (left, right) => /\w\w/.test((text[left] ?? "") + (text[right] ?? ""));
-    if (!joins(at - 1, at) && !joins(at + query.length - 1, at + query.length)) return 0;
-    rank = 1;
-  }
-  return rank;
-}
-
-/** A value's name loses its `%` where only its node is named, as in Triton or a call's attributes. */
-const spelledFor = (rows, query) =>
-  rows.some((row) => row.text.toLowerCase().includes(query)) ? query : query.replace(/^%(?=.)/, "");
