@@ -18,6 +18,7 @@ from fxmlir import files, replay, viewer
 from fxmlir.backends import disassembly
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import sources
+from fxmlir.passes import manager
 from fxmlir.report import Report
 from fxmlir.viewer import snapshots
 
@@ -117,8 +118,11 @@ class Dumps:
         self._started = time.perf_counter()
 
     def after(self, name: str) -> None:
+        """A pipeline's time includes that of its steps."""
         if self._module is not None:
-            self._record(name, time.perf_counter() - self._started)
+            steps = manager.PASSES[name].steps if name in manager.PASSES else ()
+            in_steps = sum(stage.seconds or 0 for stage in self._stages if stage.name in steps)
+            self._record(name, time.perf_counter() - self._started + in_steps)
 
     def after_edit(self, name: str) -> None:
         """A step for what was changed between two passes, so that each dump is a pass's input."""

@@ -14,15 +14,16 @@ from fxmlir.passes import manager
 from fxmlir.passes.decompose.custom import DECOMPOSITIONS
 
 _UNKNOWN_FILE = "FILE_WITH_YOUR_OPS.py"
-_OP = re.compile(r'"((?:aten|prims|custom)\.[\w.]+)"')
+_OP = re.compile(r'"((?:aten|prims|custom\.\w+)\.\w+\.\w+)"')
 _ALWAYS_IMPORTED = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 
 
 def _files(text: str, flags: Sequence[str]) -> list[str]:
     """Those that define the IR's custom ops, its ops' decompositions, and users' passes."""
-    names = list(map(native.torch_name, dict.fromkeys(_OP.findall(text))))
-    files = [torch_internals.defining_file(name) for name in names]
-    functions = [DECOMPOSITIONS.get(name) for name in names]
+    names = {name: native.torch_name(name) for name in _OP.findall(text)}
+    custom = (name for in_ir, name in names.items() if in_ir.startswith("custom."))
+    files = list(map(torch_internals.defining_file, custom))
+    functions = map(DECOMPOSITIONS.get, names.values())
     files += (f.__code__.co_filename for f in functions if f and hasattr(f, "__code__"))
     files += (entry.file for name, entry in manager.PASSES.items() if f"--{name}" in flags)
     return [file for file in dict.fromkeys(files) if file and not file.startswith(_ALWAYS_IMPORTED)]

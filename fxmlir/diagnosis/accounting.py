@@ -29,6 +29,11 @@ class Origin:
     source: str | None
     cost: Cost
 
+    @property
+    def in_eager(self) -> Cost:
+        """Eager has no packed weight to unpack."""
+        return Cost() if self.op == native.torch_name(native.UNPACK_PANELS) else self.cost
+
 
 class Ledger:
     """Remembers a graph of native ops, to report on it once the passes are done."""
@@ -51,7 +56,7 @@ class Ledger:
             Split(node, reason, self.origins[node].source if node else None)
             for node, reason in zip(attrs.get(program.CUTS, ()), reasons, strict=True)
         )
-        before = sum((o.cost for name, o in origins.items() if name not in counted), Cost())
+        before = sum((o.in_eager for name, o in origins.items() if name not in counted), Cost())
         counted.update(origins)
         return KernelCall(
             attrs["callee"],
@@ -90,7 +95,7 @@ class Ledger:
                 in_products += origin.cost.bytes * (policy.family(op.name) in _PRODUCTS)
                 if native.makes_tensors(op):
                     left.append(NativeOp(node, origin.op, reason, origin.source))
-        before = sum((origin.cost for origin in self.origins.values()), Cost())
+        before = sum((origin.in_eager for origin in self.origins.values()), Cost())
         cases = assumptions.read(program.graphs(module)[0])
         bindings = solving.of_graph(program.graphs(module)[0]) if cases else solving.Bindings()
         fallbacks = tuple(

@@ -132,7 +132,7 @@ def register_fake(library: torch.library.Library, name: str, fake: Callable[...,
 
 def defining_file(name: str) -> str | None:
     """The Python file that makes an op such as `mylib.norm.default` known, if one does."""
-    namespace, op, overload = [*name.split("."), "", ""][:3]
+    namespace, op, overload = name.split(".")
     qualified = f"{namespace}::{op}" + ("" if overload == "default" else f".{overload}")
     custom = torch._library.custom_ops.OPDEFS.get(qualified)
     if code := custom and getattr(inspect.unwrap(custom._init_fn), "__code__", None):

@@ -4,6 +4,8 @@ A view becomes part of the edge that runs through it, and a weight part of the b
 Each node that has no box gets a sentence that says why.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +15,7 @@ from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.fx import native, program, sources
 from fxmlir.report import KernelCall, Report
 from fxmlir.viewer.fates import Fate, History
-from fxmlir.viewer.snapshots import OUTPUT
+from fxmlir.viewer.snapshots import OUTPUT, Origin
 
 
 def type_text(value: ir.Value) -> str:
@@ -21,6 +23,24 @@ def type_text(value: ir.Value) -> str:
     if isinstance(type_, types.SymInt):
         return str(type_.value)
     return ", ".join(map(str, types.tensors_in(type_)))
+
+
+def _paired(
+    first: Sequence[str], later: Sequence[str], origins: Mapping[str, Origin]
+) -> dict[str, str]:
+    """The nodes that have the same place in two calls of a kernel.
+
+    The calls may have different ops, as where a later layer shares a mask that the first one made.
+    Then only those are paired that run the same op on the same line, equally often.
+    """
+    if [origins[node].op for node in first] == [origins[node].op for node in later]:
+        return dict(zip(first, later, strict=True))
+    alike: dict[object, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, nodes in enumerate((first, later)):
+        for node in nodes:
+            alike[origins[node].op, origins[node].line][side].append(node)
+    groups = (zip(a, b, strict=True) for a, b in alike.values() if len(a) == len(b))
+    return dict(itertools.chain.from_iterable(groups))
 
 
 @dataclass(frozen=True)
@@ -68,20 +88,15 @@ class Picture:
     def _position(self, line: str) -> int:
         return self._lines.setdefault(line, len(self._lines))
 
-    def _counterparts(self, kernel: str, nodes: Sequence[str]) -> dict[str, Any] | None:
-        """This call's node and line for each node of the first call, which the listings cite.
-
-        None if the two calls came to the same kernel from different ops.
-        """
-        first = self._first_calls.setdefault(kernel, nodes)
+    def _counterparts(self, kernel: str, nodes: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """This call's node and line for the nodes of the first call, which the listings cite."""
         origins = self._history.origins
-        if [origins[node].op for node in first] != [origins[node].op for node in nodes]:
-            return None
-        lines = (origins[node].line for node in nodes)
-        return {
-            cited: {"node": node, "line": self._position(line) if line else None}
-            for cited, node, line in zip(first, nodes, lines, strict=True)
-        }
+        first = self._first_calls.setdefault(kernel, nodes)
+        found = {}
+        for cited, node in _paired(first, nodes, origins).items():
+            line = origins[node].line
+            found[cited] = {"node": node, "line": self._position(line) if line else None}
+        return found
 
     def _joined(self, name: str, operands: Iterable[ir.Value]) -> _Value:
         known = list(filter(None, map(self._values.get, operands)))

@@ -208,13 +208,23 @@ def check_lines(dump):
     for box, call in zip(calls, report.calls, strict=True):
         own = {lines[place[0]] for place in box["places"]}
         assert own == set(map(sources.short, call.sources))
-        for other in (box["counterparts"] or {}).values():
+        assert 2 * len(box["counterparts"]) > len(call.nodes)
+        for other in box["counterparts"].values():
             if other["node"] in nodes and other["line"] is not None:
                 assert lines[other["line"]] == line_of_model(nodes[other["node"]])
     for first, *_ in report.by_kernel().values():
         for file in dump.folder.glob(f"{first.label}.py"):
             comments = set(re.findall(r"^ +# (.*:\d+: .*)", file.read_text(), re.MULTILINE))
             assert comments <= set(map(sources.quote, first.sources)), first.label
+
+
+def check_kernel_form(dump):
+    """Scheduling moves and copies these functions, and adds none."""
+    text = next(dump.folder.glob("*-schedule.mlir")).read_text()
+    functions = "(cos|sin|tanh|erf|sqrt)"
+    given = re.findall(rf'"fx\.{functions}"\(.*// (\S+)$', text, re.MULTILINE)
+    scheduled = re.findall(rf"= math\.{functions} .*// (\S+)$", text, re.MULTILINE)
+    assert set(scheduled) <= set(given)
 
 
 def commands_of(dump):
@@ -252,6 +262,7 @@ def test_zoo(name, option, tmp_path, monkeypatch):
     dump = Dump(tmp_path, monkeypatch, *zoo.MODELS[name](), **OPTIONS[option])
     check_reasons(dump)
     check_lines(dump)
+    check_kernel_form(dump)
     has_imports = "--import" in commands_of(dump)[0][0]
     check_commands(dump, monkeypatch, in_a_new_process=has_imports and option == "frozen")
 
@@ -289,6 +300,32 @@ def test_each_kind_of_reason(tmp_path, monkeypatch):
     check_lines(dump)
     assert "insert-checks" in (stage["name"] for stage in dump.data["passes"])
     check_commands(dump, monkeypatch, in_a_new_process=False)
+
+
+def test_a_store_and_a_copied_op_keep_their_lines(tmp_path, monkeypatch):
+    def model(x):
+        wave = x.cos()
+        both = torch.cat([wave, x.sin()]).tanh()
+        total = (x + 1).erf()
+        return both, total, total.amax(1, keepdim=True) * x
+
+    dump = Dump(tmp_path, monkeypatch, model, (torch.ones(64, 64),), **GPU)
+    assert "split-concatenations" in (stage["name"] for stage in dump.data["passes"])
+    check_kernel_form(dump)
+    source = "".join(file.read_text() for file in dump.folder.glob("*.py"))
+    stored = re.findall(r"# \S+ (\w+)[^#]*?tl\.store", source)
+    assert set(stored) == {"both", "total", "return"}
+
+
+def test_eagers_cost_has_no_unpacking_of_frozen_weights():
+    model = torch.nn.Linear(64, 64).requires_grad_(False)
+    inputs = (torch.ones(8, 64),)
+    plain, frozen = (
+        fxmlir.compile(model, inputs, strict=True, freeze=freeze).meta["fxmlir_report"]
+        for freeze in (False, True)
+    )
+    assert frozen.packed_bytes
+    assert frozen.before == frozen.calls[0].before == plain.before
 
 
 def test_triton_cites_this_graph_where_an_earlier_one_had_the_kernel(tmp_path, monkeypatch):

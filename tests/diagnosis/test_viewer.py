@@ -306,9 +306,7 @@ def test_search_explains_a_node_that_has_no_box(page, net):
     assert page.texts(".why") == ["This getitem is result 0 of sort."]
     assert page.of(".chosen", ".ariaLabel") == "native aten.sort.default"
     page.search("cos_1")
-    assert page.texts(".why") == [
-        "This cos was removed by the pass cse: cos computes the same."
-    ]
+    assert page.texts(".why") == ["This cos was removed by the pass cse: cos computes the same."]
     page.click("aside a[href^='#pass']")
     assert "fx.cos" in page.texts(".current.removed")[0]
 
@@ -424,7 +422,7 @@ def test_names_and_sources_sort_both_ways(page, net):
     assert page.texts("tbody th") == sorted(names, reverse=True)
     assert page.of("th[aria-sort]", ".ariaSort") == "descending"
     page.press_button("Source")
-    numbers = [int(place.rpartition(":")[2]) for place in page.texts("td.place")]
+    numbers = [int(re.search(r":(\d+)", place)[1]) for place in page.texts("td.place")]
     assert numbers == sorted(numbers) and len(set(numbers)) > 2
 
 

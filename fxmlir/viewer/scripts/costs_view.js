@@ -4,7 +4,7 @@ function costRows() {
   const estimates = (kernel) => kernel && { href: href(`kernel/${kernel.label}`), before: kernel.before.bytes };
   if (!profile)
     return data.kernels.map((kernel) => {
-      const sources = kernel.calls.flatMap((box) => box.places.map(([own]) => data.lines[own].at));
+      const sources = [...new Set(kernel.calls.flatMap((box) => box.places.map(([own]) => data.lines[own].at)))];
       const names = { name: kernel.label, kernel: kernel.name, nodes: kernel.calls.flatMap((box) => box.nodes) };
       return { ...names, calls: kernel.calls.length, bytes: kernel.after.bytes, sources, source: sources[0], ...estimates(kernel) };
     });
@@ -26,6 +26,7 @@ function costsNotes(rows) {
   return [
     `The rows add up to ${duration(sum("seconds"))}, and a whole call, as in the header, takes ${duration(profile.seconds)}.`,
     "They are measured in different calls: timing a step by itself adds microseconds to it, and checking the inputs is in no row.",
+    "On a busy machine they can be far apart.",
     `On ${profile.device}, a large copy moves ${size(profile.copy_bytes_per_second)}/s.`,
   ];
 }
@@ -54,7 +55,7 @@ function costsView() {
     row.element = h("tr", {},
       h("th", { scope: "row" }, row.href ? h("a", { href: row.href }, row.title) : row.title),
       figures.map(([key, , format]) => h("td", {}, row[key] == null ? "–" : format(row[key]))),
-      h("td", { class: "place", title: row.source }, row.place));
+      h("td", { class: "place", title: row.sources.join("\n") }, row.place, row.sources.length > 1 && ` and ${row.sources.length - 1} more`));
   let sorted = { rows };
   const sortBy = (key) => change({ sort: key, reverse: key === sorted.key && !sorted.isReversed ? 1 : null, hit: null });
   const headers = columns.map(([key, title]) =>

@@ -2,7 +2,7 @@
 
 const section = (title, entries) => entries?.length > 0 && [h("h3", {}, title), entries];
 const line = (text) => h("div", {}, h("code", {}, text));
-const frame = ({ at, code }) => [h("small", {}, at), h("code", {}, code)];
+const frame = ({ at, code }) => [h("small", {}, at.split(/(?<=\/)/).map((part) => [part, h("wbr")])), h("code", {}, code)];
 const boxLink = (box, ...content) => h("a", { href: href("graph", { box: box.at }) }, content);
 
 /** The model's line, with its stack behind a click. */

@@ -54,7 +54,7 @@ function undrawnFacts(node) {
     h("p", { class: "why" }, `This ${bareOp(node.op)} ${node.why}.`),
     near && h("p", {}, boxLink(near, `Go to ${shortOp(near.name)}`)),
     node.pass !== null &&
-      h("p", {}, h("a", { href: href(`pass/${node.pass}`, { q: `%${node.node}` }) }, `See it go in ${data.passes[node.pass].name}`)),
+      h("p", {}, h("a", { href: href(`pass/${node.pass}`, { q: `%${node.node}` }) }, `Show it in ${data.passes[node.pass].file}`)),
     section("Source", node.places.map((place) => placeEntry(place))),
   ];
 }

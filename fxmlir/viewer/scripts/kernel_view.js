@@ -3,6 +3,7 @@
 function kernelFacts(kernel, call, onhover) {
   const { calls, before, after } = kernel;
   const box = calls[call];
+  const isPartlyCited = Object.keys(box.counterparts).length < Object.keys(calls[0].counterparts).length;
   const turn = (step, label) =>
     h("button", { "aria-label": `${step < 0 ? "Previous" : "Next"} call`, onclick: () => change({ call: (call + step + calls.length) % calls.length }) }, label);
   return h("div", {},
@@ -14,7 +15,7 @@ function kernelFacts(kernel, call, onhover) {
       h("span", {}, `Call ${call + 1} of ${count(calls.length)}`),
       boxLink(box, "in the graph")),
     section("Source", box.places.map((place) => placeEntry(place, onhover))),
-    !box.counterparts && h("p", {}, h("small", {}, "The listings cite no lines for this call, and have the names of call 1, which came to the same kernel from other ops.")),
+    isPartlyCited && h("p", {}, h("small", {}, "Call 1 came to this kernel from other ops. Where they differ, the listings have its names and no line.")),
     section("Reads", box.inputs.map((input, at) => inputEntry({ ...input, name: `in${at} = ${input.name}` }))),
     section("Returns", box.results.map(resultEntry)),
     apartFromProducers(box));

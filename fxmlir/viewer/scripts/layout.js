@@ -10,8 +10,10 @@ function measure(box) {
   box.width = Math.max(box.label.length * CHARACTER, box.note.length * 6.1) + 20;
   box.height = 38;
   if (box.kind !== "kernel") return;
-  const labels = box.ops.slice(0, MOST_CHIPS).map(bareOp);
-  if (box.ops.length > MOST_CHIPS) labels.push(`+${box.ops.length - MOST_CHIPS}`);
+  // Where there is no room for all, each op comes once, so that the views do not crowd out the rest.
+  const ops = box.ops.map(bareOp);
+  const labels = ops.length > MOST_CHIPS ? [...new Set(ops)].slice(0, MOST_CHIPS) : ops;
+  if (ops.length > labels.length) labels.push(`+${ops.length - labels.length}`);
   let [x, y] = [8, 22];
   box.chips = labels.map((label) => {
     const width = label.length * CHARACTER + 10;

@@ -120,12 +120,12 @@ function drawNavigation() {
     data.graph.length > 0 && h("a", { href: "#graph" }, h("span", {}, "Graph")),
     hasCosts && h("a", { href: "#costs" }, h("span", {}, "Costs")),
     section("Passes", data.passes.map((stage, at) =>
-      h("a", { href: `#pass/${at}` },
+      h("a", { href: `#pass/${at}`, title: stage.file },
         h("span", {}, stage.name),
         h("small", {}, plural(stage.ops, "op")),
         h("small", { class: "time" }, stage.seconds !== null && duration(stage.seconds))))),
     section(`Kernels, by ${profile ? "time" : "bytes"}`, data.kernels.toSorted((a, b) => cost(b) - cost(a)).map((kernel) =>
-      h("a", { href: `#kernel/${kernel.label}`, title: kernel.ops.join(" ") },
+      h("a", { href: `#kernel/${kernel.label}`, title: `${kernel.label}: ${kernel.ops.join(" ")}` },
         h("span", { class: "whole" }, h("span", { class: "dot", style: hue(kernel.name) }), kernel.label),
         h("small", { class: "whole below" }, `${(profile ? duration : size)(cost(kernel))} in ${plural(kernel.calls.length, "call")}`)))),
   ]);
