@@ -86,6 +86,10 @@ class PointLowering:
         )
 
     def store(self, store: Store, owners: int) -> None:
+        with store.point.definition.op.location:
+            self._store(store, owners)
+
+    def _store(self, store: Store, owners: int) -> None:
         output, value, dtype = store.output, self.values[store.point], store.output.type.dtype
         buffer = self.context.buffers[output if output.target is None else output.target]
         at, when, stored_as = self.renamed(store.offset), [], I8 if dtype is BOOL else dtype

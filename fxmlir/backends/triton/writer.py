@@ -292,6 +292,7 @@ class NestWriter:
     def perform(self, task: ir.Operation) -> None:
         x, *indices = map(self.value, self.nest.sources(task))
         if task.name == "kernel.store":
+            self.annotate(task)
             extra = dict(zip(kernel.index_operands(task), indices, strict=True))
             address, mask = self.access(task, extra)
             if self.nest.is_in_place(task):  # another warp may hold a copy of these elements

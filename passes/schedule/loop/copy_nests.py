@@ -35,7 +35,11 @@ class Copier:
         return self.ranges.substitute(kernel.offset(op), self.axes)
 
     def value(self, op: ir.Operation) -> ir.Value:
-        return self.nest.evaluate(op, self.copies, self.copy, self.conditions)
+        return self.nest.evaluate(op, self.copies, self._located_copy, self.conditions)
+
+    def _located_copy(self, op: ir.Operation, operands: Sequence[ir.Value]) -> ir.Value:
+        with op.location:
+            return self.copy(op, operands)
 
     def copy(self, op: ir.Operation, operands: Sequence[ir.Value]) -> ir.Value:
         name = op.name
