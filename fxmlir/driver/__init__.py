@@ -210,7 +210,10 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
             if inner not in without and (result := self._export(child, f"{path}.{inner}")) != child
         }
 
-    def fuse(self, root: GraphModule, path: str, options: Options) -> tuple[GraphModule, Report]:
+    def fuse(
+        self, root: GraphModule, path: str, options: Options, earlier: Report
+    ) -> tuple[GraphModule, Report]:
+        """`earlier` has what the report is to say of the steps before fusion."""
         if not _has_values(root):
             raise ValueError(
                 'no node of the graph has meta["val"], so its shapes and dtypes are unknown. '
@@ -220,7 +223,7 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         failures: list[str] = []
         step = Step(options, dataclasses.replace(step.settings, **overlap.settings_for(root)))
         with self._working():
-            fused = self._fuse(root, path, step, failures)
+            fused = self._fuse(root, path, step, failures, earlier)
         if FROM_DYNAMO not in root.meta:
             traced = root.meta.get(guarded.AUTOCAST, step.settings.autocast)
             fused.module.meta[guarded.AUTOCAST] = traced
@@ -251,6 +254,7 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
         path: str,
         step: Step,
         failures: list[str],
+        earlier: Report,
         outer: Container[str] | None = None,
     ) -> _Fused:
         """`outer` has the symbols of the graph that runs this one, if it is a body."""
@@ -278,7 +282,8 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
                 dumping.close()
                 graph.drop_ir()
             report = with_untyped_nodes(fusion.report(), fusion)
-            dumps.report = report = report + Report(timings=tuple(timer.timings) if timer else ())
+            report += earlier + Report(timings=tuple(timer.timings) if timer else ())
+            dumps.report = report
             cases = assumptions.read(fusion.function)
             children = {}
             symbols = Settings.read(fusion.module).symbols
@@ -288,7 +293,9 @@ class Compilation(contextlib.AbstractContextManager["Compilation"]):
                         state = autocast.inside(node, dict(step.settings.autocast))
                         changes = {"autocast": state, "inputs_may_be_apart": False}
                         within = Step(step.options, dataclasses.replace(step.settings, **changes))  # type: ignore[arg-type]
-                        fused = self._fuse(body, f"{path}.{inner}", within, failures, symbols)
+                        fused = self._fuse(
+                            body, f"{path}.{inner}", within, failures, Report(), symbols
+                        )
                         children[inner] = fused.module
                         report += fused.report
                         cases += fused.cases

@@ -62,8 +62,8 @@ def fuse(compilation: Compilation, root: GraphModule, path: str, options: Option
         root, weights = _freeze(compilation, root, path, options)
     may_split = functools.partial(_mentions, ("_foreach_", "dropout"))
     compilation.rewrite(root, path, "split-ops", options, may_split)
-    fused, report = compilation.fuse(root, path, options)
-    fused.meta[REPORT] = report = report + weights + training
+    fused, report = compilation.fuse(root, path, options, weights + training)
+    fused.meta[REPORT] = report
     fused.meta[preconditions.KEY] = assumed
     fused.meta[option_parsing.KEY] = options.portable
     if options.cuda_graphs:

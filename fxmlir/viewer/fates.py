@@ -30,6 +30,10 @@ class Step:
     def needs(self, node: str) -> bool:
         return node in self.nodes and self.nodes[node].is_needed
 
+    def is_item(self, node: str) -> bool:
+        origin = self.nodes[node].origin
+        return origin is not None and origin.item is not None
+
     @functools.cached_property
     def users(self) -> dict[str, list[str]]:
         """Those that are needed."""
@@ -63,7 +67,8 @@ def _removal(name: str, before: Step, after: Step) -> Fate:
         return Fate("is a constant, which is written into the kernels that use it", users[0])
     removed = f"was removed by {after}"
     if after.name == "cse" and node.twin:
-        return Fate(f"{removed}: {node.twin} computes the same", node.twin)
+        how = "" if node.equals_twin else " on the way to its own result"
+        return Fate(f"{removed}: {node.twin} computes the same{how}", node.twin)
     if after.name == "effects" and not users:
         return Fate(f"{removed}: the types prove what it checks", next(iter(node.reads), None))
     if not users or after.name == "fuse":
@@ -71,6 +76,8 @@ def _removal(name: str, before: Step, after: Step) -> Fate:
     user = next(filter(after.needs, users), None)
     if user is None:
         return Fate(f"{removed}, together with {users[0]}, which read it", users[0])
+    if before.is_item(user) and after.nodes[user].origin and not after.is_item(user):
+        return Fate(f"was split by {after} into an op for each result, such as {user}", user)
     old, new = (step.nodes[user].reads.keys() for step in (before, after))
     if old - new == {name} and len(gained := new - old) == 1:
         return Fate(f"{removed}, after which {user} reads {gained.pop()} in its place", user)

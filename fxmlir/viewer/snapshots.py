@@ -31,6 +31,7 @@ class Node:
     is_needed: bool = False  # by a result or an effect of the graph
     is_constant: bool = True
     twin: str | None = None  # an earlier node with an op that is the same as this one's last
+    equals_twin: bool = False  # whether that op gives the twin's result, and not a step towards it
 
 
 Snapshot = dict[str, Node]  # in the order of the graph
@@ -87,6 +88,7 @@ def take(module: ir.Operation) -> Snapshot:
     firsts = _first_equals(body)
     owners = {value: [native.name_of(value)] for value in ops.body(function).arguments}
     nodes: Snapshot = {}
+    results: dict[str, list[ir.Value]] = {}  # each node's latest value, and its copy in memory
     for op in body:
         name = _node_of(op)
         operands = op.operands[:1] if op.name == "fx.after" else op.operands
@@ -101,5 +103,8 @@ def take(module: ir.Operation) -> Snapshot:
         if native.is_native(op.name):
             node.origin = _origin(op)
         elif op.results and op.result in firsts:
-            node.twin = next((other for other in owners[firsts[op.result]] if other != name), None)
+            first = firsts[op.result]
+            node.twin = next((other for other in owners[first] if other != name), None)
+            node.equals_twin = first in results.get(node.twin or "", ())
+            results[name] = [op.result, *(op.operands if op.name == "fx.materialize" else ())]
     return nodes

@@ -3,6 +3,7 @@
 The FX graphs that were imported are run, so that a sentence about a node is checked on its value.
 """
 
+import copy
 import json
 import linecache
 import operator
@@ -12,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hard_cases
 import pytest
 import torch
 from torch.export import Dim
@@ -38,7 +40,7 @@ class Run(Interpreter):
         self.results = {}
         self.copies = {}
         with torch.no_grad():
-            self.run(*(x.clone() for x in inputs), enable_io_processing=False)
+            self.run(*copy.deepcopy(inputs), enable_io_processing=False)
 
     def run_node(self, node):
         result = self.results[node.name] = super().run_node(node)
@@ -126,7 +128,9 @@ def check_removal(dump, entry, step, rest):
     elif found := re.fullmatch(r": (\w+) computes the same", rest):
         if run := dump.run_with(node, found[1]):
             own, twin = (run.copies[name].flatten() for name in (node, found[1]))
-            assert torch.equal(own, twin.to(own.dtype))
+            torch.testing.assert_close(own, twin, rtol=0, atol=0, equal_nan=True)
+    elif found := re.fullmatch(r": (\w+) computes the same on the way to its own result", rest):
+        assert node not in after and before[node] - {node} <= before[found[1]] | dump.why.keys()
     else:
         assert rest == ": the types prove what it checks"
         assert entry["op"] == "aten._assert_tensor_metadata.default"
@@ -144,6 +148,8 @@ def check_fate(dump, entry):
     elif found := re.fullmatch(r"was removed by the pass ([\w-]+)(.*)", why):
         assert not run or run.is_needed(node) or found[1] == "effects"
         check_removal(dump, entry, *found.groups())
+    elif found := re.fullmatch(r"was split by the pass split-ops into .*, such as (\w+)", why):
+        assert run.nodes[found[1]].args[0].name == node and isinstance(value, list | tuple)
     elif found := re.fullmatch(r"is result (\d+) of (\w+)", why):
         if run and found[2] in run.nodes:
             assert run.nodes[node].target is operator.getitem
@@ -260,11 +266,21 @@ def check_commands(dump, monkeypatch, *, in_a_new_process):
 )
 def test_zoo(name, option, tmp_path, monkeypatch):
     dump = Dump(tmp_path, monkeypatch, *zoo.MODELS[name](), **OPTIONS[option])
+    assert (dump.folder / "report.json").read_text().strip() == dump.report.to_json()
     check_reasons(dump)
     check_lines(dump)
     check_kernel_form(dump)
     has_imports = "--import" in commands_of(dump)[0][0]
     check_commands(dump, monkeypatch, in_a_new_process=has_imports and option == "frozen")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", hard_cases.CASES)
+def test_hard_cases(name, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    dump = Dump(tmp_path, monkeypatch, *hard_cases.CASES[name]())
+    check_reasons(dump)
+    check_commands(dump, monkeypatch, in_a_new_process=False)
 
 
 class Sundries(torch.nn.Module):
@@ -278,7 +294,8 @@ class Sundries(torch.nn.Module):
         values, indices = F.dropout(self.layer(x), training=False).topk(2)
         twice = x.sin() + x.sin() * torch.full_like(x, 3.0)
         scaled = (twice * 1).exp() * self.scale.sigmoid()
-        return values.sum() + scaled, indices + 1, x.squeeze(0).msort()
+        first, second = torch._foreach_neg([x, scaled])
+        return values.sum() + second, indices + 1, first.squeeze(0).msort()
 
 
 def test_each_kind_of_reason(tmp_path, monkeypatch):
@@ -292,12 +309,15 @@ def test_each_kind_of_reason(tmp_path, monkeypatch):
         "sin_1": "was removed by the pass cse: sin computes the same",
         "full_like": "is a constant, which is written into the kernels that use it",
         "mul_1": "was removed by the pass canonicalize, after which exp reads add in its place",
+        "_foreach_neg": "was split by the pass split-ops into an op for each result, "
+        "such as getitem_2",
         "sigmoid": "was computed once, and its result is now a weight",
         "scale": "went into sigmoid, which was computed once and is now a weight",
     }
     assert {node: dump.why[node] for node in expected} == expected
     check_reasons(dump)
     check_lines(dump)
+    assert json.loads((dump.folder / "report.json").read_text())["folded_bytes"]
     assert "insert-checks" in (stage["name"] for stage in dump.data["passes"])
     check_commands(dump, monkeypatch, in_a_new_process=False)
 

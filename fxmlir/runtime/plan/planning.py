@@ -5,6 +5,7 @@ An archive has its plans as pickles, so what only planning needs is imported whe
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -87,6 +88,8 @@ def _plan(graph: GraphIR, dumps: Dumps, *, verify: bool, owns_inputs: bool) -> P
     table = builder.build()
     del code  # from here on the table's call sites hold it
     host_steps = _host_steps(function, origins)
+    if dumps.report is not None:
+        dumps.report = dataclasses.replace(dumps.report, host_steps=host_steps)
     pick_operands = builder.pick_operands if len(table.steps) == len(builder.runs) == 1 else None
     return Plan(table, builder.runs, host_steps, builder.omits_guards, pick_operands)
 
