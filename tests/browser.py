@@ -98,9 +98,10 @@ class Page:
         self.settle()
 
     def search(self, text):
+        """Only the last key is typed, since each key draws the view again."""
         self.of("#search", ".focus()")
-        self.of("#search", ".select()")
-        self.press(*text)
+        self.of("#search", f".value = {json.dumps(text[:-1])}")
+        self.press(text[-1])
 
     def clipboard(self):
         self.run("document.body.append(document.createElement('textarea'))")
