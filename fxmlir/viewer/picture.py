@@ -31,7 +31,8 @@ def _paired(
     """The nodes that have the same place in two calls of a kernel.
 
     The calls may have different ops, as where a later layer shares a mask that the first one made.
-    Then only those are paired that run the same op on the same line, equally often.
+    Then those are paired that run the same op on the same line, from the last one back, since what
+    is shared comes first.
     """
     if [origins[node].op for node in first] == [origins[node].op for node in later]:
         return dict(zip(first, later, strict=True))
@@ -39,7 +40,7 @@ def _paired(
     for side, nodes in enumerate((first, later)):
         for node in nodes:
             alike[origins[node].op, origins[node].line][side].append(node)
-    groups = (zip(a, b, strict=True) for a, b in alike.values() if len(a) == len(b))
+    groups = (zip(a[::-1], b[::-1], strict=False) for a, b in alike.values())
     return dict(itertools.chain.from_iterable(groups))
 
 

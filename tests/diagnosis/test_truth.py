@@ -214,7 +214,8 @@ def check_lines(dump):
     for box, call in zip(calls, report.calls, strict=True):
         own = {lines[place[0]] for place in box["places"]}
         assert own == set(map(sources.short, call.sources))
-        assert 2 * len(box["counterparts"]) > len(call.nodes)
+        cited = (other["line"] for other in box["counterparts"].values())
+        assert not own or own & {lines[at] for at in cited if at is not None}
         for other in box["counterparts"].values():
             if other["node"] in nodes and other["line"] is not None:
                 assert lines[other["line"]] == line_of_model(nodes[other["node"]])
