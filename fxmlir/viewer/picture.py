@@ -206,13 +206,13 @@ class Picture:
         elif node:
             self._kept[node] = Fate("neither returns nor writes a tensor")
 
-    def _nearest_box(self, node: str | None, fates: Mapping[str, Fate]) -> int | None:
+    def _nearest_box(self, node: str, fates: Mapping[str, Fate]) -> int | None:
         """Where one sentence after another leads."""
         seen = set()
         while node in fates and node not in self._box_near and node not in seen:
             seen.add(node)
-            node = fates[node].near
-        return self._box_near.get(node or "")
+            node = fates[node].near or ""
+        return self._box_near.get(node)
 
     def undrawn(self) -> list[dict[str, Any]]:
         """The nodes that are in no box."""
