@@ -5,6 +5,7 @@ An archive has its plans as pickles, so what only planning needs is imported whe
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +21,7 @@ from fxmlir.dialects.core import attributes, errors, expr, ops, types
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.core.target import CPU
-from fxmlir.dialects.fx import native, program
+from fxmlir.dialects.fx import native, program, sources
 from fxmlir.dialects.fx.solving import Binding, Bindings
 from fxmlir.report import NativeOp
 from fxmlir.runtime.kernel import kernels
@@ -79,7 +80,7 @@ def _plan(graph: GraphIR, dumps: Dumps, *, verify: bool, owns_inputs: bool) -> P
 
     module = graph.module.operation
     code = _note_overwrites(graph)
-    dumps.start_clock()
+    dumps.after_edit("overwrites")
     manager.run(module, manager.PLAN_PIPELINE, verify=verify, after=dumps.after)
     (function,) = program.plans(module)
     origins = graph.origins(ops.walk(function))
@@ -87,6 +88,8 @@ def _plan(graph: GraphIR, dumps: Dumps, *, verify: bool, owns_inputs: bool) -> P
     table = builder.build()
     del code  # from here on the table's call sites hold it
     host_steps = _host_steps(function, origins)
+    if dumps.report is not None:
+        dumps.report = dataclasses.replace(dumps.report, host_steps=host_steps)
     pick_operands = builder.pick_operands if len(table.steps) == len(builder.runs) == 1 else None
     return Plan(table, builder.runs, host_steps, builder.omits_guards, pick_operands)
 
@@ -127,7 +130,7 @@ def _host_steps(
             origins[op].node.name,
             native.torch_name(plan.callee(op)),
             attributes.get(op, plan.REASON),
-            ops.source_line(op.location),
+            sources.model_line(op.location),
         )
         for op in itertools.dropwhile(only_checks, work)
         if op.name != "plan.run"
