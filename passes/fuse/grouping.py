@@ -27,6 +27,7 @@ from fxmlir.passes.space import Illegal
 _GROWING = 4  # the newest open groups, whose consumers may be just about to come
 # Why a group was placed, as a consumer that comes too late tells it.
 _FOR_NATIVE_OP = "a native op runs after its producer"
+_FOR_PRODUCT = "a matrix product runs after its producer"
 _FOR_MEMORY = "its producer had to finish before a kernel used a stored tensor"
 _FOR_WRITE = "its producer had to finish before a write"
 _FOR_ROOM = "too many other kernels come between it and its producer"
@@ -140,11 +141,10 @@ class _Grouper:
             is_finished = self.is_complete(group) and (bool(group.products) or group.frees_memory)
             return is_finished or (adds_much and any(map(is_large, held)))
 
-        before = list(self.open)
         producers = self.producers(product)
-        self.place_with_siblings([g for g in before if g in producers or is_due(g)])
-        for group in {self.group_of[g.trees[0]] for g in before}.difference(self.open):
-            group.why_placed = "a matrix product runs after its producer"
+        self.place_with_siblings(
+            [g for g in self.open if g in producers or is_due(g)], _FOR_PRODUCT
+        )
 
     def place_oldest(self) -> None:
         """Makes room. Its siblings, which may all wait for one late consumer, share its launch."""
