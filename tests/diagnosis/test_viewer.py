@@ -247,7 +247,7 @@ def test_times_are_shown_and_sorted_by(page, profiled):
     assert page.texts("aside h3")[0] == "Time, in 1 call"
     assert all(re.search(r" · [\d.]+ [µm]?s$", t) for t in page.texts(".box.native, .box.kernel"))
     page.go(f"#kernel/{kernels[0]}")
-    assert "of a copy's speed" in page.texts(".speed")[0]
+    assert "% of all; " in page.texts(".speed")[0]
 
 
 def test_a_profile_with_no_graph_is_a_table(page, tmp_path):

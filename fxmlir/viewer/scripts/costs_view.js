@@ -27,7 +27,7 @@ function costsNotes(rows) {
     `The rows add up to ${duration(sum("seconds"))}, and a whole call, as in the header, takes ${duration(profile.seconds)}.`,
     "They are measured in different calls: timing a step by itself adds microseconds to it, and checking the inputs is in no row.",
     "On a busy machine they can be far apart.",
-    `On ${profile.device}, a large copy moves ${size(profile.copy_bytes_per_second)}/s.`,
+    ...profile.advice.map((text) => `To try: ${text}`),
   ];
 }
 
@@ -40,10 +40,9 @@ function sortRows(rows, key, isAscending) {
 }
 
 function costsView() {
-  const speed = (rate) => `${size(rate)}/s, ${percent(rate / profile.copy_bytes_per_second)}`;
   const figures = [
     ...(profile
-      ? [["seconds", "Time", duration], ["share", "Share", percent], ["eager_seconds", "Eager", duration], ["bytes_per_second", "Speed, of a copy", speed]]
+      ? [["seconds", "Time", duration], ["share", "Share", percent], ["eager_seconds", "Eager", duration], ["of_limit", "Of the limit", percent]]
       : []),
     ["bytes", "Bytes", size],
     ...(profile ? [] : [["before", "Bytes in eager", size]]),

@@ -47,6 +47,6 @@ const timingFacts = (timing) =>
   timing && [
     meters(`Time, in ${plural(timing.calls, "call")}`, timing.eager_seconds, timing.seconds, duration),
     h("small", { class: "speed" },
-      `${percent(timing.share)} of all; ${size(timing.bytes_per_second)}/s, `,
-      `${percent(timing.bytes_per_second / profile.copy_bytes_per_second)} of a copy's speed`),
+      `${percent(timing.share)} of all; ${timing.shapes}`,
+      timing.of_limit !== null && `; ${percent(timing.of_limit)} of the limit of ${timing.bound}`),
   ];
