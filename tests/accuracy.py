@@ -20,7 +20,7 @@ from fxmlir.dialects.core.target import CPU
 HERE = machine.actual(CPU, torch.device("cpu"))
 MACHINES = {
     "here": HERE,
-    "128 bits": replace(HERE, vector_bits=128, threads=3, cache_bytes=256 << 10),
+    "128 bits": replace(HERE, vector_bits=128, threads=3, cache_bytes=256 << 10, features=()),
     "256 bits": replace(HERE, vector_bits=256, threads=2, cache_bytes=512 << 10, features=()),
     "512 bits": replace(HERE, vector_bits=512, threads=16, cache_bytes=1 << 20, features=()),
     "dot instructions": replace(

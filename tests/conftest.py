@@ -1,4 +1,5 @@
 import faulthandler
+import gc
 import os
 import re
 import sys
@@ -13,7 +14,7 @@ from fxmlir.backends.triton import internals
 from fxmlir.diagnosis import limits
 
 COMPILE_LIMIT = 60  # seconds for one GPU kernel, where the usual is under one
-# Costly cases of tests whose other cases run in the suite. They are left to the sweeps.
+# Costly cases whose ground other cases or tests cover in the suite. They are left to the sweeps.
 COSTLY = re.compile(
     r"""test_schedule\[(nested.and.wide|flat,.strips|.*chunks)-interpret
       | test_a_rows_bits_depend_on_no_other_row\[torch.float32-\d{4,}-simulate
@@ -39,6 +40,16 @@ COSTLY = re.compile(
       | test_matches_eager\[gemma2-torch.(float32-True-(cpu|simulate)|bfloat16-False-simulate)
       | test_with_its_products\[qwen3_next-fused
       | test_is_one_kernel_at_every_benchmark_size\[.*-128\]
+      | test_a_rows_bits_depend_on_no_other_row\[torch.bfloat16-40000-simulate
+      | test_sample\[check_dynamic-8-simulate
+      | test_a_llama_block\[False
+      | test_a_small_part_of_a_dynamic_size_can_be_long\[tail-simulate
+      | test_bilinear_upsampling\[torch.channels_last-simulate
+      | test_equals_eager\[more_than_64_inputs_and_outputs-simulate
+      | test_verify_and_dumps\[options1
+      | test_the_command\[flags0
+      | test_(what_eager_rejects|channels_last_results_have|static_float32_and_what_is_left)
+      | test_(two_ranks_fuse_on_both_sides|check_runs_each_kind_of_step_in_the_simulator)
       | (?!test_the_graph_a_pass_and_a_kernel|test_a_long_listing)\w+\[firefox
     """,
     re.VERBOSE,
@@ -69,6 +80,13 @@ def cache_of_the_session(tmp_path_factory):
         patch.setenv("FXMLIR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("FXMLIR_CACHE_MB", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """A full collection would take a second, most of it for the objects of imported modules."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

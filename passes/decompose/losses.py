@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import torch
-
 from fxmlir.dialects.core.dtypes import I32
-from fxmlir.dialects.fx.values import Value, checked, iota, position, where
-from fxmlir.passes.decompose import tracing
+from fxmlir.dialects.fx.values import Value, apply, checked, iota, position, where
 from fxmlir.passes.decompose.rules import Site, at_least_1d, rule
 
 _NO_REDUCTION, _MEAN = 0, 1
+_LEAST_LOG = -100
 
 
 def _probability(x: Value) -> Value:
@@ -18,9 +16,20 @@ def _probability(x: Value) -> Value:
 
 
 @rule("binary_cross_entropy")
-def binary_cross_entropy(site: Site, x: Value, target: Value, *rest: Any) -> Any:
-    args = _probability(x), _probability(target), *rest
-    return tracing.lower(site, torch.ops.aten.binary_cross_entropy.default, args, {})
+def binary_cross_entropy(
+    site: Site, x: Value, target: Value, weight: Value | None, reduction: int
+) -> Value:
+    x = _probability(x).widen()
+    target = _probability(target).widen()
+    if_false = apply("max", apply("log1p", -x), _LEAST_LOG)
+    if_true = apply("max", apply("log", x), _LEAST_LOG)
+    loss = (target - 1) * if_false - target * if_true
+    if weight is not None:
+        loss = loss * weight.to(loss.dtype)
+    if reduction != _NO_REDUCTION:
+        count = loss.type.numel if reduction == _MEAN else 1
+        loss = loss.reduce("sum", range(loss.rank)) / count
+    return loss.round_to(site.dtype).reshape(site.shape)
 
 
 @rule("multilabel_margin_loss_forward")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxmlir import torch_internals
+from fxmlir import torch_internals, torch_types
 from fxmlir.dialects.core import expr
 from fxmlir.dialects.core.dtypes import E8M0, F32, F64, I32, DType
 from fxmlir.dialects.core.expr import Size
@@ -56,7 +56,28 @@ def _e8m0_rounds_subnormals_to_nearest() -> bool:
         return not probe.to(torch.float8_e8m0fnu).view(torch.uint8).item()
 
 
+@functools.cache
+def _rounds_float64_once(dtype: DType) -> bool:
+    """Some releases of torch reach a narrow float by way of float32, and so round twice."""
+    narrow = torch_types.dtype_to_torch(dtype)
+    above_a_tie = 1 + torch.finfo(narrow).eps / 2 + 2**-40
+    with torch_internals.without_dispatch_modes():
+        probe = torch.tensor([above_a_tie], dtype=torch.float64, device="cpu")
+        return probe.to(narrow).item() > 1
+
+
+def _rounded_to_odd(x: Value) -> Value:
+    """A float64 as a float32 that a narrower type rounds as it would the float64."""
+    nearest = x.to(F32)
+    bits = nearest.bitcast(I32)
+    towards_zero = where(abs(nearest.to(F64)) > abs(x), bits - 1, bits)
+    return where(nearest.to(F64).eq(x), bits, towards_zero | 1).bitcast(F32)
+
+
 def _before_cast(x: Value, dtype: DType) -> Value:
+    is_narrow = dtype.is_narrow_float and not dtype.held_as
+    if x.dtype is F64 and is_narrow and _rounds_float64_once(dtype):
+        return _rounded_to_odd(x)
     if dtype is not E8M0 or not x.dtype.is_float or not _e8m0_rounds_subnormals_to_nearest():
         return x
     x = x.to(F32)

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from fxmlir.dialects.core import ops
 from fxmlir.dialects.core.bindings import ir
+from fxmlir.dialects.fx import native
 from fxmlir.passes.fuse import limits
 from fxmlir.passes.fuse.groups import Group
 
@@ -83,6 +84,9 @@ def chain(order: Sequence[ir.Operation | Group]) -> list[ir.Operation | Chain]:
     for item in order:
         if isinstance(item, Group):
             adjacent.append(item)
+            continue
+        if item.name in (native.PARAMETER, native.ATTRIBUTE):  # it can go before them
+            found.append(item)
             continue
         has_products = any(group.products for group in adjacent)
         for each in _chains(adjacent) if has_products else (Chain([g]) for g in adjacent):

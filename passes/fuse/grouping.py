@@ -137,9 +137,11 @@ class _Grouper:
         adds_much = is_large(product.trees[0].value)
 
         def is_due(group: Group) -> bool:
-            held = (x for x in group.inputs if x not in product.inputs)
-            is_finished = self.is_complete(group) and (bool(group.products) or group.frees_memory)
-            return is_finished or (adds_much and any(map(is_large, held)))
+            if adds_much and any(is_large(x) and x not in product.inputs for x in group.inputs):
+                return True
+            if group.products and self.read_alike(group, product):
+                return False  # they may share a launch
+            return (bool(group.products) or group.frees_memory) and self.is_complete(group)
 
         producers = self.producers(product)
         self.place_with_siblings(
@@ -187,8 +189,10 @@ class _Grouper:
         shapes = [
             {(len(o.type.shape), o.type.shape[-1:]) for o in g.outputs.values()} for g in (a, b)
         ]
-        shared = {*a.tensors_read, *a.inputs} & {*b.tensors_read, *b.inputs}
-        return bool(shared or shapes[0] & shapes[1] - {(0, ())})
+        return self.read_alike(a, b) or bool(shapes[0] & shapes[1] - {(0, ())})
+
+    def read_alike(self, a: Group, b: Group) -> bool:
+        return not {*a.tensors_read, *a.inputs}.isdisjoint((*b.tensors_read, *b.inputs))
 
     def place_with_siblings(self, groups: list[Group], why: str) -> None:
         """Places groups, each in one launch with whatever siblings are ready."""

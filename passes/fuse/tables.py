@@ -56,7 +56,8 @@ def _result_types(call: ir.Operation, row: _Row) -> list[types.Type]:
 def _describe(call: ir.Operation, rows: Sequence[_Row], table: tables.Rows) -> dict[str, Any]:
     own = attributes.get_all(call)
     found = {key: own[key] for key in (program.DEVICE,) if key in own}
-    for key in filter(own.__contains__, (program.REPLACES, program.RESULTS, program.WRITTEN)):
+    of_nodes = program.REPLACES, program.COMPUTES, program.RESULTS, program.WRITTEN
+    for key in filter(own.__contains__, of_nodes):
         found[key] = [row.nodes.get(name, "") for row in rows for name in own[key]]
     if targets := own.get(program.WRITTEN_TO):
         found[program.WRITTEN_TO] = [row[at] for row in table.positions for at in targets]

@@ -57,7 +57,8 @@ def test_a_convolution_counts_towards_the_step_that_multiplies(options, profile)
     assert (second.operations, second.module) == (2 * (2 * 6 * 6) * 288 * 16, "3")
     if options:
         assert step_of(found, "batch_norm") == first
-        assert (found.steps[0].eager_nodes, found.steps[0].module) == ((), first.module)
+        assert not found.steps[0].eager_nodes
+        assert found.steps[0].module == ("0" if options is FROZEN else "*")  # it copies filters too
 
 
 @pytest.mark.sweep

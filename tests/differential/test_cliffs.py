@@ -145,7 +145,7 @@ def test_vectors_span_the_groups_of_a_group_norm(dynamic, size, target, tmp_path
 @pytest.mark.parametrize("shape", [(2, 3, 1100), (2, 320, 7), (3, 49, 601), (1, 1000, 150)])
 def test_a_softmax_across_columns_takes_each_exponential_once(shape, dtype, tmp_path):
     text = schedule_of(lambda x: x.softmax(1), torch.randn(shape).to(dtype), tmp_path)
-    assert re.findall(r"math\.exp %\w+( \{kernel.cached_by)?", text) == [" {kernel.cached_by"]
+    assert re.findall(r"math\.exp %[\w.]+( \{kernel.cached_by)?", text) == [" {kernel.cached_by"]
     assert re.search(r"arith\.divf .*kernel.hoisted", text)
 
 

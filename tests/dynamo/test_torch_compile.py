@@ -238,7 +238,7 @@ def test_modes(mode, expected, graphs):
     spy = mock.patch.object(Compilation, "fuse", autospec=True, side_effect=Compilation.fuse)
     with torch.no_grad(), spy as fuse:
         assert_same(torch.compile(model, backend="fxmlir", mode=mode)(x), model(x))
-    options, (report,) = fuse.call_args.args[-1], reports(graphs)
+    options, (report,) = fuse.call_args.args[-2], reports(graphs)
     assert (options.cuda_graphs, options.autotune, options.products) == expected
     assert report.calls and native(report) == ({"addmm"} if "native" in expected else set())
 

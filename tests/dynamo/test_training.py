@@ -51,8 +51,7 @@ LOSSES = {
 def test_a_loss_and_its_backward_pass(name):
     torch.manual_seed(0)
     left = left_native(LOSSES[name], torch.randn(9, 7), torch.rand(9, 7), torch.arange(9) % 7)
-    # There its decomposition asserts that the inputs are probabilities, which a kernel cannot.
-    assert left <= ({"binary_cross_entropy"} if torch.__version__ >= "2.15" else set())
+    assert not left
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -173,14 +173,14 @@ def test_one_module_on_two_devices(cuda_graphs):
 @needs_stand_in
 @pytest.mark.expects_fault
 def test_the_stand_in_sees_freed_memory_and_illegal_calls():
-    x, w = inputs()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
-        x @ w  # which allocates the stream's workspace
+        large = torch.ones(1 << 12, 1 << 11, device="cuda")  # which has a block to itself
+        large[:2, :8] @ large[:8, :2]
         graph.capture_begin()
-        x @ w
+        large[:2, :8] @ large[:8, :2]
         graph.capture_end()
-    torch._C._cuda_clearCublasWorkspaces()
+    del large
     torch.cuda.empty_cache()
     with pytest.raises(RuntimeError):
         graph.replay()

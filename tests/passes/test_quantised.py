@@ -128,7 +128,9 @@ def test_each_format_is_one_pass_over_panels_for_any_rows(name, tmp_path):
     schedule = schedule_in(tmp_path)
     assert ('"dot-i16"' in schedule) == (name != "fp8")
     assert "kernel.nest" not in schedule
-    assert re.search(r'"kernel.dot"\((%\w+, ){3}', schedule), "a group's scale multiplies its sum"
+    assert re.search(r'"kernel.dot"\((%[\w.]+, ){3}', schedule), (
+        "a group's scale multiplies its sum"
+    )
     assert "gather" not in next(tmp_path.rglob("*.ll")).read_text()
 
 

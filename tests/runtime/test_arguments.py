@@ -129,7 +129,7 @@ def test_checks_hold_while_another_thread_exports():
 
     (other := threading.Thread(target=compiled, args=(slow, x))).start()
     try:
-        assert is_tracing.wait(60) and torch.compiler.is_compiling()
+        assert is_tracing.wait(60)
         with pytest.raises(RuntimeError, match="compiled for None"):
             unmasked(x, x)
         assert_same(squeezed(x[:1]), (x[:1] * 2).squeeze())

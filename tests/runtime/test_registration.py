@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 
 import pytest
 import torch
@@ -28,7 +29,9 @@ def interrupter(steps):
     return trace
 
 
-def test_an_interrupt_at_any_line_leaves_the_kernel_usable():
+def test_an_interrupt_at_any_line_leaves_the_kernel_usable(monkeypatch):
+    # A trace function, unlike a signal, can raise just before a `with` would release its lock.
+    monkeypatch.setattr(kernels, "_defining", threading.RLock())
     x = torch.randn(3)
     text = kernels.named(report_of(build(lambda x: x * 0.5, (x,))).calls[0].kernel).text
     tracer, compiled = sys.gettrace(), []
