@@ -68,6 +68,10 @@ def pytest_cmdline_main(config):
     config.option.markexpr = " and ".join([f"({asked})"] * bool(asked) + terms)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 def pytest_itemcollected(item):
     if COSTLY.match(item.name):
         item.add_marker(pytest.mark.sweep)
