@@ -326,6 +326,15 @@ def test_the_schedules_of_other_machines(name, rows):
     assert len(used) == (2 if name == "dot instructions" else 0)
 
 
+@pytest.mark.parametrize("rows", [1, 50])
+def test_a_frozen_bfloat16_weight_takes_the_dot_instruction(rows):
+    layer = torch.nn.Linear(96, 80).bfloat16().requires_grad_(False)
+    x = randn(rows, 96, dtype=torch.bfloat16)
+    with on_machine("dot instructions") as dot:
+        assert_same(build(layer, (x,), freeze=True)(x), layer(x), atol=0.02, rtol=0.02)
+    assert dot.called
+
+
 @pytest.mark.parametrize(
     ("dtype", "instruction"), [(torch.int8, "vpdpbusd"), (torch.bfloat16, "vdpbf16ps")]
 )

@@ -113,7 +113,8 @@ class _Chooser:
             left = _narrowed(operands.left, row.operand)
             right = _narrowed(operands.right, row.operand)
             fits = row.depth <= together and (along_depth or not row.temporaries)
-            if left and right and fits and not operands.is_quantised:
+            is_as_stored = right is not None and right.definition.name == "fx.bitcast"
+            if left and right and fits and (is_as_stored or not operands.is_quantised):
                 return row, left, Affine(right)
         raise AssertionError(f"no instruction accumulates in {operands.dtype}")
 

@@ -21,7 +21,9 @@ from fxmlir.dialects.kernel import blocks
 from fxmlir.dialects.kernel.vectors import CACHE_LINE
 from fxmlir.dialects.kernel.views import AddressedOp
 
-_SOON = 1024  # bytes: a line that is needed within so many belongs in the nearest cache
+# Bytes: a line that is needed within so many belongs in the nearest cache. That cache can wait for
+# only a few lines at once, so a stream from memory is faster by way of the next one.
+_SOON = 512
 
 
 @dataclass(frozen=True)
