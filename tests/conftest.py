@@ -14,7 +14,7 @@ from fxmlir.backends.triton import internals
 from fxmlir.diagnosis import limits
 
 COMPILE_LIMIT = 60  # seconds for one GPU kernel, where the usual is under one
-# Costly cases whose ground other cases or tests cover in the suite. They are left to the sweeps.
+# Costly tests and cases, for which the suite has no time. They are left to the sweeps.
 COSTLY = re.compile(
     r"""test_schedule\[(nested.and.wide|flat,.strips|.*chunks)-interpret
       | test_a_rows_bits_depend_on_no_other_row\[torch.float32-\d{4,}-simulate
@@ -50,6 +50,17 @@ COSTLY = re.compile(
       | test_the_command\[flags0
       | test_(what_eager_rejects|channels_last_results_have|static_float32_and_what_is_left)
       | test_(two_ranks_fuse_on_both_sides|check_runs_each_kind_of_step_in_the_simulator)
+      | test_(a_second_process_loads_a_compiled|bench_keeps_each_result|bench_skips_a_model)
+      | test_(two_processes_share_a_folder|ten_thousand_calls|kernels_share_a_preloaded)
+      | test_(decoding_splits_a_growing_cache|a_budget_ends_the_step|few_long_dynamic_rows_fill)
+      | test_(kernels_run_on_a_small_stack|asking_for_gpu_tests|a_kernel_of_many_tensors_is)
+      | test_example\[save_and_load
+      | test_scans_fuse_with_both_neighbours\[logcumsumexp-shape0-1-simulate
+      | test_dynamic_sizes_may_be_zero\[simulate
+      | test_a_small_part_of_a_dynamic_size_can_be_long\[few-simulate
+      | test_schedule\[columns(,.split-simulate|-interpret)
+      | test_forward\[max,.large-simulate
+      | test_a_training_step_of_bert
       | (?!test_the_graph_a_pass_and_a_kernel|test_a_long_listing)\w+\[firefox
     """,
     re.VERBOSE,

@@ -1,5 +1,6 @@
 """Allocation, streams, devices, capture and autotuning, through torch's CUDA build."""
 
+import contextlib
 import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -173,16 +174,17 @@ def test_one_module_on_two_devices(cuda_graphs):
 @needs_stand_in
 @pytest.mark.expects_fault
 def test_the_stand_in_sees_freed_memory_and_illegal_calls():
+    x, w = inputs()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
-        large = torch.ones(1 << 12, 1 << 11, device="cuda")  # which has a block to itself
-        large[:2, :8] @ large[:8, :2]
+        x @ w  # which allocates the stream's workspace
         graph.capture_begin()
-        large[:2, :8] @ large[:8, :2]
+        x @ w
         graph.capture_end()
-    del large
+    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
-    with pytest.raises(RuntimeError):
+    is_freed = torch.__version__ < "2.16"  # from there on, the graph's workspace outlives that
+    with pytest.raises(RuntimeError) if is_freed else contextlib.nullcontext():
         graph.replay()
     stream = ctypes.c_void_p()
     library.cuda.cudaStreamCreate(ctypes.byref(stream))
@@ -192,7 +194,7 @@ def test_the_stand_in_sees_freed_memory_and_illegal_calls():
     library.cuda.cudaGetLastError()
     library.take_log()
     assert library.faults == [
-        "fault: cublas uses memory that has been freed",
+        *(["fault: cublas uses memory that has been freed"] if is_freed else []),
         "fault: cudaFree is illegal during a capture",
     ]
 
