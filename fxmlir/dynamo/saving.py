@@ -170,7 +170,7 @@ def _mark(nodes: list[Node], costs: _Costs, backward: set[Node], later: Containe
 
 def _is_forward_draw(node: Node, settings: Settings) -> bool:
     is_bypassed = policy.is_bypassed(str(node.target), settings)
-    return node.meta.get("partitioner_tag") != "is_backward" and not is_bypassed
+    return not _is_tagged_backward(node) and not is_bypassed
 
 
 def choose(joint: GraphModule, settings: Settings) -> None:

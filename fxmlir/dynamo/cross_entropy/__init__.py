@@ -103,14 +103,15 @@ def _add(total: Tensor | None, term: Tensor) -> Tensor:
 
 
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, reduction: str, *loss: Any
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, reduction: str, *how: Any
 ) -> Tensor:
     """Takes the place of both ops. Its operands have the dtype of the product."""
+    loss = _Loss(*how)
     rows = x.reshape(-1, x.shape[-1])
     with torch.autocast(x.device.type, enabled=False):
         found: Tensor = _InBlocks.apply(
-            rows, weight, bias, target.reshape(-1), _Loss(*loss), reduction != "none"
+            rows, weight, bias, target.reshape(-1), loss, reduction != "none"
         )
     if reduction == "none":
         return found.reshape(target.shape)
-    return found / (target != _Loss(*loss).ignore_index).sum() if reduction == "mean" else found
+    return found / (target != loss.ignore_index).sum() if reduction == "mean" else found

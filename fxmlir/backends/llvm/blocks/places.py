@@ -191,8 +191,9 @@ class Array:
             strides[0] += CACHE_LINE // dtype.bytes
         self.offset = expr.dot([expr.symbol(axis.name) for axis in axes], strides)
         self.row_length = expr.evaluate(strides[0], {}) if shape else 1
-        rows = shape[0] + (-shape[0] % TRANSPOSED if len(shape) > 1 else 0) if shape else 1
-        count = self.row_length * rows
+        if len(shape) > 1:
+            shape[0] += -shape[0] % TRANSPOSED
+        count = self.row_length * shape[0] if shape else 1
         self.base = workspace.array(narrow.in_memory(dtype), count + lanes)
 
     def _address(self, place: Place, offset: Size) -> ir.Value:
