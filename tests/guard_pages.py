@@ -40,7 +40,7 @@ def fenced_results(alignment=1):
     is no multiple of it ends a little before the guard page.
     """
 
-    def allocator(type_, sizes, device):
+    def allocator(type_, sizes, device, is_arena=False):
         def allocate():
             tensor = torch_types.empty(type_, sizes, device)
             tensor.untyped_storage().fill_(0x55)

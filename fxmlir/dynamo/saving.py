@@ -29,7 +29,7 @@ from fxmlir.dialects.core import ops, types
 from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.fx import native, program, traits
 from fxmlir.dialects.fx.program import Settings
-from fxmlir.dynamo import checkpointing
+from fxmlir.dynamo import checkpointing, log_softmaxes
 from fxmlir.frontend import draws, effects, importer
 from fxmlir.passes import manager
 from fxmlir.passes.decompose import policy
@@ -96,6 +96,13 @@ def _repeats(node: Node) -> bool:
     return isinstance(x, torch.Tensor) and 0 in (s for s in x.stride() if isinstance(s, int))
 
 
+def _casts_of_weights(joint: GraphModule, weights: Iterable[int]) -> set[Node]:
+    """As autocast makes them. Saved, they would be a second model. Made again, they stay cached."""
+    inputs = joint.graph.find_nodes(op="placeholder")
+    readers = (reader for at in weights for reader in _readers(inputs[at]))
+    return {reader for reader in readers if reader.target is _ATEN._to_copy.default}
+
+
 def _is_tagged_backward(node: Node) -> bool:
     return node.meta.get("partitioner_tag") == "is_backward"
 
@@ -112,7 +119,7 @@ def _outlasting(forward: list[Node], costs: _Costs) -> set[Node]:
 
 
 def _choices(
-    node: Node, costs: _Costs, backward: set[Node], *, outlasts: bool
+    node: Node, costs: _Costs, backward: set[Node], outlasting: set[Node]
 ) -> tuple[float, float]:
     """What it costs to compute a node again, and to save it."""
     size = _bytes(node)
@@ -121,13 +128,18 @@ def _choices(
     is_item = any(_bytes(n) == math.inf and n.name in costs.in_memory for n in node.all_input_nodes)
     if is_held or node.name in costs.in_memory:
         return math.inf, size * (1 + _MEMORY * (not is_held))
+    outlasts = node in outlasting
     is_made = is_item or outlasts or not backward.issuperset(natives)
-    is_needed = not _is_view(node) and not backward.isdisjoint(natives)
+    # Residuals are computed first to last and read last to first, so all would be stored again.
+    is_residual = outlasts and not outlasting.isdisjoint(_readers(node))
+    is_needed = not _is_view(node) and (is_residual or not backward.isdisjoint(natives))
     again = cost.of_additions(costs.additions[node.name]) + (2 * size if is_needed else 0)
     return again, math.inf if _is_view(node) or _repeats(node) else size * (2 + _MEMORY - is_made)
 
 
-def _network(joint: GraphModule, costs: _Costs, backward: set[Node]) -> networkx.DiGraph:
+def _network(
+    joint: GraphModule, costs: _Costs, backward: set[Node], never_saved: set[Node]
+) -> networkx.DiGraph:
     """A node is computed in the backward graph if its `in` is on that side of the cut.
 
     It is saved if only its `out` is.
@@ -144,9 +156,10 @@ def _network(joint: GraphModule, costs: _Costs, backward: set[Node]) -> networkx
     forward = [node for node in nodes if node not in backward]
     outlasting = _outlasting([x for x in forward if not _is_tagged_backward(x)], costs)
     for node in forward:
-        again, saved = _choices(node, costs, backward, outlasts=node in outlasting)
+        again, saved = _choices(node, costs, backward, outlasting)
         add("forward", (node, "in"), math.inf if node in stale else again)
-        add((node, "in"), (node, "out"), saved)
+        is_made_again = node in never_saved and node not in stale and again < math.inf
+        add((node, "in"), (node, "out"), math.inf if is_made_again else saved)
         for user in (user for user in node.users if user.op != "output"):
             add((node, "out"), "backward" if user in backward else (user, "in"), math.inf)
     return network
@@ -173,14 +186,16 @@ def _is_forward_draw(node: Node, settings: Settings) -> bool:
     return not _is_tagged_backward(node) and not is_bypassed
 
 
-def choose(joint: GraphModule, settings: Settings) -> None:
+def choose(joint: GraphModule, weights: Iterable[int], settings: Settings) -> None:
     """Marks the nodes of a joint graph, unless its user has made that choice for some.
 
-    Under fast numerics, a dropout's mask first becomes a value like any other.
+    `weights` are positions among its inputs. Under fast numerics, a dropout's mask first becomes a
+    value like any other.
     """
     if settings.numerics == "fast":
         draws.rewrite(joint.graph, functools.partial(_is_forward_draw, settings=settings))
     checkpointing.save_draws(joint.graph)
+    log_softmaxes.split(joint.graph, settings)
     nodes = list(joint.graph.nodes)
     if any("recompute" in node.meta for node in nodes) or compilers.has_memory_budget(joint):
         return
@@ -190,6 +205,6 @@ def choose(joint: GraphModule, settings: Settings) -> None:
             backward.add(node)
     plain = dataclasses.replace(settings, implicit_fallbacks=True, products="native")
     costs = _Costs.of(joint, plain)
-    network = _network(joint, costs, backward)
+    network = _network(joint, costs, backward, _casts_of_weights(joint, weights))
     with contextlib.suppress(networkx.NetworkXUnbounded):  # only the partitioner can save an object
         _mark(nodes, costs, backward, networkx.minimum_cut(network, "forward", "backward")[1][1])

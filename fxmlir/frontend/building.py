@@ -31,7 +31,8 @@ class Builder:
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         value = target(*value_of(args), **value_of(kwargs))
-        node = self.graph.call_function(target, args, kwargs)
+        name = getattr(target, "overloadpacket", target).__name__  # as tracing would name it
+        node = self.graph.create_node("call_function", target, args, kwargs, name)
         node.meta = {**self.inherited, "val": value}
         return node
 

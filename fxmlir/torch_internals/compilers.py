@@ -32,7 +32,7 @@ def through_aot_autograd(
     cls: type,
     decompositions: dict[OpOverload, Any],
     *,
-    before_partition: Callable[[torch.fx.GraphModule], None],
+    before_partition: Callable[[torch.fx.GraphModule, Sequence[int]], None],
     after_partition: Callable[[torch.fx.GraphModule, torch.fx.GraphModule, int], None],
 ) -> Callable[..., Any]:
     """Makes a `compiled(graph, inputs, kind=...)` of each traced graph. `cls` is its class.
@@ -59,7 +59,7 @@ def through_aot_autograd(
         return SerializableAOTDispatchCompiler(cls, functools.partial(compile_as, kind))
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        before_partition(joint)
+        before_partition(joint, kwargs.get("static_lifetime_input_indices") or ())
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
         after_partition(forward, backward, kwargs["num_fwd_outputs"])
         return forward, backward

@@ -258,6 +258,12 @@ def index_reduce(
     return _reduced(site, x, update, index, how, include_self)
 
 
+def _one_hot(x: Value, dim: int, update: Update) -> Value:
+    """For one element in each row of a constant, as in a loss's gradient. It needs no memory."""
+    places = iota(x.shape, values.position(dim))
+    return where(places.eq(update.index), update.value, x)
+
+
 @rule("scatter", "scatter_reduce")
 def scatter(
     site: Site,
@@ -277,6 +283,8 @@ def scatter(
         require(fits, "its index is larger than its tensor")
         value = value.slice(d, 0, size)
     update = _along(x, dim, index, value, reduce and _KINDS[reduce])
+    if reduce is None and ops.producer(x.ir, "fx.constant") and index.shape == x.resized(dim, 1):
+        return _one_hot(x, dim, update)
     return _reduced(site, x, update, index, reduce or "", include_self)
 
 

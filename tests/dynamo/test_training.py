@@ -177,3 +177,46 @@ def test_a_residual_is_saved_and_not_the_terms_of_its_sum():
     for found in large:
         torch.testing.assert_close(found, x)
         x = x + F.layer_norm(x, (32,)) @ w
+
+
+def saved_by(function, *inputs, **options):
+    torch.compiler.reset()
+    saved = []
+    fast = torch.compile(function, backend="fxmlir", options={"strict": True, **options})
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        found = gradients(fast, inputs)
+    torch.testing.assert_close(found, gradients(function, inputs))
+    return saved
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_loss_saves_its_logits_and_no_logarithms(dtype):
+    def loss(logits, labels):
+        return F.cross_entropy(logits.float(), labels)
+
+    logits = torch.randn(64, 4099).to(dtype)
+    logits[:, 7] = -torch.inf
+    labels = torch.randint(8, 4099, (64,)).index_fill(0, torch.tensor(3), -100)
+    (large,) = (x for x in saved_by(loss, logits, labels) if x.numel() >= logits.numel())
+    assert_same(large.detach(), logits, exact=True)
+
+
+def test_a_log_softmax_that_is_bypassed_stays_whole():
+    with reports() as found:
+        saved_by(
+            lambda x: (x * 2).log_softmax(0)[3] * 2,
+            torch.randn(4096, 64),
+            bypass_ops=["aten._log_softmax"],
+        )
+    assert [entry.op for entry in found[0].native] == ["aten._log_softmax.default"]
+
+
+def test_autocasts_copy_of_a_weight_is_not_saved():
+    model = torch.nn.Sequential(torch.nn.Linear(24, 40), torch.nn.GELU(), torch.nn.Linear(40, 56))
+
+    def f(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x)
+
+    saved = saved_by(f, torch.randn(8, 24))
+    assert {x.dtype for x in saved if x.numel() in (24 * 40, 40 * 56)} == {torch.float32}

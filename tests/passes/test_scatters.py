@@ -222,3 +222,30 @@ def test_a_tensor_takes_a_copy_of_itself_in_another_order():
         return x.index_put_((torch.arange(3)[:, None], columns), x.clone())
 
     check(permute, torch.arange(12).view(3, 4), torch.tensor([1, 2, 3, 0]))
+
+
+ONE_HOT = {
+    "a number": lambda x, at, y: torch.zeros_like(x).scatter(1, at, -1.0) * x,
+    "a tensor": lambda x, at, y: torch.full_like(x, 2).scatter(1, at, y) * x,
+    "in place": lambda x, at, y: x.new_ones(x.shape).scatter_(1, at, y) * x,
+}
+
+
+@on_every_target
+@pytest.mark.parametrize("name", ONE_HOT)
+def test_one_element_in_each_row_of_a_constant(name, target):
+    x, y = small(3, 9, 5), small(3, 1, 5)
+    at = torch.randint(9, y.shape)
+    sizes = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, {0: Dim.DYNAMIC}, {0: Dim.DYNAMIC})
+    fast = build(ONE_HOT[name], (x, at, y), target, dynamic_shapes=sizes)
+    assert_same(fast(x, at, y), ONE_HOT[name](x, at, y), exact=True)
+    for bad in (-1, 9):
+        with pytest.raises((IndexError, RuntimeError), match="index"):
+            fast(x, torch.full_like(at, bad), y)
+
+
+def test_a_one_hot_tensor_is_not_stored(tmp_path):
+    inputs = small(3, 9, 5), torch.randint(9, (3, 1, 5)), small(3, 1, 5)
+    build(ONE_HOT["a number"], inputs, kernels=1, dump_dir=tmp_path)
+    (fused,) = tmp_path.glob("*/*-fuse.mlir")
+    assert "fx.scatter" not in fused.read_text()

@@ -81,6 +81,16 @@ def test_pool_stops_allocating_once_calls_repeat(footprints):
     assert len(footprints) <= 6
 
 
+def test_arenas_of_several_sizes_take_turns_in_the_largest(footprints):
+    pool = memory.Pool(256 * MB)
+    for size in (8, 32, 8, 20, 32):
+        arena = pool.take(size * MB, (size * MB,), (1,), torch.uint8, is_arena=True)
+        assert arena.numel() == size * MB
+        del arena
+    assert footprints == [8, 32]
+    assert take(pool, 8).untyped_storage().nbytes() == 8 * MB
+
+
 @pytest.mark.parametrize("next_size", [4, 8])
 @pytest.mark.parametrize(
     "alter",

@@ -10,6 +10,7 @@ import functools
 import mmap
 import os
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 
@@ -46,6 +47,9 @@ class Pool:
 
     Idle storages pay off only while sizes repeat. So a new size frees them all before it is
     allocated, and a known size leaves no more of them than the most that has been in use at once.
+
+    No caller sees an arena, so any that is large enough will do. A forward and a backward pass then
+    take turns in one.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -53,6 +57,7 @@ class Pool:
         self._lock = ForkSafeLock()
         self._known_sizes: deque[int] = deque(maxlen=_REMEMBERED_SIZES)
         self._most_in_use = 0
+        self._arenas = weakref.WeakSet[torch.UntypedStorage]()
         # Each with the size that it was made with, and the most recently used last.
         self._storages = {torch.empty(0, device="cpu").untyped_storage(): 0}
         (self._holders_when_idle,) = _holders(list(self._storages))
@@ -71,10 +76,16 @@ class Pool:
             if storage.nbytes() == size and storage.resizable() and not storage.is_shared()
         }
 
-    def _reuse(self, size: int) -> torch.UntypedStorage | None:
+    def _reuse(self, size: int, *, is_arena: bool) -> torch.UntypedStorage | None:
         idle = self._idle()
         self._forget_altered()  # second, since a storage can be altered until it is idle
-        return next((s for s in reversed(idle) if self._storages.get(s) == size), None)
+        alike = [s for s in idle if s in self._storages and (s in self._arenas) == is_arena]
+        if not is_arena:
+            return next((s for s in reversed(alike) if self._storages[s] == size), None)
+        found = min((s for s in alike if s.nbytes() >= size), key=len, default=None)
+        for outgrown in alike if found is None else ():
+            del self._storages[outgrown]
+        return found
 
     def _make_room(self, size: int) -> None:
         idle = self._idle()
@@ -94,10 +105,15 @@ class Pool:
             del self._storages[next(iter(self._storages))]
 
     def take(
-        self, size: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+        self,
+        size: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+        is_arena: bool = False,
     ) -> torch.Tensor:
         with self._lock:
-            if (storage := self._reuse(size)) is not None:
+            if (storage := self._reuse(size, is_arena=is_arena)) is not None:
                 self._storages[storage] = self._storages.pop(storage)
                 blank = torch_internals.empty_strided_cpu((0,), (1,), dtype)
                 return blank.set_(storage, 0, shape, strides)
@@ -108,6 +124,8 @@ class Pool:
                 self.clear()
                 tensor = torch_internals.empty_strided_cpu(shape, strides, dtype)
             _ask_for_huge_pages(tensor.data_ptr(), size)
+            if is_arena:
+                self._arenas.add(tensor.untyped_storage())
             if size <= self.capacity:
                 self._keep(tensor.untyped_storage(), size)
         return tensor
@@ -142,16 +160,15 @@ def malloc_will_do(blocks: Mapping[Tensor, int], sizes: Mapping[str, int]) -> bo
 
 
 def special_allocator(
-    type_: Tensor, sizes: Mapping[str, int], device: torch.device
+    type_: Tensor, sizes: Mapping[str, int], device: torch.device, *, is_arena: bool = False
 ) -> Callable[[], torch.Tensor] | None:
     """None where torch's own allocator will do."""
     if device.type != "cpu" or (size := bytes_of(type_, sizes)) < _SMALLEST or not pool.capacity:
         return None
     shape = concrete(type_.shape, sizes)
     strides = concrete(type_.strides, sizes)
-    return functools.partial(
-        pool.take, size, shape, strides, torch_types.dtype_to_torch(type_.dtype)
-    )
+    dtype = torch_types.dtype_to_torch(type_.dtype)
+    return functools.partial(pool.take, size, shape, strides, dtype, is_arena)
 
 
 def allocator(

@@ -110,7 +110,10 @@ class Binding:
             case KernelCall():
                 return self.kernels[key]
             case Allocator(type_):
-                allocate = memory.special_allocator(type_, self.sizes, self.device)
+                is_arena = type_ == assembly.ARENA
+                allocate = memory.special_allocator(
+                    type_, self.sizes, self.device, is_arena=is_arena
+                )
                 if allocate is None or not self.uses_pool:
                     return 0
                 self.owners.append(callback := lambda place: symbols.new_handle(allocate(), place))
