@@ -17,6 +17,7 @@ expression that must be at least 0.
 - `vectors`, on a CPU's nest: the lanes of each vector loop, how it handles the elements after the
   last whole vector, and the *strip* of the last parallel axis that a thread takes at a time.
 - `tile`, on a GPU's nest: how much of each axis one program takes.
+- `by_row`, on a CPU's nests of consecutive phases: a thread may take one row through them all.
 - `cascade_every = n`, on a sum: it moves its total to a second accumulator after `n` terms.
 - `kernel.cached_by = n`, on a value: loop `n` over its row stores it, and later loops load it.
 - `kernel.hoisted`, on a value: it is computed once for a strip, before loops that it is fixed in.
@@ -153,6 +154,8 @@ def _verify_nest(op: ir.Operation) -> None:
     require(0 <= nest.parallel_count <= len(names), "has more parallel axes than axes")
     in_strips = nest.across is not None
     require(nest.phase >= 0, "needs a phase of 0 or more")
+    if nest.by_row is not None:
+        require(0 < nest.by_row[1] <= nest.parallel_count, "needs parallel axes for its rows")
     extents = nest.extents
     require(len(extents) == len(names), "names an axis twice")
     symbols = _symbols_around(op)

@@ -96,6 +96,9 @@ class NestOp(StepOp):
     style = Declared(one_of(Style, "a style"))
     unroll = Declared(list_of(string), default=())  # short axes that are still to be unrolled
     table = Declared(optional(Table.read), default=None)
+    # Its group, and how many of its first axes number the rows. Within a group, a row needs only
+    # the same row of earlier phases.
+    by_row = Declared(optional(pair), default=None)
     vectors = Declared(Vectors.read)
     _tile = Declared[Any](dict, name="tile")
 

@@ -53,3 +53,19 @@ func.func @long_ones_do_not(%x: tensor<4194304xf32>, %y: tensor<4194304xf32>) at
   }) {axes = ["i0", "r0"], extents = [1024, 4096], parallel = 1, phase = 0, style = "rows"} : () -> ()
   return
 }
+
+// -----
+
+// CHECK-LABEL: @dot_products_share_the_operand_that_is_converted
+// CHECK: extents = [{{2|4}}, 16, 1024]
+func.func @dot_products_share_the_operand_that_is_converted(%x: tensor<8192xf32>, %w: tensor<16384xi8>, %y: tensor<128xf32>) attributes {fx.kernel = {numerics = "eager", symbols = {}}, kernel.roles = ["in", "in", "out"], kernel.target = "cpu"} {
+  "kernel.nest"() ({
+    %a = "kernel.load"(%x) {at = "1024*i0 + r0"} : (tensor<8192xf32>) -> f32
+    %b = "kernel.load"(%w) {at = "1024*i1 + r0"} : (tensor<16384xi8>) -> i8
+    %c = arith.sitofp %b : i8 to f32
+    %p = arith.mulf %a, %c : f32
+    %s = "kernel.reduce"(%p) {axes = ["r0"], kind = "sum"} : (f32) -> f32
+    "kernel.store"(%y, %s) {at = "16*i0 + i1"} : (tensor<128xf32>, f32) -> ()
+  }) {axes = ["i0", "i1", "r0"], extents = [8, 16, 1024], parallel = 2, phase = 0, style = "rows"} : () -> ()
+  return
+}

@@ -319,6 +319,41 @@ def test_bits_depend_on_neither_the_thread_count_nor_the_run():
         assert_same(other, results[0], exact=True)
 
 
+def test_long_rows_have_the_same_bits_whether_or_not_a_thread_takes_each_alone():
+    def f(x):
+        y = x.log_softmax(1)
+        return y, y.flip(0).amax(1), F.layer_norm(x, x.shape[1:])
+
+    x = randn(17, 40_001)
+    fast = build(f, (x,), dynamic_shapes=({0: Dim.DYNAMIC},))
+    threads = torch.get_num_threads()
+    try:
+        for rows in (2, 3, 6, 17):
+            results = []
+            for count in (1, 2, 3, 5):
+                torch.set_num_threads(count)
+                results.append(fast(x[:rows]))
+            assert_same(results[0], f(x[:rows]))
+            for other in results[1:]:
+                assert_same(other, results[0], exact=True)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_dot_products_with_a_common_operand_have_the_bits_of_one_alone(dtype):
+    def f(x, weight):
+        return (x.float()[:, None] * weight).sum(-1)
+
+    x = randn(7, 333).to(dtype)
+    weight = torch.randint(-127, 128, (13, 333), dtype=torch.int8)
+    together = build(f, (x, weight), kernels=1)(x, weight)
+    alone = build(f, (x[:1], weight[:2]), kernels=1)
+    for row in (0, 6):
+        assert_same(together[row, -2:], alone(x[row, None], weight[-2:])[0], exact=True)
+    assert_same(together / 1024, f(x, weight) / 1024)
+
+
 @on_every_target
 @pytest.mark.parametrize("width", [32, 128, 192, 200])
 def test_bfloat16_rows_in_whole_vectors(width, target):

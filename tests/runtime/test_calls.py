@@ -4,6 +4,7 @@ Each follows a good call, so that it meets the quick path's guards and not only 
 """
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import fxmlir
 from fxmlir.api import as_module
+from fxmlir.runtime.plan import steps
 
 randn = torch.randn
 
@@ -178,3 +180,15 @@ def test_wild_index_raises_and_reads_nothing_outside(index, target):
         for side in SIDES:
             with pytest.raises(IndexError):
                 fast(fenced(x, side), fenced(i, side))
+
+
+def test_a_repeated_call_with_dynamic_sizes_is_only_its_native_call():
+    def f(x):
+        return x, x * 2 + x.shape[0]
+
+    given = [torch.randn(rows, 5) for rows in (4, 9, 4)]
+    fast = build(f, given[:1], dynamic_shapes=({0: Dim.DYNAMIC},))
+    for x in given:
+        assert_same(fast(x), f(x), exact=True)
+        with mock.patch.object(steps.Table, "run", side_effect=AssertionError):
+            assert_same(fast(x + 1), f(x + 1), exact=True)

@@ -3,31 +3,34 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from fxmlir.backends.interface import TEAM_BARRIER, TEAM_SIZE, TEAM_STATUS, Interface
+from fxmlir.backends.interface import TEAM_BARRIER, TEAM_SIZE, TEAM_STATUS
 from fxmlir.backends.llvm import blocks, control, jit, loops, tables, workspace
 from fxmlir.backends.llvm.blocks.values import Values
 from fxmlir.backends.llvm.control import Externals, pointer_type
 from fxmlir.backends.llvm.emitter import NestEmitter
 from fxmlir.backends.llvm.instructions import Instructions
-from fxmlir.backends.llvm.lanes import Lanes, apply, constant, lanes_type
+from fxmlir.backends.llvm.lanes import Lanes, apply, constant, lanes_type, where
 from fxmlir.backends.llvm.memory import Buffers
 from fxmlir.backends.llvm.position import Position
 from fxmlir.dialects.core import attributes, expr, ops
 from fxmlir.dialects.core.bindings import ir
 from fxmlir.dialects.core.dtypes import I64
-from fxmlir.dialects.fx import traits
+from fxmlir.dialects.fx import program, traits
 from fxmlir.dialects.kernel import analysis
 from fxmlir.dialects.kernel.analysis import NestAnalysis
 from fxmlir.dialects.kernel.blocks import Grid, grids
 from fxmlir.dialects.kernel.views import FunctionOp
 
+_MANY_ROWS = 8  # for each thread
+
 
 def _shared_function(name: str) -> ir.Operation:
-    """`name(block, status, thread, threads)`, which is to do one thread's share of some work."""
+    """`name(block, status, share, shares, threads)`, which is to do one share of some work."""
     word = lanes_type(I64, 0)
-    function = ops.create_function(name, [pointer_type(), pointer_type(), word, word])
+    function = ops.create_function(name, [pointer_type(), pointer_type(), word, word, word])
     attributes.put(function, "llvm.passthrough", ["noinline"])
     return function
 
@@ -47,12 +50,12 @@ def _sizes(block: ir.Value, source: FunctionOp) -> dict[str, Lanes]:
 
 def _nest(function: ir.Operation, nest: NestAnalysis, externals: Externals) -> None:
     block, status, *numbers = ops.body(function).arguments
-    thread, threads = (Lanes(number, I64, 0) for number in numbers)
+    share, shares, threads = (Lanes(number, I64, 0) for number in numbers)
     outside = Position(_sizes(block, nest.function), nest.ranges)
     instructions = Instructions(nest.body, externals, fast=nest.function.has_fast_numerics)
     with (
         workspace.provided(function, status, externals) as arrays,
-        tables.over_rows(nest, function, outside, thread, threads) as row,
+        tables.over_rows(nest, function, outside, share, shares) as row,
     ):
         places = {x: control.element(block, I64, at) for x, at in row.positions.items()}
         addresses = {x: control.load_pointer(place) for x, place in places.items()}
@@ -74,7 +77,7 @@ def _grid(function: ir.Operation, grid: Grid, externals: Externals) -> None:
     }
     instructions = Instructions(body, externals, fast=source.has_fast_numerics)
     values = Values(instructions, addresses, read_only)
-    share = loops.share(outside.index(grid.programs), *(Lanes(n, I64, 0) for n in numbers))
+    share = loops.share(outside.index(grid.programs), *(Lanes(n, I64, 0) for n in numbers[:2]))
     with workspace.provided(function, status, externals) as arrays:
         blocks.GridEmitter(grid, arrays, values, status).emit(outside, *share)
 
@@ -109,35 +112,83 @@ def _unless_failed(status: ir.Value, *, writes: bool) -> contextlib.AbstractCont
     return control.only_if(apply("eq", control.load(status, I64), 0))
 
 
+@dataclass(frozen=True)
+class _Phase:
+    name: str  # of its function
+    group: tuple[int, int] | None  # its nests' `by_row`, if all its steps have the same
+    rows: expr.Size
+
+    @classmethod
+    def of(cls, name: str, steps: Sequence[NestAnalysis | Grid]) -> "_Phase":
+        first = steps[0]
+        groups = {step.by_row if isinstance(step, NestAnalysis) else None for step in steps}
+        if len(groups) > 1 or not isinstance(first, NestAnalysis) or first.by_row is None:
+            return cls(name, None, 0)
+        return cls(name, first.by_row, first.volume(first.parallel[: first.by_row[1]]))
+
+
+class _Entry:
+    """Emits the calls of a kernel's phases, as one thread makes them."""
+
+    def __init__(self, function: ir.Operation, source: ir.Operation, *, threaded: bool) -> None:
+        self.block, self.team, thread = ops.body(function).arguments
+        self.source = FunctionOp(source)
+        self.status = control.element(self.team, I64, TEAM_STATUS)
+        team_size = control.load(control.element(self.team, I64, TEAM_SIZE), I64)
+        self.thread = Lanes(thread, I64, 0) if threaded else constant(0, I64)
+        self.threads = team_size if threaded else constant(1, I64)
+
+    def wait_for_all(self) -> None:
+        with control.only_if(self.threads > 1):
+            barrier = control.load_pointer(control.element(self.team, I64, TEAM_BARRIER))
+            control.call_at(barrier, self.team)
+
+    def call(self, phase: _Phase, share: Lanes, shares: Lanes) -> None:
+        with _unless_failed(self.status, writes="inout" in self.source.roles):
+            numbers = share.ir, shares.ir, self.threads.ir
+            control.call(phase.name, [], self.block, self.status, *numbers)
+
+    def call_by_row(self, phases: Sequence[_Phase]) -> None:
+        """A share is one row if the threads get about as many each, and else one thread's."""
+        ranges = program.ranges_of(self.source.symbols)
+        rows = Position(_sizes(self.block, self.source), ranges).index(phases[0].rows)
+        is_even = apply("eq", apply("rem", rows, self.threads), 0)
+        by_row = is_even | (rows >= self.threads * _MANY_ROWS)
+        shares = where(by_row, rows, self.threads)
+        with control.loop(*loops.share(shares, self.thread, self.threads)) as share:
+            for phase in phases:
+                if phase is not phases[0]:
+                    with control.only_if(apply("xor", by_row, 1)):
+                        self.wait_for_all()
+                self.call(phase, share, shares)
+
+    def emit(self, phases: Sequence[_Phase]) -> Lanes:
+        """Returns the status."""
+        for _, grouped in itertools.groupby(phases, lambda phase: phase.group or phase.name):
+            first, *others = grouped
+            if first is not phases[0]:
+                self.wait_for_all()
+            if others:
+                self.call_by_row([first, *others])
+            else:
+                self.call(first, self.thread, self.threads)
+        return control.load(self.status, I64)
+
+
 def emit(source: ir.Operation, *, threaded: bool) -> Externals:
     """A module whose function `address` returns that of `entry(block, team, thread)`."""
     externals = Externals(ir.Module.create())
-    writes = "inout" in Interface.read(source).roles
     with ir.InsertionPoint(externals.module.body):
-        phases = {f"phase{n}": nests for n, nests in enumerate(analysis.phases(source))}
-        for name, nests in phases.items():
-            _phase(name, nests, externals)
+        phases = []
+        for number, steps in enumerate(analysis.phases(source)):
+            phases.append(_Phase.of(f"phase{number}", steps))
+            _phase(phases[-1].name, steps, externals)
         entry = ops.create_function("entry", [pointer_type(), pointer_type(), lanes_type(I64, 0)])
-        block, team, thread = ops.body(entry).arguments
         with ir.InsertionPoint(ops.body(entry)):
-            status = control.element(team, I64, TEAM_STATUS)
-            threads = control.load(control.element(team, I64, TEAM_SIZE), I64)
-            share = (thread, threads.ir) if threaded else (constant(n, I64).ir for n in (0, 1))
-            arguments = block, status, *share
-            for number, name in enumerate(phases):
-                if number and threaded:
-                    _wait_for_all(team, threads)
-                with _unless_failed(status, writes=writes):
-                    control.call(name, [], *arguments)
-            result = control.load(status, I64)
-        ops.finish_function(entry, [result.ir])
+            status = _Entry(entry, source, threaded=threaded).emit(phases)
+        ops.finish_function(entry, [status.ir])
         jit.export(entry)
     return externals
-
-
-def _wait_for_all(team: ir.Value, threads: Lanes) -> None:
-    with control.only_if(threads > 1):
-        control.call_at(control.load_pointer(control.element(team, I64, TEAM_BARRIER)), team)
 
 
 def _nest_work(nest: NestAnalysis) -> expr.Size:

@@ -19,7 +19,7 @@ from fxmlir.report import REPORT, Report
 from fxmlir.runtime.module import preconditions
 from fxmlir.runtime.module.guarded import RECOVERABLE, Boundary, GuardedModule, HasMode
 from fxmlir.runtime.plan.binding import Binding
-from fxmlir.runtime.plan.planning import Plan, plan_of
+from fxmlir.runtime.plan.planning import Plan, SoleRun, plan_of
 from fxmlir.runtime.plan.runs import RunSite
 from fxmlir.torch_internals import is_any_autocast_enabled, is_watched
 
@@ -41,6 +41,26 @@ def _log_report(module: GraphModule) -> None:
         _log.debug("%s", report, extra={"report": report})
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class _LastCall:
+    """Of a plan that is one run. Inputs of the same types need only its native call again."""
+
+    matches: Callable[..., bool]
+    run: SoleRun
+    binding: Binding
+    sizes: list[Any]  # what the registers between the inputs and the results held
+
+    @classmethod
+    def after(
+        cls, run: SoleRun, matches: Callable[..., bool], args: Sequence[Any], registers: list[Any]
+    ) -> Self | None:
+        if not matches(*args):
+            return None
+        integers = tuple(run.read_integers(registers))
+        binding = run.site.binding_for(integers, run.pick_tensors([*args]))
+        return cls(matches, run, binding, registers[run.sizes]) if binding else None
+
+
 def _methods(
     owner: GraphModule, plan: Plan, boundary: Boundary, plain: Function
 ) -> tuple[Function, Function]:
@@ -51,11 +71,8 @@ def _methods(
     build_result = convention.result_builder()
     hooks = torch_internals.call_hooks(owner)
     attributes = vars(owner)
-    pick_operands = plan.pick_operands
-    # The register of the guards comes before the results.
-    unused = [None] if plan.omits_guards else []
-    # Of a plan that is one run: a test for inputs like the last, and the native call for those.
-    last: tuple[Callable[..., bool], Binding] | None = None
+    sole = plan.sole_run
+    last: _LastCall | None = None
 
     def run(module: GraphModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal last
@@ -68,24 +85,13 @@ def _methods(
             if not boundary.matches_last(*inputs):
                 guards = getattr(module, torch_internals.GUARDS) if plan.omits_guards else None
                 boundary.check_and_remember(guards, inputs)
-            result = build_result(table.run([module, *inputs, *table.blank]))
+            registers = [module, *inputs, *table.blank]
+            result = build_result(table.run(registers))
         except RECOVERABLE as error:
             return boundary.recover(error, args, kwargs)
-        if pick_operands and is_flat and not may_differ:
-            matches = boundary.matches_last
-            binding = plan.runs[0].binding_for(pick_operands([*args])) if matches(*args) else None
-            last = (matches, binding) if binding else None
+        if sole and is_flat and not may_differ:
+            last = _LastCall.after(sole, boundary.matches_last, args, registers)
         return result
-
-    def finish(
-        module: GraphModule, binding: Binding, args: tuple[Any, ...], operands: list[Any], stop: Any
-    ) -> Any:
-        """A native call that has stopped."""
-        try:
-            results = plan.runs[0].take_over(binding, operands, *stop)
-        except RECOVERABLE as error:
-            return boundary.recover(error, args, {})
-        return build_result(table.read_result([module, *args, *unused, *results]))
 
     @functools.wraps(plain)
     def forward(module: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,14 +105,17 @@ def _methods(
         if kwargs or len(args) != positional_count:
             return module.forward(*args, **kwargs)
         known = last
-        if not known or not known[0](*args):
+        if not known or not known.matches(*args) or is_any_autocast_enabled():
             return run(module, args, kwargs)
-        if is_any_autocast_enabled():
-            return run(module, args, kwargs)
-        results = known[1].execute(operands := pick_operands([*args]))  # type: ignore[misc]
-        if type(results) is not tuple:
-            return finish(module, known[1], args, operands, results)
-        return build_result(table.read_result([module, *args, *unused, *results]))
+        results = known.binding.execute(tensors := known.run.pick_tensors([*args]))
+        if type(results) is not tuple:  # the native call has stopped
+            try:
+                results = tuple(known.run.site.take_over(known.binding, tensors, *results))
+            except RECOVERABLE as error:
+                return boundary.recover(error, args, {})
+        if not known.run.gives_result:
+            results = table.read_result([module, *args, *known.sizes, *results])
+        return build_result(results)
 
     return forward, call
 

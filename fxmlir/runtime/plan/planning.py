@@ -35,13 +35,23 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class SoleRun:
+    """A plan's only step, apart from arithmetic on sizes. Its tensors are all inputs."""
+
+    site: RunSite
+    pick_tensors: Callable[[list[Any]], list[Any]]  # from the inputs
+    read_integers: Callable[[steps.Registers], list[Any]]
+    sizes: slice  # the registers between the inputs and its results
+    gives_result: bool  # whether the graph returns just its results, in their order
+
+
+@dataclass(frozen=True)
 class Plan:
     table: Table
     runs: Sequence[RunSite]
     host_steps: tuple[NativeOp, ...]  # for the report
     omits_guards: bool  # whether its caller must run export's guards on the inputs
-    # If it is nothing but one run on its inputs: what picks that run's operands from them.
-    pick_operands: Callable[[list[Any]], list[Any]] | None = None
+    sole_run: SoleRun | None = None
 
 
 def plan_of(
@@ -90,8 +100,7 @@ def _plan(graph: GraphIR, dumps: Dumps, *, verify: bool, owns_inputs: bool) -> P
     host_steps = _host_steps(function, origins)
     if dumps.report is not None:
         dumps.report = dataclasses.replace(dumps.report, host_steps=host_steps)
-    pick_operands = builder.pick_operands if len(table.steps) == len(builder.runs) == 1 else None
-    return Plan(table, builder.runs, host_steps, builder.omits_guards, pick_operands)
+    return Plan(table, builder.runs, host_steps, builder.omits_guards, builder.sole_run())
 
 
 def _note_overwrites(graph: GraphIR) -> list[kernels.Code]:
@@ -214,7 +223,7 @@ class _PlanBuilder(_TableBuilder):
         self.borrowed = set() if owns_inputs else set(self.inputs)  # which no step can free
         self.runs: list[RunSite] = []
         self.omits_guards = False
-        self.pick_operands: Callable[[list[Any]], list[Any]] | None = None
+        self.size_steps = 0  # how many steps only work out sizes
 
     def build(self) -> Table:
         *body, end = ops.children(self.function)
@@ -270,6 +279,7 @@ class _PlanBuilder(_TableBuilder):
                 }
                 without_ir = Binding(holder, binding.dim, binding.size, binding.is_stride)
                 self.steps.append(steps.solve_symbol(name, without_ir, holder, others, result))
+                self.size_steps += 1
                 self.symbols[name] = result
 
     def add_size(self, value: ir.Value) -> None:
@@ -281,6 +291,7 @@ class _PlanBuilder(_TableBuilder):
         symbols = {name: self.symbols[name] for name in expr.symbols(type_.value)}
         compute = steps.evaluate(type_.value, symbols)
         self.steps.append(steps.store(compute, self.define([value]), unpacks=False))
+        self.size_steps += 1
 
     def add_run(self, run: ir.Operation) -> None:
         *body, end = ops.children(run)
@@ -304,9 +315,6 @@ class _PlanBuilder(_TableBuilder):
             self.device,
         )
         self.runs.append(site)
-        is_next = self.size == self.first_blank + self.omits_guards  # as its results' registers
-        if is_next and operands and all(x in self.inputs and not _is_integer(x) for x in operands):
-            self.pick_operands = steps.gather(list(map(self.inputs.index, operands)))
         self.steps.append(
             site.step(
                 self.registers([*others, *weights]),
@@ -314,4 +322,26 @@ class _PlanBuilder(_TableBuilder):
                 self.registers(consumed),
                 self.define(list(run.results)),
             )
+        )
+
+    def sole_run(self) -> SoleRun | None:
+        """Once the table is built."""
+        if len(self.runs) != 1 or len(self.steps) != self.size_steps + 1:
+            return None
+        (run,) = plan.runs(self.function)
+        tensors = [x for x in run.operands if not _is_integer(x)]
+        first = self.size - len(run.results)
+        results = self.registers(run.results)
+        if not tensors or set(tensors) - set(self.inputs) or results != [*range(first, self.size)]:
+            return None
+        end = ops.children(self.function)[-1]
+        returned = self.origins[end].node.args[0]
+        register_of = self.node_registers(end)
+        is_flat = isinstance(returned, tuple) and all(isinstance(x, Node) for x in returned)
+        return SoleRun(
+            self.runs[0],
+            steps.gather(list(map(self.inputs.index, tensors))),
+            steps.gather(self.registers(filter(_is_integer, run.operands))),
+            slice(self.first_blank, first),
+            gives_result=is_flat and [register_of[x] for x in returned] == results,
         )

@@ -110,11 +110,11 @@ class RunSite:
             results = self.call(module, integers, list(tensors))
         return autograd.attach(tensors, results)
 
-    def binding_for(self, tensors: Sequence[Any]) -> Binding | None:
+    def binding_for(self, integers: tuple[int, ...], tensors: Sequence[Any]) -> Binding | None:
         """After a call with these operands: its binding, if executing that was all it did."""
         state = self._states[0]
         is_plain = state.only_executes and not state.autograd and state.matches(*tensors)
-        return state.bindings.get(()) if is_plain else None
+        return state.bindings.get(integers) if is_plain else None
 
     def warm(self, integers: tuple[int, ...]) -> None:
         """Does what a first call at these sizes would do once, and runs nothing."""

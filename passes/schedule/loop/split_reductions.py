@@ -21,6 +21,9 @@ On a GPU, a long scan is split too. Each chunk goes on from the total of those b
     phase 1   so_far = cumsum(partial)
     phase 2   for r:  y[4096c + r] = so_far[c - 1] + cumsum(x[4096c + r])
 
+With many rows, a CPU's thread takes each through all its phases while it is in the cache. The
+chunks are the same, and so are the bits.
+
 `choose_chunks` picks the chunks from the reduced extent and the layout, never the number of rows.
 Where a row is a few neighbouring channels of many pixels, each channel is a chunk too. All channels
 are then columns, and only the step that combines the partials knows of their groups.
@@ -48,6 +51,8 @@ from fxmlir.passes.schedule.loop.copy_nests import Copier
 from fxmlir.passes.schedule.scalars import apply
 
 Extents = dict[str, Size]
+
+_STAYS_IN_CACHE = 1 << 20  # elements of a row
 
 
 def _linear_index(extents: Extents) -> Size:
@@ -325,10 +330,29 @@ def _with_scratch(table: Table, scratch: Sequence[ir.Value], function: FunctionO
     return Table(tuple(map(tuple, rows)), table.sizes)
 
 
+def _nests_of(function: FunctionOp) -> list[NestOp]:
+    return [NestOp(step.op) for step in function.steps if step.op.name == "kernel.nest"]
+
+
+def _can_go_by_row(nest: NestAnalysis, made: Sequence[NestOp]) -> bool:
+    """Whether each new nest has the rows outermost, and a later one would find its row cached."""
+    rows = nest.parallel
+    if nest.function.processor != "cpu" or nest.table or not rows or len(made) < 2:
+        return False
+    if nest.updated and nest.named("kernel.check"):  # no row is written until all have passed
+        return False
+    are_outermost = all(x.style is Style.ROWS and x.parallel[: len(rows)] == rows for x in made)
+    return are_outermost and nest.sizes.nonnegative(_STAYS_IN_CACHE - nest.volume(nest.inner))
+
+
 def _split(nest: NestAnalysis, cut: Chunks) -> list[NestOp]:
     with functions.replacing(nest):
         splitter = _Splitter(nest, cut)
         made = splitter.split()
+        if _can_go_by_row(nest, made):
+            group = 1 + max(x.by_row[0] if x.by_row else -1 for x in _nests_of(nest.function))
+            for each in made:
+                each.by_row = group, len(nest.parallel)
         if nest.table is not None:
             table = _with_scratch(nest.table, splitter.scratch, nest.function)
             for each in made:

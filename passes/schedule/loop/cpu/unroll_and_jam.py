@@ -6,7 +6,8 @@
 In a tile, each lane's eight elements are then one load, and are transposed in registers. In a sum
 of a few columns, each addition no longer waits for the one before. Neighbouring windows of a
 depthwise convolution share their weights and most of their inputs. Of two short rows, one is
-computed while the other waits for its sum or its square root. No bit of a result changes.
+computed while the other waits for its sum or its square root. Dot products with a common operand
+load and convert it once. No bit of a result changes.
 """
 
 from fxmlir.dialects import kernel
@@ -30,6 +31,8 @@ _SHORT_ROW = 256  # elements
 _MANY_ROWS = 512  # fewer do not pay for compiling more code
 _WINDOWS_AT_ONCE = (4, 5, 3)  # the first that leaves the least to compute twice
 _MOST_OPS_OF_A_COPY = 128
+_REGISTERS_OF_A_ROW = 8  # half of them for its sums
+_LEAST_SHARED = 2  # ops; a load alone is free
 
 
 def _places(nest: NestAnalysis) -> list[tuple[ir.Value, Size]]:
@@ -77,15 +80,41 @@ def _rows_at_once(nest: NestAnalysis) -> int:
     return _ROWS_AT_ONCE if waits and are_many and repeats_little else 1
 
 
-def _unroll_factor(nest: NestAnalysis) -> int:
-    """How many steps of its last outer axis to take at once."""
+def _rows_with_common_terms(nest: NestAnalysis) -> tuple[str, int] | None:
+    """For long sums in one pass: the axis whose rows have the most in common, and how many."""
+    is_one_pass = len(nest.reductions) == 1 and len(stages.loops_in(stages.of(nest))) == 1
+    if not is_one_pass or len(nest.body) > _MOST_OPS or nest.function.has_fast_numerics:
+        return None
+    if any(map(kernel.conditions, nest.body)):
+        return None
+    count = functions.target_of(nest.function).registers // _REGISTERS_OF_A_ROW
+    terms = [op for op in nest.body if nest.lane_axis in nest.axes[op]]
+
+    def shared(axis: str) -> int:
+        is_fit = nest.sizes.nonnegative(nest.extents[axis] - count)
+        if not is_fit or axis in expr.symbols_of(nest.extents.values()):
+            return 0
+        return sum(axis not in nest.axes[op] for op in terms)
+
+    axis = max(nest.parallel, key=shared, default=None)
+    return (axis, count) if axis and shared(axis) >= _LEAST_SHARED else None
+
+
+def _unrolling(nest: NestAnalysis) -> tuple[str, int] | None:
+    """An outer axis, and how many of its steps to take at once."""
     can_repeat = all(
         traits.of(task.name).safe_to_repeat and not nest.is_in_place(task) for task in nest.writes
     )
     if not can_repeat or nest.table or nest.scans or any(map(kernel.index_operands, nest.body)):
-        return 1
-    if nest.style is Style.ROWS:
-        return _rows_at_once(nest)
+        return None
+    if nest.style is Style.ROWS and (found := _rows_with_common_terms(nest)):
+        return found
+    factor = _rows_at_once(nest) if nest.style is Style.ROWS else _strips_at_once(nest)
+    return (nest.parallel[-1 if nest.across is None else -2], factor) if factor > 1 else None
+
+
+def _strips_at_once(nest: NestAnalysis) -> int:
+    """For lanes along the last parallel axis: how many steps of the one before it to take."""
     if nest.across is None or len(nest.parallel) < 2 or any(map(kernel.conditions, nest.body)):
         return 1
     if nest.style is not Style.TILED and (windows := _windows_at_once(nest)) > 1:
@@ -103,9 +132,8 @@ def _unroll_factor(nest: NestAnalysis) -> int:
     return _SUMS_AT_ONCE if nest.reductions and is_narrow and are_alike and has_enough else 1
 
 
-def _unroll_and_jam(nest: NestAnalysis, factor: int) -> None:
+def _unroll_and_jam(nest: NestAnalysis, axis: str, factor: int) -> None:
     """The last step overlaps the one before it. If there might be none, the rest gets a nest."""
-    axis = nest.parallel[-1 if nest.across is None else -2]
     extent = nest.extents[axis]
     first = factor * expr.symbol(axis)
     steps = expr.floordiv(extent, factor)
@@ -128,5 +156,5 @@ def _unroll_and_jam(nest: NestAnalysis, factor: int) -> None:
 
 def run(module: ir.Operation) -> None:
     for nest in functions.all_open_nests(module, "cpu"):
-        if (factor := _unroll_factor(nest)) > 1:
-            _unroll_and_jam(nest, factor)
+        if unrolling := _unrolling(nest):
+            _unroll_and_jam(nest, *unrolling)
