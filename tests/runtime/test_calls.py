@@ -188,6 +188,7 @@ def test_a_repeated_call_with_dynamic_sizes_is_only_its_native_call():
 
     given = [torch.randn(rows, 5) for rows in (4, 9, 4)]
     fast = build(f, given[:1], dynamic_shapes=({0: Dim.DYNAMIC},))
+    fast(given[0])
     for x in given:
         assert_same(fast(x), f(x), exact=True)
         with mock.patch.object(steps.Table, "run", side_effect=AssertionError):
