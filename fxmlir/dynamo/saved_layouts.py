@@ -9,19 +9,14 @@ gets a copy, which fusion then dissolves:
 So every other node keeps its strides, and an op that stays PyTorch's gets what it was traced with.
 """
 
-import dataclasses
-
 import torch
 from torch.fx import GraphModule, Node
 
 from fxmlir import torch_internals
 from fxmlir.dialects.core import ops, types
 from fxmlir.dialects.core.bindings import ir
-from fxmlir.dialects.core.context import ir_context
-from fxmlir.dialects.fx import program
 from fxmlir.dialects.fx.program import Settings
-from fxmlir.frontend import importer
-from fxmlir.passes import manager
+from fxmlir.dynamo import previews
 from fxmlir.passes.layouts import Layouts
 from fxmlir.passes.space import Definitions
 
@@ -37,13 +32,9 @@ def _is_better_with_channels_last(store: ir.Operation, layouts: Layouts) -> bool
 
 def _find_images(forward: GraphModule, settings: Settings) -> set[str | None]:
     """The nodes that a kernel would transpose only in order to return them."""
-    lenient = dataclasses.replace(settings, implicit_fallbacks=True)
-    with ir_context(), torch_internals.without_dispatch_modes():
-        imported = importer.import_graph(forward, lenient)
-        manager.run(module := imported.operation, ["effects", "decompose"], verify=False)
-        settings = Settings.read(module)
-        layouts = Layouts(Definitions(), settings)
-        results = ops.children(program.graphs(module)[0])[-1].operands
+    with previews.decomposed(forward, settings) as (body, imported):
+        layouts = Layouts(Definitions(), imported)
+        results = body[-1].operands
         stores = (ops.producer(x, "fx.materialize") for x in results if len(list(x.uses)) == 1)
         return {
             ops.node_name(store.location)

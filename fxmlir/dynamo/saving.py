@@ -26,12 +26,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fxmlir import torch_internals
 from fxmlir.dialects.core import ops, types
-from fxmlir.dialects.core.context import ir_context
 from fxmlir.dialects.fx import native, program, traits
 from fxmlir.dialects.fx.program import Settings
-from fxmlir.dynamo import checkpointing, log_softmaxes
-from fxmlir.frontend import draws, effects, importer
-from fxmlir.passes import manager
+from fxmlir.dynamo import checkpointing, log_softmaxes, previews
+from fxmlir.frontend import draws, effects
 from fxmlir.passes.decompose import policy
 from fxmlir.passes.fuse import cost
 from fxmlir.torch_internals import compilers
@@ -53,17 +51,15 @@ class _Costs:
     @classmethod
     def of(cls, joint: GraphModule, settings: Settings) -> "_Costs":
         found = cls(set(), Counter())
-        with ir_context(), torch_internals.without_dispatch_modes():
-            imported = importer.import_graph(joint, settings)
-            manager.run(module := imported.operation, ["effects", "decompose"], verify=False)
-            typical = Settings.read(module).typical
-            for op in ops.children(program.graphs(module)[0]):
+        with_native_products = dataclasses.replace(settings, products="native")
+        with previews.decomposed(joint, with_native_products) as (body, imported):
+            for op in body:
                 name = ops.node_name(op.location) or ""
                 if native.REASON in op.attributes or op.name == "fx.scatter":
                     found.in_memory.add(name)
                 elif traits.is_primitive(op.name):
                     row = traits.of(op.name)
-                    count = typical(types.tensor_of(op.result).numel)
+                    count = imported.typical(types.tensor_of(op.result).numel)
                     found.additions[name] += row.cost * count
                     if row.folds:
                         found.in_memory.add(name)
@@ -203,8 +199,7 @@ def choose(joint: GraphModule, weights: Iterable[int], settings: Settings) -> No
     for node in nodes:
         if not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
-    plain = dataclasses.replace(settings, implicit_fallbacks=True, products="native")
-    costs = _Costs.of(joint, plain)
+    costs = _Costs.of(joint, settings)
     network = _network(joint, costs, backward, _casts_of_weights(joint, weights))
     with contextlib.suppress(networkx.NetworkXUnbounded):  # only the partitioner can save an object
         _mark(nodes, costs, backward, networkx.minimum_cut(network, "forward", "backward")[1][1])

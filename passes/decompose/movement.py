@@ -5,11 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from fxmlir import torch_internals, torch_types
 from fxmlir.dialects.core import expr
-from fxmlir.dialects.core.dtypes import E8M0, F32, F64, I32, DType
+from fxmlir.dialects.core.dtypes import F32, F64, DType
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
 from fxmlir.dialects.fx import views
@@ -25,6 +22,7 @@ from fxmlir.dialects.fx.values import (
     where,
 )
 from fxmlir.dialects.fx.views import Kind
+from fxmlir.passes.decompose import narrowing
 from fxmlir.passes.decompose.rules import Site, as_type, at_least_1d, rule, wrap_dim
 
 
@@ -48,46 +46,10 @@ def dropout(site: Site, x: Value, p: float, train: bool) -> Value:
     return x
 
 
-@functools.cache
-def _e8m0_rounds_subnormals_to_nearest() -> bool:
-    """Some releases of torch round up all that is above the least value, 2^-127."""
-    with torch_internals.without_dispatch_modes():
-        probe = torch.tensor([0x500000], dtype=torch.int32, device="cpu").view(torch.float32)
-        return not probe.to(torch.float8_e8m0fnu).view(torch.uint8).item()
-
-
-@functools.cache
-def _rounds_float64_once(dtype: DType) -> bool:
-    """Some releases of torch reach a narrow float by way of float32, and so round twice."""
-    narrow = torch_types.dtype_to_torch(dtype)
-    above_a_tie = 1 + torch.finfo(narrow).eps / 2 + 2**-40
-    with torch_internals.without_dispatch_modes():
-        probe = torch.tensor([above_a_tie], dtype=torch.float64, device="cpu")
-        return probe.to(narrow).item() > 1
-
-
-def _rounded_to_odd(x: Value) -> Value:
-    """A float64 as a float32 that a narrower type rounds as it would the float64."""
-    nearest = x.to(F32)
-    bits = nearest.bitcast(I32)
-    towards_zero = where(abs(nearest.to(F64)) > abs(x), bits - 1, bits)
-    return where(nearest.to(F64).eq(x), bits, towards_zero | 1).bitcast(F32)
-
-
-def _before_cast(x: Value, dtype: DType) -> Value:
-    is_narrow = dtype.is_narrow_float and not dtype.held_as
-    if x.dtype is F64 and is_narrow and _rounds_float64_once(dtype):
-        return _rounded_to_odd(x)
-    if dtype is not E8M0 or not x.dtype.is_float or not _e8m0_rounds_subnormals_to_nearest():
-        return x
-    x = x.to(F32)
-    return where((x.bitcast(I32) & 2**31 - 1) < 0x600000, 0.0, x)
-
-
 @rule("to", "_to_copy", "type_as", "prims.convert_element_type")
 def cast(site: Site, x: Value, *_: Any, **options: Any) -> Value:
     require(not options.get("pin_memory"), "pins memory")
-    x = _before_cast(x, site.dtype)
+    x = narrowing.value_for(x, site.dtype)
     return x.round_to(site.dtype) if site.traced else x.to(site.dtype)
 
 
@@ -98,7 +60,6 @@ def bitcast(site: Site, x: Value, dtype: DType) -> Value:
 
 @rule("copy", "copy_", "fill", "fill_", "prims.fill")
 def copy(site: Site, x: Value, source: Operand, non_blocking: bool = False) -> Value:
-    source = _before_cast(source, x.dtype) if isinstance(source, Value) else source
     return as_type(source, x.dtype, x.shape).expand(x.shape)
 
 
@@ -234,7 +195,7 @@ def _pad_one(site: Site, x: Value, dim: int, before: Size, after: Size, fill: Nu
     grow = [site.ranges.maximum(amount, 0) for amount in (before, after)]
     cut = [grown - amount for grown, amount in zip(grow, (before, after), strict=True)]
     x = x.slice(dim, cut[0], x.shape[dim] - cut[0] - cut[1])
-    head, tail = (full(x.resized(dim, amount), fill, x.dtype) for amount in grow)
+    head, tail = (as_type(fill, x.dtype, x.resized(dim, amount)) for amount in grow)
     return concat([head, x, tail], dim)
 
 
@@ -308,7 +269,7 @@ rule("tril")(functools.partial(_triangle, -1))
 
 def _filled(value: Number | None, site: Site, *args: Any, **options: Any) -> Value:
     require(not options.get("pin_memory"), "pins memory")
-    return full(site.shape, args[-1] if value is None else value, site.dtype)
+    return as_type(args[-1] if value is None else value, site.dtype, site.shape)
 
 
 rule("zeros", "zeros_like", "new_zeros", "zero", "zero_")(functools.partial(_filled, 0))

@@ -23,6 +23,7 @@ from fxmlir.dialects.core.ranges import Ranges
 from fxmlir.dialects.core.types import Shape, Tensor
 from fxmlir.dialects.fx import program, values
 from fxmlir.dialects.fx.values import Operand, Value
+from fxmlir.passes.decompose import narrowing
 from fxmlir.torch_internals import OpOverload
 
 Rule = Callable[..., Any]
@@ -153,7 +154,9 @@ def shape_of(*operands: Operand | None) -> Shape:
 
 
 def as_type(x: Operand, dtype: DType, shape: Shape = ()) -> Value:
-    return x.to(dtype) if isinstance(x, Value) else values.full(shape, x, dtype)
+    if isinstance(x, Value):
+        return narrowing.value_for(x, dtype).to(dtype)
+    return values.full(shape, narrowing.number_for(x, dtype), dtype)
 
 
 def as_fill_value(x: Operand, dtype: DType) -> Operand:
@@ -180,7 +183,7 @@ def _limits(dtype: DType) -> tuple[float, float]:
 def computable(x: Operand, dtype: DType, shape: Shape = ()) -> Value:
     """An operand as eager computes on it: converted to the op's type, then widened."""
     if isinstance(x, int | float) and dtype.is_float and dtype.bits == 16:
-        return values.full(shape, values.rounded(x, dtype), F32)
+        return values.full(shape, values.rounded(narrowing.number_for(x, dtype), dtype), F32)
     return as_type(x, dtype, shape).widen()
 
 

@@ -13,7 +13,8 @@ from fxmlir.passes.fuse import cost, limits, products, stencils, structure
 from fxmlir.passes.fuse.trees import Forest, Tree
 from fxmlir.passes.space import Illegal, Output, checks
 
-_SHRINKS = 4
+_SHRINKS = 4  # how many times less than it reads a group must make, to count as making little
+_MEMORY_WORTH = 4  # freeing a byte early counts as saving the time to move so many
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Group:
         forest = self.forest
         read = sum(forest.bytes_of(types.tensor_of(x)) for x in (*self.inputs, *self.tensors_read))
         made = sum(forest.bytes_of(output.type) for output in self.outputs.values())
-        is_worth_a_launch = _SHRINKS * read >= self.subgraph.target.launch_cost
+        is_worth_a_launch = _MEMORY_WORTH * read >= self.subgraph.target.launch_cost
         users = (user for tree in self.outputs for user in ops.users(tree.op.result))
         is_returned = all(user.name == "func.return" for user in users)
         return is_worth_a_launch and made * (1 if is_returned else _SHRINKS) <= read

@@ -101,3 +101,16 @@ def test_nvfp4_quantises_in_one_kernel(target):
         assert got.dtype == want.dtype and torch.equal(
             got.view(torch.uint8), want.view(torch.uint8)
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_float64_just_above_a_tie_is_rounded_as_this_torch_does(dtype):
+    number = 1 + torch.finfo(dtype).eps / 2 + 2**-40
+
+    def f(x, mask, wide):
+        numbers = x + number, x.clamp(min=number), x + 1 == number, x - torch.full_like(x, number)
+        fills = x.masked_fill(mask, -number), torch.nn.functional.pad(x, (1, 1), value=number)
+        return numbers, fills, torch.where(mask, x, number), (x + 1).copy_(wide), x + wide
+
+    wide = torch.tensor(number, dtype=torch.float64)
+    check(f, torch.zeros(4, dtype=dtype), torch.tensor([True, False] * 2), wide, exact=True)

@@ -155,7 +155,8 @@ class _Entry:
         is_even = apply("eq", apply("rem", rows, self.threads), 0)
         by_row = is_even | (rows >= self.threads * _MANY_ROWS)
         shares = where(by_row, rows, self.threads)
-        with control.loop(*loops.share(shares, self.thread, self.threads)) as share:
+        begin, end = loops.share(shares, self.thread, self.threads)
+        with control.loop(begin, end) as share:
             for phase in phases:
                 if phase is not phases[0]:
                     with control.only_if(apply("xor", by_row, 1)):

@@ -25,7 +25,7 @@ from fxmlir.dialects.fx import native, program, sources
 from fxmlir.dialects.fx.solving import Binding, Bindings
 from fxmlir.report import NativeOp
 from fxmlir.runtime.kernel import kernels
-from fxmlir.runtime.plan import assembly, steps
+from fxmlir.runtime.plan import assembler, steps
 from fxmlir.runtime.plan.runs import RunSite
 from fxmlir.runtime.plan.steps import Step, Table
 
@@ -309,7 +309,7 @@ class _PlanBuilder(_TableBuilder):
             else:
                 nodes.add_node(step)
         site = RunSite(
-            assembly.assemble(run, self.origins, nodes.register_of, operands, consumed),
+            assembler.assemble(run, self.origins, nodes.register_of, operands, consumed),
             nodes.table(steps.gather(nodes.registers(end.operands))),
             range(len(others), len(others) + len(weights)),
             self.device,
@@ -335,13 +335,14 @@ class _PlanBuilder(_TableBuilder):
         if not tensors or set(tensors) - set(self.inputs) or results != [*range(first, self.size)]:
             return None
         end = ops.children(self.function)[-1]
-        returned = self.origins[end].node.args[0]
+        returned: Any = self.origins[end].node.args[0]
         register_of = self.node_registers(end)
-        is_flat = isinstance(returned, tuple) and all(isinstance(x, Node) for x in returned)
+        items = returned if isinstance(returned, tuple) else [None]
+        returned_registers = [register_of[x] if isinstance(x, Node) else None for x in items]
         return SoleRun(
             self.runs[0],
             steps.gather(list(map(self.inputs.index, tensors))),
             steps.gather(self.registers(filter(_is_integer, run.operands))),
             slice(self.first_blank, first),
-            gives_result=is_flat and [register_of[x] for x in returned] == results,
+            gives_result=returned_registers == results,
         )
