@@ -233,6 +233,11 @@ def _error(call: Call, fill: int, device: str) -> str | None:
     return None
 
 
+def _trusts_its_operands(op: OpOverload) -> bool:
+    """A backward op may not check its sizes and indices, so stand-ins can crash the process."""
+    return "_backward" in op.name() and torch.Tag.pointwise not in op.tags
+
+
 def refusal(call: Call) -> str | None:
     """The error that eager raises on the CPU for these dtypes and scalars, if it raises one.
 
@@ -241,8 +246,8 @@ def refusal(call: Call) -> str | None:
     """
     if torch.Tag.nondeterministic_seeded in call.op.tags:  # a real call would advance the generator
         return None
-    if call.op is torch.ops.aten.convolution_backward.default:
-        return None  # shrunk, its sizes would not agree; its rule checks them, and the dtypes
+    if _trusts_its_operands(call.op):
+        return None
     small = _shrunk(call, 2)
     if (error := _error(small, 1, "cpu")) is None:
         return None

@@ -220,3 +220,18 @@ def test_autocasts_copy_of_a_weight_is_not_saved():
 
     saved = saved_by(f, torch.randn(8, 24))
     assert {x.dtype for x in saved if x.numel() in (24 * 40, 40 * 56)} == {torch.float32}
+
+
+def test_a_loss_for_each_row_with_a_dynamic_number_of_classes():
+    """Eager's backward op writes out of bounds if it is probed with no classes."""
+
+    def loss(x, labels):
+        return F.cross_entropy(x, labels, reduction="none")
+
+    torch.compiler.reset()
+    fast = torch.compile(loss, dynamic=True, **STRICT)
+    for rows, classes in ((9, 7), (5, 12)):
+        inputs = torch.randn(rows, classes), torch.arange(rows) % classes
+        with reports() as found:
+            torch.testing.assert_close(gradients(fast, inputs), gradients(loss, inputs))
+        assert not any(report.native for report in found)
