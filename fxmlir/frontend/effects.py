@@ -240,6 +240,7 @@ def describe(
         writes, aliases, effect = _of_op(node, node.target, named, type_of)
     else:
         writes, aliases, effect = _of_callable(node, root, type_of)
+    aliases = [n for n in aliases if not isinstance(type_of[n], types.SymInt)]
 
     def positions(nodes: Sequence[Node]) -> list[int]:
         order = operands(node) if nodes else []

@@ -7,7 +7,7 @@ from fxmlir.dialects.core import attributes, expr, ops, types
 from fxmlir.dialects.core.dtypes import I32, I64
 from fxmlir.dialects.core.expr import Size
 from fxmlir.dialects.core.ops import require
-from fxmlir.dialects.fx.values import Value, checked, iota, position, where
+from fxmlir.dialects.fx.values import Value, checked, full, iota, position, where
 from fxmlir.passes.decompose.rules import Site, at_least_1d, rule, shape_of, wrap_dim
 
 
@@ -39,6 +39,8 @@ def index_select(site: Site, x: Value, dim: int, index: Value) -> Value:
 
 @rule("gather")
 def gather(site: Site, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    if index.type.numel == 0:  # eager then takes an index of any rank
+        return full(site.shape, 0, x.dtype)
     x, index, dim = at_least_1d(x), at_least_1d(index), wrap_dim(dim, x.rank)
     for d, (have, need) in enumerate(zip(x.shape, index.shape, strict=True)):
         require(d == dim or site.ranges.nonnegative(have - need), "its index may be too large")

@@ -234,8 +234,9 @@ def _error(call: Call, fill: int, device: str) -> str | None:
 
 
 def _trusts_its_operands(op: OpOverload) -> bool:
-    """A backward op may not check its sizes and indices, so stand-ins can crash the process."""
-    return "_backward" in op.name() and torch.Tag.pointwise not in op.tags
+    """Whether it may not check its sizes and indices, so that stand-ins can crash the process."""
+    is_backward = "_backward" in op.name() and torch.Tag.pointwise not in op.tags
+    return is_backward or any(a.name == "unsafe" for a in torch_internals.schema(op).arguments)
 
 
 def refusal(call: Call) -> str | None:

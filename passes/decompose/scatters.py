@@ -278,6 +278,8 @@ def scatter(
     require(x.rank, "scatter: it has no dimension to index")
     dim, index = wrap_dim(dim, x.rank), at_least_1d(index)
     value = at_least_1d(as_type(source, x.dtype, index.shape))
+    # Eager checks no shapes if the index is empty.
+    require(x.rank == index.rank == value.rank, "scatter: its operands differ in rank")
     for d, size in enumerate(index.shape):
         fits = d == dim or site.settings.typical(x.shape[d] - size) >= 0
         require(fits, "its index is larger than its tensor")

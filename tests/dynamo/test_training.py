@@ -235,3 +235,34 @@ def test_a_loss_for_each_row_with_a_dynamic_number_of_classes():
         with reports() as found:
             torch.testing.assert_close(gradients(fast, inputs), gradients(loss, inputs))
         assert not any(report.native for report in found)
+
+
+def test_an_op_that_trusts_its_lengths_with_dynamic_sizes():
+    """Eager's op reads out of bounds if it is probed with lengths that do not fit the data."""
+
+    def loss(x, lengths):
+        return torch.segment_reduce(x * 2, "sum", lengths=lengths, unsafe=True)
+
+    torch.compiler.reset()
+    inputs = torch.randn(5), torch.tensor([0, 1, 2, 2])
+    with reports() as found:
+        fast = torch.compile(loss, dynamic=True, **STRICT)
+        torch.testing.assert_close(gradients(fast, inputs), gradients(loss, inputs))
+    assert all(report.calls for report in found)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.unsafe_split(x, x.shape[1] - 2)[1].sin(),
+        lambda x: torch.unsafe_chunk(x, 2)[1].sin(),
+        lambda x: x[0].gather(0, torch.zeros(2, 0, dtype=torch.int64)).sum() + x.sin(),
+    ],
+    ids=["unsafe_split", "unsafe_chunk", "empty_gather"],
+)
+def test_ops_that_bend_their_schemas_with_dynamic_sizes(function):
+    torch.compiler.reset()
+    fast, inputs = torch.compile(function, dynamic=True, **STRICT), [torch.randn(7, 6)]
+    with reports() as found:
+        torch.testing.assert_close(gradients(fast, inputs), gradients(function, inputs))
+    assert found and all(report.calls for report in found)
