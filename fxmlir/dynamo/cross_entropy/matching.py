@@ -23,7 +23,7 @@ from fxmlir.dialects.core.ops import require
 from fxmlir.dynamo.cross_entropy import linear_cross_entropy
 
 _BLOCK_BYTES = 8 << 20  # of a block's logits in float32, if that leaves it enough rows
-_FEWEST_ROWS = 128  # with fewer, a product would wait for its weight
+_FEWEST_ROWS = 256  # of each of over two blocks, since every block packs the weight anew
 _MOST_BLOCKS = 8  # each has kernels of its own to compile
 _COPIES = ("contiguous", "float", "to")
 _RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze")
@@ -139,9 +139,9 @@ def _count_blocks(product: Node, target: Node) -> int:
     sizes = [*_sizes(target), _sizes(product)[-1]]
     require(None not in sizes, "its size depends on data")
     wanted = math.ceil(4 * math.prod(sizes) / _BLOCK_BYTES)
-    blocks = min(wanted, math.prod(sizes[:-1]) // _FEWEST_ROWS, _MOST_BLOCKS)
-    require(blocks > 1, "its logits are few")
-    return int(blocks)
+    afforded = math.prod(sizes[:-1]) // _FEWEST_ROWS
+    require(wanted > 1 and afforded > 0, "its logits are few")
+    return int(min(wanted, max(afforded, 2), _MOST_BLOCKS))
 
 
 def _rewrite(loss: Node) -> int:
