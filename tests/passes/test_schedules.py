@@ -118,6 +118,21 @@ def test_schedule(name, target, tmp_path):
         stays_in_bounds(fast, function, *inputs)
 
 
+TO_PLANES = {
+    "softmax": lambda x: x.permute(0, 3, 1, 2).softmax(1),
+    "layer norm": lambda x: F.layer_norm(x, x.shape[3:]).permute(0, 3, 1, 2).contiguous(),
+}
+
+
+@pytest.mark.parametrize("name", TO_PLANES)
+def test_lanes_cross_the_pixels_of_planes_whatever_the_batch(name, tmp_path):
+    function, x = TO_PLANES[name], randn(3, 7, 9, 21)
+    fast = build(function, (x,), "cpu", kernels=1, dump_dir=tmp_path)
+    assert {style for style, _ in scheduled(tmp_path)} == {"columns"}
+    stays_in_bounds(fast, function, x)
+    assert torch.equal(build(function, (x[:1],), "cpu", kernels=1)(x[:1]), fast(x)[:1])
+
+
 @on_every_target
 def test_wide_softmax_with_masked_chunks(target):
     x = randn(4, 40_003)

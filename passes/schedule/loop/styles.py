@@ -72,6 +72,21 @@ def _is_transposed(space: Space, parallel: list[str], sizes: ExampleSizes) -> bo
     return False
 
 
+def _stores_planes(space: Space) -> bool:
+    """Whether it reduces the channels of images, and stores each channel's pixels together.
+
+    Lanes along the channels would write to a cache line each, all in one set if a plane's size is
+    a power of two. Only images count, whose planes do not grow with the number of rows.
+    """
+    images = (store for store in space.stores if len(store.output.type.shape) >= 4)
+    return any(
+        expr.stride_of(store.offset, space.inner[-1])
+        == expr.product(store.output.type.shape[2:])
+        == store.output.type.strides[1]
+        for store in images
+    )
+
+
 def _for_reductions(
     space: Space, target: Target, sizes: ExampleSizes, parallel: list[str], inner: list[str]
 ) -> Style:
@@ -91,7 +106,8 @@ def _for_reductions(
         return Style.COLUMNS
     # Where either style must gather or scatter, short rows would also leave lanes empty.
     is_short = typical(length, {}) < _WORTH_TILING
-    return Style.COLUMNS if is_short and _is_transposed(space, parallel, sizes) else Style.ROWS
+    suits_columns = is_short or (_stores_planes(space) and not _turns_columns_into_rows(space))
+    return Style.COLUMNS if suits_columns and _is_transposed(space, parallel, sizes) else Style.ROWS
 
 
 def _with_long_axis_last(
