@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from fxmlir.freezing.writes import Witness, Witnesses
 from fxmlir.weights import Weights, find
 
 KEY = "fxmlir_frozen"  # in a module's `meta`
+_SLOW_TO_READ = 1 << 20  # bytes
 
 
 class Watch:
@@ -31,6 +33,7 @@ class Watch:
         self._together = Witnesses(self._witnesses.values())
         self._tensors = list(map(weakref.ref, weights.values()))
         self._lookup: Weights | None = None
+        self._has_warned = False
 
     def changed(self) -> list[str]:
         if self._together.are_unchanged():
@@ -60,6 +63,16 @@ class Watch:
     def check(self, module: torch.nn.Module) -> None:
         if changed := self.changed() or self._replaced(module):
             raise changed_after_folding(changed, self.folded_by)
+        if self._together.unmarked_bytes >= _SLOW_TO_READ and not self._has_warned:
+            self._has_warned = True
+            name = next(name for name, x in self._witnesses.items() if x.unmarked_bytes)
+            warnings.warn(
+                f"each call reads {self._together.unmarked_bytes >> 20} MiB to check that weights "
+                f"such as '{name}' have not changed since {self.folded_by}, because NumPy or "
+                "another process shares their memory; compile a deep copy of the model, or save "
+                "this module and load it",
+                stacklevel=2,
+            )
 
     def __deepcopy__(self, memo: Any) -> Watch:
         """A copy of a module has weights of its own, and owes nothing to the others."""

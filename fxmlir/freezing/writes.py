@@ -83,6 +83,7 @@ class Witness:
         is_marked = storage in _marks and torch_internals.is_copy_on_write(x)
         self._count = _marks[storage] if is_marked or _mark(x) else [-1]
         self._seen = self._count[0] if storage in _marks and self._count[0] > 0 else None
+        self.unmarked_bytes = x.numel() * x.element_size() if self._seen is None else 0
         self._tensor = weakref.ref(x)
         self._storage = weakref.ref(storage)
         self._layout = x.dtype, x.storage_offset(), x.shape, x.stride()
@@ -149,6 +150,7 @@ class Witnesses:
     def __init__(self, witnesses: Iterable[Witness]) -> None:
         self._all = list(witnesses)
         self._index: _Index | None = None
+        self.unmarked_bytes = 0  # which each question reads
 
     def are_unchanged(self) -> bool:
         index = self._index
@@ -159,6 +161,7 @@ class Witnesses:
             self._index = None
             return False
         living = [witness for witness in self._all if witness.tensor() is not None]
+        self.unmarked_bytes = sum(witness.unmarked_bytes for witness in living)
         references = [witness.references() for witness in living]
         self._index = _Index(
             marks,

@@ -115,6 +115,18 @@ def test_an_array_from_before_is_watched():
     assert_refused(fast, x)
 
 
+def test_weights_that_each_call_must_read_are_named_once(recwarn):
+    model, x = nn.Linear(512, 1024), torch.randn(2, 512)
+    fast = frozen(model, x)
+    array = model.weight.detach().numpy()
+    with pytest.warns(UserWarning, match="reads 2 MiB .* 'weight' .* NumPy"):
+        fast(x)
+    assert_same(fast(x), model(x), **CLOSE)
+    assert not [warning for warning in recwarn if "NumPy" in str(warning.message)]
+    array[0] += 1
+    assert_refused(fast, x)
+
+
 def from_a_mapped_file(path):
     model = network()
     torch.save(network().state_dict(), path)

@@ -1,5 +1,6 @@
 """ONNX Runtime and OpenVINO as contenders. Both run the model's ONNX file, with no telemetry."""
 
+import copy
 import importlib.util
 import os
 import sys
@@ -31,7 +32,9 @@ def export(module: torch.nn.Module, inputs: Sequence[torch.Tensor], path: Path) 
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder) / path.name
         with torch.autocast("cpu", enabled=False):
-            torch.onnx.export(module, tuple(inputs), draft, external_data=False, verbose=False)
+            # The exporter keeps NumPy views of weights, which slow a frozen module's every call.
+            own = copy.deepcopy(module)
+            torch.onnx.export(own, tuple(inputs), draft, external_data=False, verbose=False)
         draft.replace(path)
 
 
