@@ -83,7 +83,7 @@ class Witness:
         is_marked = storage in _marks and torch_internals.is_copy_on_write(x)
         self._count = _marks[storage] if is_marked or _mark(x) else [-1]
         self._seen = self._count[0] if storage in _marks and self._count[0] > 0 else None
-        self.unmarked_bytes = x.numel() * x.element_size() if self._seen is None else 0
+        self.unmarked_bytes = x.nbytes if self._seen is None else 0
         self._tensor = weakref.ref(x)
         self._storage = weakref.ref(storage)
         self._layout = x.dtype, x.storage_offset(), x.shape, x.stride()
